@@ -1,0 +1,50 @@
+"""Convert model checkpoints between precisions: a ComfyUI node pack, and a library.
+
+    import weightpress as wp
+    report = wp.save(wp.quantize(wp.load("model.safetensors")), "model_fp8.safetensors")
+    print(report)
+
+Names are imported on first use, so that importing the package costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .core.artefact import apply_amax as apply_amax
+    from .core.checkpoint import Checkpoint as Checkpoint
+    from .core.checkpoint import load as load
+    from .core.compare import compare as compare
+    from .core.inspection import inspect as inspect
+    from .core.messages import WeightpressError as WeightpressError
+    from .core.plan import dequantize as dequantize
+    from .core.plan import quantize as quantize
+    from .core.report import Report as Report
+    from .core.save import save as save
+
+_PUBLIC = {
+    "Checkpoint": ".core.checkpoint",
+    "Report": ".core.report",
+    "WeightpressError": ".core.messages",
+    "apply_amax": ".core.artefact",
+    "compare": ".core.compare",
+    "dequantize": ".core.plan",
+    "inspect": ".core.inspection",
+    "load": ".core.checkpoint",
+    "quantize": ".core.plan",
+    "save": ".core.save",
+}
+_FOR_COMFYUI = {"NODE_CLASS_MAPPINGS": ".nodes", "NODE_DISPLAY_NAME_MAPPINGS": ".nodes"}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if (module := (_PUBLIC | _FOR_COMFYUI).get(name)) is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(module, __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

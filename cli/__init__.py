@@ -1,0 +1,37 @@
+"""The ``weightpress`` command: the only code that prints."""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+
+from ..core.messages import WeightpressError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # Nothing here multiplies matrices, and starting OpenBLAS's threads takes time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from .arguments import parse
+
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A Windows console may not be UTF-8.
+            stream.reconfigure(errors="backslashreplace")
+    if arguments is None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    options = parse(arguments)
+    try:
+        options.run(options)
+        sys.stdout.flush()
+    except WeightpressError as error:
+        print(f"weightpress: error: {error.message.text('cli')}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("weightpress: interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As in "weightpress inspect X | head".
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

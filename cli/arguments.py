@@ -1,0 +1,140 @@
+"""Commands and flags."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .. import __version__
+from ..core.conventions import WRITERS
+from ..core.dtypes import COMPUTE
+from ..core.formats import FORMATS
+from ..core.messages import WeightpressError
+from ..core.plan import TARGETS
+from ..core.sizes import parse_size
+from ..kernels import BACKENDS
+from . import commands
+
+Parser = argparse.ArgumentParser
+_INPUT = "a model file, any one of its shards, an index or a folder"
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser(
+        prog="weightpress",
+        description="Convert model checkpoints between precisions, in a few hundred MB of memory.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"weightpress {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (run, add_flags) in _COMMANDS.items():
+        command = subparsers.add_parser(
+            name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        command.set_defaults(run=run)
+        add_flags(command)
+    return parser.parse_args(arguments)
+
+
+def _quantize(parser: Parser) -> None:
+    parser.add_argument("--format", choices=FORMATS, default="fp8", help="default: fp8 (E4M3)")
+    parser.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave layers whose names contain this (* is any text); may be repeated",
+    )
+    _loader(parser)
+    _writing(parser)
+
+
+def _dequantize(parser: Parser) -> None:
+    parser.add_argument("--dtype", choices=COMPUTE, default="bf16", help="default: bf16")
+    parser.add_argument(
+        "--keep-unscaled", action="store_true", help="leave weights whose scale is missing in FP8"
+    )
+    _writing(parser)
+
+
+def _apply_amax(parser: Parser) -> None:
+    parser.add_argument("--artefact", required=True, metavar="JSON", help="the measured ranges")
+    parser.add_argument("--config", metavar="YAML", help="formats and disabled layers")
+    _loader(parser)
+    _writing(parser)
+
+
+def _inspect(parser: Parser) -> None:
+    parser.add_argument("input", metavar="IN", help=_INPUT)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _compare(parser: Parser) -> None:
+    parser.add_argument("a", metavar="A", help="the reference")
+    parser.add_argument("b", metavar="B", help="the checkpoint to measure")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every tensor")
+    _running(parser)
+
+
+def _demo(parser: Parser) -> None:
+    parser.add_argument("-o", "--output", metavar="FOLDER", help="keep the two files here")
+
+
+def _loader(parser: Parser) -> None:
+    parser.add_argument(
+        "--fp8-matmul",
+        action="store_true",
+        help="use FP8 matmul even without input scales: faster, but large inputs clip",
+    )
+    parser.add_argument(
+        "--target",
+        choices=TARGETS,
+        default="comfy",
+        help="'any' also writes models that ComfyUI would misread",
+    )
+
+
+def _writing(parser: Parser) -> None:
+    parser.add_argument("input", metavar="IN", help=_INPUT)
+    group = parser.add_argument_group("output")
+    group.add_argument(
+        "-o",
+        "--output",
+        metavar="OUT",
+        help="a .safetensors file, or else a folder; default: a file beside the input",
+    )
+    group.add_argument("--convention", choices=WRITERS, default="comfy", help="default: comfy")
+    group.add_argument("--shard-size", type=_size, metavar="SIZE", help="such as 5GB or 2GiB")
+    group.add_argument("--overwrite", action="store_true", help="replace an existing output")
+    group.add_argument("--dry-run", action="store_true", help="show the plan and write nothing")
+    group.add_argument("--report", type=_report, metavar="FILE", help="every figure, as .json")
+    _running(parser)
+
+
+def _running(parser: Parser) -> None:
+    parser.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
+    parser.add_argument("--quiet", action="store_true", help="no progress bar and no summary")
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except WeightpressError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _report(text: str) -> Path:
+    if not text.lower().endswith(".json"):
+        raise argparse.ArgumentTypeError("the name must end in .json")
+    return Path(text).absolute()
+
+
+_COMMANDS: dict[str, tuple[Callable[[argparse.Namespace], None], Callable[[Parser], None]]] = {
+    "quantize": (commands.quantize, _quantize),
+    "dequantize": (commands.dequantize, _dequantize),
+    "apply-amax": (commands.apply_amax, _apply_amax),
+    "inspect": (commands.inspect, _inspect),
+    "compare": (commands.compare, _compare),
+    "demo": (commands.demo, _demo),
+}

@@ -1,0 +1,141 @@
+"""What each command does. Their docstrings are the help text."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..core import artefact, inspection, plan
+from ..core.checkpoint import Checkpoint, load
+from ..core.compare import compare as compare_checkpoints
+from ..core.messages import WeightpressError
+from ..core.report import Report
+from ..core.save import save
+from ..core.staging import write_file
+from ..core.workers import Progress
+from .demo import write_demo_model
+
+
+def quantize(options: Namespace) -> None:
+    """Make a model smaller: scaled FP8, unless another format is given."""
+    checkpoint = plan.quantize(
+        load(options.input),
+        options.format,
+        keep=options.keep,
+        fp8_matmul=options.fp8_matmul,
+        target=options.target,
+    )
+    _save(checkpoint, options)
+
+
+def dequantize(options: Namespace) -> None:
+    """Turn a quantized model back into BF16, FP16 or FP32."""
+    checkpoint = load(options.input)
+    _save(plan.dequantize(checkpoint, options.dtype, keep_unscaled=options.keep_unscaled), options)
+
+
+def apply_amax(options: Namespace) -> None:
+    """Quantize to FP8 or NVFP4 with the scales of a calibration artefact."""
+    checkpoint = artefact.apply_amax(
+        load(options.input),
+        options.artefact,
+        options.config,
+        fp8_matmul=options.fp8_matmul,
+        target=options.target,
+    )
+    _save(checkpoint, options)
+
+
+def inspect(options: Namespace) -> None:
+    """Say what a checkpoint is, and what would go wrong in ComfyUI."""
+    found = inspection.inspect(options.input)
+    print(_json(found.to_dict()) if options.json else found.text("cli"))
+
+
+def compare(options: Namespace) -> None:
+    """Measure the error of B against A, layer by layer."""
+    a, b = load(options.a), load(options.b)
+    with _progress_bar(options.quiet) as progress:
+        comparison = compare_checkpoints(a, b, backend=options.backend, progress=progress)
+    print(_json(comparison.to_dict()) if options.json else comparison)
+
+
+def demo(options: Namespace) -> None:
+    """Make a small model, quantize it and show the report. Needs no download and no GPU."""
+    with ExitStack() as stack:
+        folder = options.output or stack.enter_context(tempfile.TemporaryDirectory())
+        model = write_demo_model(Path(folder).absolute() / "demo.safetensors")
+        print("Made a small Flux-shaped model of random weights. Quantizing it:\n", flush=True)
+        with _progress_bar(quiet=False) as progress:
+            report = save(plan.quantize(load(model)), progress=progress)
+        _show(report, quiet=False)
+    print("\nFor a model of your own: weightpress quantize MODEL.safetensors")
+
+
+def _save(checkpoint: Checkpoint, options: Namespace) -> None:
+    with ExitStack() as stack:
+        if options.report:  # Made first, so that a bad path does not cost a whole conversion.
+            _check_report_path(checkpoint, options)
+            sink = stack.enter_context(write_file(options.report))
+        with _progress_bar(options.quiet or options.dry_run) as progress:
+            report = save(
+                checkpoint,
+                options.output,
+                convention=options.convention,
+                shard_size=options.shard_size,
+                overwrite=options.overwrite,
+                backend=options.backend,
+                dry_run=options.dry_run,
+                progress=progress,
+            )
+        _show(report, options.quiet)
+        if options.report:
+            sink.write(0, _json(report.to_dict()).encode() + b"\n")
+
+
+def _check_report_path(checkpoint: Checkpoint, options: Namespace) -> None:
+    source, path = checkpoint.container, options.report
+    inputs = [source.index, source.folder and source.folder / "config.json"]
+    inputs += [getattr(options, name, None) for name in ("artefact", "config")]
+    if any(other and os.path.realpath(other) == os.path.realpath(path) for other in inputs):
+        raise WeightpressError("the report would replace an input.", "Change --report.", path)
+    if path.exists() and not options.overwrite:
+        remedy = "Change --report, or replace it with {overwrite}."
+        raise WeightpressError("it exists already.", remedy, path)
+
+
+def _show(report: Report, quiet: bool) -> None:
+    if not quiet:
+        print(report.summary(), flush=True)
+    for note in report.notes:
+        if note.advice and not quiet:
+            print(f"Note: {note.text('cli')}", flush=True)
+        elif not note.advice:
+            print(f"Warning: {note.text('cli')}", file=sys.stderr)
+
+
+def _json(document: dict[str, Any]) -> str:
+    return json.dumps(document, indent=2, allow_nan=False)
+
+
+@contextmanager
+def _progress_bar(quiet: bool) -> Iterator[Progress | None]:
+    if quiet or not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    with tqdm(unit="B", unit_scale=True, leave=False, dynamic_ncols=True) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield show

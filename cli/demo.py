@@ -1,0 +1,38 @@
+"""A small checkpoint with Flux's names, for trying the command with no download."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from ..core.containers.safetensors import make_header
+from ..core.messages import WeightpressError
+from ..core.staging import write_file
+from ..core.tensors import Shape
+
+_WIDTH = 512
+
+
+def _shapes() -> dict[str, Shape]:
+    w = _WIDTH
+    linears = {"img_in": (w, 64), "txt_in": (w, 768), "final_layer.linear": (64, w)}
+    for block in range(4):
+        linears[f"single_blocks.{block}.linear1"] = (7 * w, w)
+        linears[f"single_blocks.{block}.linear2"] = (w, 5 * w)
+        linears[f"single_blocks.{block}.modulation.lin"] = (3 * w, w)
+    shapes: dict[str, Shape] = {f"{name}.weight": shape for name, shape in linears.items()}
+    return shapes | {f"{name}.bias": shape[:1] for name, shape in linears.items()}
+
+
+def write_demo_model(path: Path) -> Path:
+    if path.exists():
+        raise WeightpressError("it exists already.", "Change {output}.", path)
+    shapes, random = _shapes(), np.random.default_rng(0)
+    header = make_header(((name, "BF16", shape) for name, shape in shapes.items()), {})
+    with write_file(path, header.file_size) as sink:
+        sink.write(0, header.data)
+        for name, shape in shapes.items():
+            values = random.standard_normal(shape, np.float32) * np.float32(0.02)
+            sink.write(header.offsets[name], (values.view(np.uint32) >> 16).astype(np.uint16))
+    return path

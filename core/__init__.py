@@ -1,0 +1,1 @@
+"""Open, plan, stream, report. Nothing here prints or imports ComfyUI."""

@@ -1,0 +1,158 @@
+"""Which layers of a model to quantize, and which ComfyUI's loaders would misread."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from .weights import Weight
+
+SMALLEST_SIDE = 256
+LOADER_PREFIXES = ("model.diffusion_model.", "model.model.", "net.")
+"""What the diffusion-model loader strips from every name."""
+
+
+def _segments(pattern: str) -> re.Pattern[str]:
+    """A pattern that matches whole segments of a dotted name."""
+    return re.compile(rf"(?:^|\.)(?:{pattern})(?:\.|$)")
+
+
+_OTHER_PARTS = {
+    "part of a VAE or vocoder": _segments("vae|first_stage_model|audio_vae|video_vae|vocoder"),
+    "part of a vision or audio tower": _segments(
+        "visual|vision_(?:tower|model|encoder)|audio_(?:tower|model)|multi_modal_projector"
+    ),
+    "part of the bundled text encoder": re.compile(
+        r"^(?:text_encoders|cond_stage_model|conditioner)\."
+    ),
+    "part of a LoRA": _segments("lora_(?:A|B|up|down)"),
+}
+_TABLE = re.compile(r"(?:\w*_)?embed(?:dings?|_tokens\w*|_positions)?|\w*_(?:emb|table)|w[tp]e")
+_TABLE_NAMES = ("shared", "relative_attention_bias", "token_embd")
+_ROUTERS = ("gate", "router", "wg", "shared_expert_gate")
+_BLOCK_LIST = re.compile(r"\w*(?:blocks?|layers?)|h")
+_OUTSIDE_BLOCKS = _segments("caption_projection|txt_in")
+
+_DETECTOR_READS = re.compile(
+    r"(?:^|\.)(?:img_in|txt_in|txt_in\.input_embedder|vector_in\.in_layer|context_embedder"
+    r"|y_embedder\.mlp\.0|cap_embedder\.1|x_embedder|x_embedder\.proj\.1|label_emb\.0\.0"
+    r"|transformer_blocks\.0\.attn2\.to_k|to_global_embed\.0|to_cond_embed\.0|project_in"
+    r"|transformer\.layers\.0\.(?:self_attn\.to_qkv|to_local_embed\.0)|cond_seq_linear"
+    r"|extra_embedder\.0|condition_proj|time_embedder\.proj_in|input_embedder\.embedder\.0"
+    r"|blocks\.0\.norm1\.linear|patch_embed\.(?:text_)?proj|ofs_embedding_linear_1|latent_in"
+    r"|cond_in|input_proj|first|txtfusion\.projector|visual_embeddings\.in_layer|cam_dec\.fc_t"
+    r"|(?:class|add)_embedding\.linear_1)\.weight$"
+)
+_SPLIT_ON_LOAD = _segments(r"pixel_blocks\.\d+\.adaLN_modulation")
+
+
+def is_matrix(weight: Weight) -> bool:
+    return weight.floating and len(weight.shape) == 2 and 0 not in weight.shape
+
+
+def is_table(name: str) -> bool:
+    module = name.removesuffix(".weight").rpartition(".")[2]
+    return module in _TABLE_NAMES or bool(_TABLE.fullmatch(module))
+
+
+def detector_reads(name: str) -> bool:
+    """Whether ComfyUI works out the model from this layer's width, which packing would halve."""
+    return bool(_DETECTOR_READS.search(name))
+
+
+def why_unloadable(name: str, weight: Weight) -> str | None:
+    """Why ComfyUI would ignore a scale on this tensor, in a model that otherwise takes scales."""
+    if not is_matrix(weight) or not name.endswith(".weight"):
+        return "not the weight of a linear layer"
+    for reason, pattern in _OTHER_PARTS.items():
+        if pattern.search(name):
+            return reason
+    if name.split(".")[-2] in _ROUTERS or ".router." in name:
+        return "a mixture router"
+    return "split when it is loaded" if _SPLIT_ON_LOAD.search(name) else None
+
+
+def why_kept(name: str, weight: Weight) -> str | None:
+    """The rule for any model: quantize the large linear layers of its numbered blocks."""
+    if reason := why_unloadable(name, weight):
+        return reason
+    if is_table(name):
+        return "an embedding or position table"
+    if not _in_block(name):
+        return "outside the repeated blocks"
+    return f"a side under {SMALLEST_SIDE}" if min(weight.shape) < SMALLEST_SIDE else None
+
+
+def _in_block(name: str) -> bool:
+    # "blocks.3.ffn" and "blocks.3" are in a block; "time_embedding.2" is a step of a Sequential.
+    modules = ["", *name.split(".")[:-1]]
+    return not _OUTSIDE_BLOCKS.search(name) and any(
+        module.isdecimal()
+        and (_BLOCK_LIST.fullmatch(modules[at - 1]) or not "".join(modules[at:]).isdecimal())
+        for at, module in enumerate(modules)
+    )
+
+
+class Hazard(NamedTuple):
+    """A kind of model whose stock loader loses the scales of some or all layers."""
+
+    cause: str
+    applies: Callable[[Mapping[str, Weight]], bool]
+    layers: re.Pattern[str] = re.compile("")
+
+
+def _has(*patterns: str) -> Callable[[Mapping[str, Weight]], bool]:
+    searches = [re.compile(pattern).search for pattern in patterns]
+    return lambda weights: all(any(map(search, weights)) for search in searches)
+
+
+def _is_small_t5(weights: Mapping[str, Weight]) -> bool:
+    last = weights.get("encoder.block.23.layer.1.DenseReluDense.wi_1.weight")
+    large_or_xl = last is not None and last.shape[:1] in ((2816,), (5120,))
+    deep = any(name.startswith("encoder.block.23.") for name in weights)
+    return any(name.startswith("encoder.block.0.") for name in weights) and (
+        large_or_xl or not deep
+    )
+
+
+_RENAMED = "has diffusers names. ComfyUI renames its layers and fuses q, k and v, and drops scales"
+HAZARDS = (
+    Hazard(
+        "is a CLIP text encoder, and ComfyUI's loader for those ignores scales",
+        _has(r"^(text_model\.encoder\.layers|transformer\.resblocks)\.\d|\.0\.mixer\.Wqkv\."),
+    ),
+    Hazard("is a T5 smaller than XXL, and ComfyUI's loader for those ignores scales", _is_small_t5),
+    Hazard(
+        "is a VAE, and ComfyUI's loader for those ignores scales",
+        _has(r"^decoder\.(conv_in|conv1|up_blocks|upsamples)\."),
+        re.compile(r"^(en|de)coder\."),
+    ),
+    Hazard(
+        "is a ControlNet, and ComfyUI's loader for those ignores scales",
+        _has(r"^(control_model|zero_convs|controlnet_\w+|after_proj_list|control_img_in)\."),
+    ),
+    Hazard(
+        _RENAMED,
+        _has(r"(^|\.)layers\.\d+\.attention\.to_[qkv]\."),  # Z-Image keeps its other names.
+        re.compile(r"\.attention\.to_|all_x_embedder|all_final_layer"),
+    ),
+    Hazard(_RENAMED, _has(r"(^|\.)(single|joint)_transformer_blocks\.\d+\.attn\.to_[qkv]\.")),
+    Hazard(
+        _RENAMED,
+        _has(
+            r"(^|\.)transformer_blocks\.\d+\.attn1?\.to_[qkv]\.",
+            r"(^|\.)(x_embedder\.weight|context_embedder\.weight|pos_embed\.proj\.)",
+        ),
+    ),
+    Hazard(_RENAMED, _has(r"^down_blocks\.\d+\.(attentions|resnets)\.")),
+)
+
+
+def misread_layers(weights: Mapping[str, Weight]) -> tuple[str, list[str]] | None:
+    """Why ComfyUI would load some of these quantized layers as noise, and which."""
+    layers = [name for name, weight in weights.items() if weight.format.quantized]
+    for hazard in HAZARDS if layers else ():
+        if hazard.applies(weights) and (hit := list(filter(hazard.layers.search, layers))):
+            return f"this model {hazard.cause}", hit
+    return None

@@ -1,0 +1,173 @@
+"""Quantizing from an amax artefact (measured ranges) and a config (which format goes where)."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import architectures
+from .checkpoint import Checkpoint
+from .documents import parse_yaml, read_json, read_text
+from .messages import Message, PathLike, WeightpressError, brief, counted, some
+from .patterns import nearest
+from .plan import Choice, apply_choices
+from .prefixes import align
+
+DTYPES = {
+    "float8_e4m3fn": "fp8",
+    "fp8_e4m3fn": "fp8",
+    "fp8": "fp8",
+    "float8_e5m2": "fp8-e5m2",
+    "fp8_e5m2": "fp8-e5m2",
+    "fp8-e5m2": "fp8-e5m2",
+    "float4_e2m1fn_x2": "nvfp4",
+    "nvfp4": "nvfp4",
+}
+_KEYS = ("disable_list", "per_layer_dtype")
+_QUANTIZER = re.compile(r"(.+)\.(weight|input)_quantizer(?:\._?amax)?")
+_NOTHING = ("", "~", "null", "none")
+
+
+@dataclass(frozen=True)
+class Config:
+    disabled: tuple[re.Pattern[str], ...] = ()
+    formats: tuple[tuple[re.Pattern[str], str], ...] = ()
+    notes: tuple[Message, ...] = ()
+
+    def disables(self, layer: str) -> bool:
+        return any(pattern.match(layer) for pattern in self.disabled)
+
+    def format_of(self, layer: str) -> str | None:
+        return next((format for pattern, format in self.formats if pattern.match(layer)), None)
+
+
+def apply_amax(
+    checkpoint: Checkpoint,
+    artefact: PathLike,
+    config: PathLike | Config | None = None,
+    *,
+    fp8_matmul: bool = False,
+    target: str = "comfy",
+) -> Checkpoint:
+    """Quantize the layers that an artefact's JSON lists, with the scales that it gives.
+
+    ``config`` is the YAML file that disables layers and chooses formats; without it, all are FP8.
+    """
+    if not isinstance(config, Config):
+        config = parse_config(read_text(Path(config)), config) if config else Config()
+    weight_amax, input_amax = _read_artefact(Path(artefact))
+    names = _match(checkpoint, weight_amax, config, artefact)
+    choices = dict.fromkeys(checkpoint.weights, Choice(None, "not in the artefact"))
+    defaulted = 0
+    for layer, name in names.items():
+        weight = checkpoint.weights[name]
+        if config.disables(layer):
+            choices[name] = Choice(None, "disabled in the config")
+        elif (reason := architectures.why_unloadable(name, weight)) and (
+            target == "comfy" or not architectures.is_matrix(weight)
+        ):
+            choices[name] = Choice(None, reason)
+        else:
+            format = config.format_of(layer)
+            defaulted += format is None
+            choices[name] = Choice(format or "fp8", "", weight_amax[layer], input_amax.get(layer))
+    notes = [*checkpoint.notes, *config.notes]
+    if defaulted:
+        notes.append(Message(f"No dtype is set for {counted(defaulted, 'layer')}: using FP8 E4M3."))
+    if zero := [name for name, choice in choices.items() if choice.amax == 0]:
+        notes.append(Message(f"The artefact's amax is 0 for {some(zero)}: measuring it instead."))
+    return replace(apply_choices(checkpoint, choices, fp8_matmul, target), notes=tuple(notes))
+
+
+def _match(
+    checkpoint: Checkpoint, layers: Mapping[str, float], config: Config, artefact: PathLike
+) -> dict[str, str]:
+    """The checkpoint's weight for each of the artefact's layers."""
+    known = [name[: -len(".weight")] for name in checkpoint.weights if name.endswith(".weight")]
+    matched = align(layers, known)
+    missing = [layer for layer in layers if layer not in matched and not config.disables(layer)]
+    model = checkpoint.container.path.name
+    if not matched:
+        first = next(iter(layers))
+        cause = f"none of its layers, such as {first}, is in {model}. {nearest(first, known)}"
+        raise WeightpressError(cause, "Use the artefact that was made for this model.", artefact)
+    if missing:
+        cause = f"{model} lacks {some(missing)}. {nearest(missing[0], known)}"
+        remedy = "Use the artefact made for this model, or add them to the config's disable_list."
+        raise WeightpressError(cause, remedy, artefact)
+    return {layer: f"{other}.weight" for layer, other in matched.items()}
+
+
+def _read_artefact(path: Path) -> tuple[dict[str, float], dict[str, float]]:
+    document = {key.lower(): value for key, value in read_json(path, "the artefact").items()}
+    entries = document.get("amax_values")
+    found: dict[str, dict[str, float]] = {"weight": {}, "input": {}}
+    for key, value in entries.items() if isinstance(entries, dict) else ():
+        if (match := _QUANTIZER.fullmatch(key.strip())) and value is not None:
+            found[match[2]][match[1]] = _largest(value, path, key)
+    if not found["weight"]:
+        cause = "it has no 'amax_values' with names that end in .weight_quantizer."
+        raise WeightpressError(cause, "Check that it is an amax artefact.", path)
+    return found["weight"], found["input"]
+
+
+def _largest(value: Any, path: Path, key: str) -> float:
+    try:
+        values = np.asarray(math.nan if isinstance(value, bool) else value, np.float64)
+        if values.min() >= 0 and values.max() <= float(np.finfo(np.float32).max):
+            return float(values.max())
+    except (TypeError, ValueError, OverflowError):
+        pass
+    cause = f"its amax is {brief(value)}, but must be finite and not negative."
+    raise WeightpressError(cause, "Calibrate the model again.", path, key)
+
+
+def parse_config(text: str, file: PathLike | None) -> Config:
+    document = {key.lower(): value for key, value in parse_yaml(text, "the config", file).items()}
+    unknown = [key for key in document if key not in _KEYS]
+    if unknown and len(unknown) == len(document):
+        cause = f"the config has {some(unknown)}, but neither disable_list nor per_layer_dtype."
+        raise WeightpressError(cause, "Correct the keys.", file)
+    disabled, dtypes = (_unless_null(document.get(key, "")) for key in _KEYS)
+    disabled = disabled if isinstance(disabled, list) else [disabled] if disabled else []
+    dtypes = dtypes if isinstance(dtypes, dict) else {"*": dtypes} if dtypes else {}
+    return Config(
+        tuple(_pattern(pattern, file) for pattern in disabled),
+        tuple((_pattern(pattern, file), _format(dtype, file)) for pattern, dtype in dtypes.items()),
+        (Message(f"the config's {some(unknown)} is not used.", "", file),) if unknown else (),
+    )
+
+
+def _unless_null(value: Any) -> Any:
+    return "" if isinstance(value, str) and value.lower() in _NOTHING else value
+
+
+def _pattern(text: Any, file: PathLike | None) -> re.Pattern[str]:
+    try:
+        if not isinstance(text, str) or not text.strip():
+            raise re.error("it is empty, or not text")
+        return re.compile(re.sub(r"\*+", ".*", text.strip()))
+    except (re.error, RecursionError, OverflowError) as error:
+        cause = f"the config's pattern {_shown(text)} is not valid: {error}."
+        remedy = "Write a regular expression in which * stands for any text."
+        raise WeightpressError(cause, remedy, file) from error
+
+
+def _format(dtype: Any, file: PathLike | None) -> str:
+    spelling = dtype.strip().lower().removeprefix("torch.") if isinstance(dtype, str) else ""
+    if spelling not in DTYPES:
+        cause = f"the config's dtype {_shown(dtype)} is unknown."
+        remedy = "Use float8_e4m3fn, float8_e5m2 or nvfp4, or put the layers in disable_list."
+        raise WeightpressError(cause, remedy, file)
+    return DTYPES[spelling]
+
+
+def _shown(value: Any) -> str:
+    # A list can nest aliases, whose text would grow without bound.
+    return brief(value) if isinstance(value, str) else f"(a {type(value).__name__})"

@@ -1,0 +1,65 @@
+"""The lazy, immutable checkpoint, and opening one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from types import MappingProxyType
+
+from .containers import open_container
+from .containers.base import Container
+from .conventions import read_layers
+from .conventions.evidence import Evidence
+from .messages import Message, PathLike, WeightpressError
+from .weights import Stored, Weight
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint:
+    """Names, shapes, formats and metadata, and a way to get rows. It holds no weights and no
+    open file, so it is cheap to keep. Its fields, except ``metadata``, are private."""
+
+    container: Container
+    weights: Mapping[str, Weight]
+    metadata: Mapping[str, str]
+    label: str = "converted"
+    """What the last step made of it, for the output's default name."""
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    """Why a weight was kept, or given another format than the one asked for."""
+    notes: tuple[Message, ...] = ()
+    unscaled: Mapping[str, Message] = field(default_factory=dict)
+    """Weights whose scale is missing, each with the error to raise if it is used."""
+
+    def __post_init__(self) -> None:
+        for name in (item.name for item in fields(self)):
+            if isinstance(value := getattr(self, name), dict):
+                object.__setattr__(self, name, MappingProxyType(value))
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint of {len(self.weights)} tensors from {self.container.path.name!r}>"
+
+    def check_scales(self) -> None:
+        for message in self.unscaled.values():
+            raise WeightpressError.of(message)
+
+
+def load(path: PathLike) -> Checkpoint:
+    """Open a file, any one of a set of shards, an index or a folder. No weights are read."""
+    found = read_layers(open_container(path))
+    for problem in found.problems:
+        raise WeightpressError.of(problem)
+    return assemble(found)
+
+
+def assemble(found: Evidence) -> Checkpoint:
+    weights: dict[str, Weight] = {}
+    for name, tensor in found.stored.items():
+        if name in found.layers:
+            weights[name] = found.layers[name]
+        elif name in found.tensors:
+            weights[name] = Stored.plain(name, tensor)
+    metadata: dict[str, str] = {}
+    for member in found.container.members:
+        for key, value in member.metadata.items():
+            metadata.setdefault(key, value)
+    return Checkpoint(found.container, weights, metadata, unscaled=found.unscaled)

@@ -1,0 +1,107 @@
+"""Where the bytes are: finds the files of a checkpoint and reads their headers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..documents import read_json
+from ..messages import PathLike, WeightpressError, explained, some
+from . import safetensors, shards
+from .base import Container, Member
+
+
+class Kind(NamedTuple):
+    suffixes: tuple[str, ...]
+    read: Callable[[Path], Member]
+
+
+KINDS = {"safetensors": Kind(safetensors.SUFFIXES, safetensors.read_member)}
+"""In order of preference, for a folder that holds one model in several."""
+
+STANDARD_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
+
+
+class Location(NamedTuple):
+    files: list[Path]
+    index_file: Path | None
+    weight_map: dict[str, Path]
+
+
+def kind_of(name: str) -> str | None:
+    whole = shards.set_name(name).lower()
+    return next((key for key, kind in KINDS.items() if whole.endswith(kind.suffixes)), None)
+
+
+def stem_of(path: Path) -> str:
+    """A checkpoint's name, without shard numbers or extension."""
+    return path.name if path.is_dir() else Path(shards.set_name(path.name)).stem
+
+
+def locate(path: Path) -> Location:
+    """The files that make up the checkpoint at a file, a shard, an index or a folder."""
+    if not path.exists():
+        raise WeightpressError("there is no such file or folder.", "Check the path.", path)
+    if path.is_dir():
+        path = _main_file(path)
+    index = path.with_name(shards.set_name(path.name) + shards.INDEX_SUFFIX)
+    index = path if shards.is_index(path.name) else index
+    if path == index or (path.name != shards.set_name(path.name) and index.is_file()):
+        weight_map = shards.read_weight_map(index)
+        files = sorted(set(weight_map.values()))
+        if path == index or path in files:
+            return Location(files, index, weight_map)
+    return Location(shards.numbered_set(path), None, {})
+
+
+def open_container(given: PathLike) -> Container:
+    path = Path(os.path.abspath(given))
+    with explained("read", path):
+        files, index, weight_map = locate(path)
+        if missing := [file.name for file in files if not file.is_file()]:
+            cause = f"{len(missing)} of its {len(files)} shards are missing: {some(missing)}."
+            raise WeightpressError(cause, "Download them into the same folder.", path)
+        kind = kind_of(files[0].name) or "safetensors"
+        members = tuple(KINDS[kind].read(file) for file in files)
+        shards.check_set(members, weight_map, index)
+        folder = _own_folder(path, index or files[0])
+        described = folder and (folder / "config.json").is_file()
+    config = read_json(folder / "config.json", "the config") if folder and described else {}
+    return Container(kind, path, members, index, folder, config)
+
+
+def _checkpoints_in(folder: Path) -> list[str]:
+    """One name for each checkpoint: its index if it has one, else its first file."""
+    names = [entry.name for entry in folder.iterdir() if kind_of(entry.name)]
+    names = [name for name in names if not name.startswith(".") and not (folder / name).is_dir()]
+    indexed = {shards.set_name(name) for name in names if shards.is_index(name)}
+    return [
+        name
+        for name in shards.one_per_set(names)
+        if shards.is_index(name) or shards.set_name(name) not in indexed
+    ]
+
+
+def _main_file(folder: Path) -> Path:
+    found = _checkpoints_in(folder)
+    for kind in KINDS:
+        names = [name for name in found if kind_of(name) == kind]
+        standard = [name for name in names if stem_of(folder / name) in STANDARD_STEMS]
+        names = standard or [name for name in names if shards.is_index(name)] or names
+        if len(names) > 1:
+            cause = f"the folder holds several checkpoints: {some(names)}."
+            raise WeightpressError(cause, "Name one of them.", folder)
+        if names:
+            return folder / names[0]
+    remedy = "Name a model file, or the subfolder that holds one."
+    raise WeightpressError("the folder holds no checkpoint.", remedy, folder)
+
+
+def _own_folder(path: Path, main: Path) -> Path | None:
+    """In a folder of many models, a ``config.json`` is nobody's in particular."""
+    if path.is_dir() or stem_of(main) in STANDARD_STEMS:
+        return main.parent
+    described = (main.parent / "config.json").is_file()
+    return main.parent if described and len(_checkpoints_in(main.parent)) == 1 else None

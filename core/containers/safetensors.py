@@ -1,0 +1,133 @@
+"""The safetensors header: 8 bytes of length, JSON padded with spaces, then data with no gaps."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..documents import parse_json
+from ..dtypes import BITS, byte_count
+from ..files import InputFile
+from ..messages import DOWNLOAD_AGAIN, WeightpressError, brief, explained
+from ..tensors import FileTensor, Shape
+from .base import Member
+
+SUFFIXES = (".safetensors", ".sft")
+LARGEST_HEADER = 100_000_000
+ALIGNMENT = 256
+METADATA = "__metadata__"
+
+_WRONG_FILES = {
+    b"version https://git-lfs": "it is a Git LFS pointer, not the model itself.",
+    b"<!doctype": "it is a web page, not a model.",
+    b"<html": "it is a web page, not a model.",
+}
+
+
+def read_member(path: Path) -> Member:
+    """Check the whole header against the file's size. No data is read."""
+    file = InputFile.at(path)
+    start, header = _read_header(file)
+    metadata = header.pop(METADATA, None)
+    metadata = {} if metadata is None else metadata
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise _damaged(file, "its metadata holds something other than text.")
+    try:
+        "".join([*header, *metadata, *metadata.values()]).encode()
+    except UnicodeEncodeError:
+        raise _damaged(file, "its header holds text that is not Unicode.") from None
+    found = [(name, _tensor(file, start, name, entry)) for name, entry in header.items()]
+    found.sort(key=lambda item: (item[1].offset, item[1].nbytes))
+    end = start
+    for name, tensor in found:
+        if tensor.offset != end:
+            fault = "overlaps" if tensor.offset < end else "leaves a gap after"
+            raise _damaged(file, f"its data {fault} that of the tensor before it.", name)
+        end += tensor.nbytes
+    if end > file.size:
+        first = next(name for name, tensor in found if tensor.offset + tensor.nbytes > file.size)
+        raise _damaged(file, f"the file is cut short here, by {end - file.size:,} bytes.", first)
+    if end < file.size:
+        raise _damaged(file, f"{file.size - end:,} bytes follow the last tensor.")
+    return Member(file, dict(found), metadata)
+
+
+def _read_header(file: InputFile) -> tuple[int, dict[str, Any]]:
+    with explained("read", file.path), file.path.open("rb") as handle:
+        opening = handle.read(64)
+        length = int.from_bytes(opening[:8], "little")
+        if len(opening) < 8:
+            raise _damaged(file, f"it has only {len(opening)} bytes: it is empty or cut short.")
+        if length > LARGEST_HEADER:
+            text = opening.lstrip().lower()
+            causes = (cause for start, cause in _WRONG_FILES.items() if text.startswith(start))
+            raise _damaged(file, next(causes, "it is not a safetensors file, or it is damaged."))
+        if 8 + length > file.size:
+            raise _damaged(file, "the file is cut short inside its header.")
+        handle.seek(8)
+        data = handle.read(length)
+    try:
+        return 8 + length, parse_json(data.decode(), "its header", file.path)
+    except UnicodeDecodeError:
+        raise _damaged(file, "its header is not UTF-8 text.") from None
+
+
+def _tensor(file: InputFile, start: int, name: str, entry: Any) -> FileTensor:
+    fields = entry if isinstance(entry, dict) else {}
+    dtype, shape, span = (fields.get(key) for key in ("dtype", "shape", "data_offsets"))
+    if not isinstance(dtype, str) or dtype not in BITS:
+        raise _damaged(file, f"its dtype {brief(dtype)} is unknown.", name)
+    if not isinstance(shape, list) or len(shape) > 64 or not _counts(shape):
+        raise _damaged(file, f"its shape {brief(shape)} is not a list of sizes.", name)
+    if not isinstance(span, list) or len(span) != 2 or not _counts(span):
+        raise _damaged(file, f"its data_offsets {brief(span)} are not two positions.", name)
+    if math.prod(side or 1 for side in shape) >= 2**61:
+        raise _damaged(file, f"its shape {brief(shape)} is too large.", name)
+    if math.prod(shape) * BITS[dtype] != 8 * (span[1] - span[0]):
+        cause = f"{span[1] - span[0]:,} bytes are not the size of {dtype} {brief(shape)}."
+        raise _damaged(file, cause, name)
+    return FileTensor(dtype, tuple(shape), file, start + span[0])
+
+
+def _counts(values: list[Any]) -> bool:
+    return all(type(value) is int and 0 <= value < 2**63 for value in values)
+
+
+def _damaged(file: InputFile, cause: str, tensor: str | None = None) -> WeightpressError:
+    return WeightpressError(cause, DOWNLOAD_AGAIN, file.path, tensor)
+
+
+class Header(NamedTuple):
+    data: bytes
+    offsets: dict[str, int]
+    """Where each tensor starts, from the start of the file."""
+    file_size: int
+
+
+def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str]) -> Header:
+    """Lay out (name, dtype, shape) triples.
+
+    Tensors go in order of the alignment that their size preserves, and otherwise as given. Large
+    ones thus keep their order and start at multiples of 256, and none is misaligned for its dtype.
+    """
+    sized = [(name, dtype, shape, byte_count(dtype, shape)) for name, dtype, shape in tensors]
+    sized.sort(key=lambda tensor: -math.gcd(tensor[3], ALIGNMENT))
+    entries: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
+    starts, end = {}, 0
+    for name, dtype, shape, size in sized:
+        if name in entries or name == METADATA:
+            cause = "two tensors of the output would have this name."
+            raise WeightpressError(cause, "Rename or remove one in the source.", tensor=name)
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end + size)}
+        starts[name] = end
+        end += size
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    if len(text) > LARGEST_HEADER:
+        cause = "The output's header would pass the format's limit of 100 MB."
+        raise WeightpressError(cause, "Split it with {shard_size}.")
+    data = len(text).to_bytes(8, "little") + text
+    return Header(data, {name: len(data) + at for name, at in starts.items()}, len(data) + end)

@@ -1,0 +1,89 @@
+"""Sets of files: listed by an index, or named ``X-00001-of-00004``."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PureWindowsPath
+
+from ..documents import read_json
+from ..messages import DOWNLOAD_AGAIN, WeightpressError, brief
+from .base import Member
+
+INDEX_SUFFIX = ".index.json"
+_NUMBERED = re.compile(r"(?P<stem>.*?)(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
+
+
+def is_index(name: str) -> bool:
+    return name.lower().endswith(INDEX_SUFFIX)
+
+
+def shard_name(stem: str, number: int, count: int) -> str:
+    return f"{stem}-{number:05}-of-{count:05}.safetensors"
+
+
+def set_name(name: str) -> str:
+    """The name that a shard, an index or a lone file would have as one file."""
+    if is_index(name):
+        return name[: -len(INDEX_SUFFIX)]
+    match = _NUMBERED.fullmatch(name)
+    return (match["stem"].rstrip("-_.") or "model") + match["suffix"] if match else name
+
+
+def one_per_set(names: Iterable[str]) -> list[str]:
+    """``names`` with only the first of each numbered set."""
+    firsts: dict[object, str] = {}
+    for name in sorted(names):
+        match = _NUMBERED.fullmatch(name)
+        firsts.setdefault(match.group("stem", "count", "suffix") if match else name, name)
+    return list(firsts.values())
+
+
+def numbered_set(path: Path) -> list[Path]:
+    """Every file of the set that ``path`` belongs to; only ``path`` if it is not numbered."""
+    match = _NUMBERED.fullmatch(path.name)
+    if not match:
+        return [path]
+
+    def sibling(number: int) -> Path:
+        digits = str(number).zfill(len(match["number"]))
+        return path.with_name(f"{match['stem']}{digits}-of-{match['count']}{match['suffix']}")
+
+    count = int(match["count"])
+    if sibling(0).exists():  # Some sets count from 0, and some of those name the last number.
+        return [sibling(number) for number in range(count + sibling(count).exists())]
+    return [sibling(number) for number in range(1, max(count, int(match["number"])) + 1)]
+
+
+def read_weight_map(index: Path) -> dict[str, Path]:
+    weight_map = read_json(index, "the index").get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise WeightpressError("the index has no weight_map.", DOWNLOAD_AGAIN, index)
+    files: dict[str, Path] = {}
+    for tensor, name in weight_map.items():
+        if not isinstance(name, str) or (name not in files and not stays_inside(name)):
+            cause = f"the index puts it in {brief(name)}, which is not a file in its own folder."
+            raise WeightpressError(cause, DOWNLOAD_AGAIN, index, tensor)
+        if name not in files:
+            files[name] = index.parent.joinpath(*PureWindowsPath(name).parts)
+    return {tensor: files[name] for tensor, name in weight_map.items()}
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a relative name stays below its folder, on Windows as elsewhere."""
+    path = PureWindowsPath(name)
+    plain = name.isprintable() and ":" not in name and not path.anchor
+    return plain and bool(path.parts) and all(part.strip(". ") for part in path.parts)
+
+
+def check_set(members: Sequence[Member], weight_map: dict[str, Path], index: Path | None) -> None:
+    holders: dict[str, Path] = {}
+    for member in members:
+        for name in member.tensors:
+            if holders.setdefault(name, member.file.path) != member.file.path:
+                cause = f"it is also in {holders[name].name}: the shards are not of one set."
+                raise WeightpressError(cause, DOWNLOAD_AGAIN, member.file.path, name)
+    for name, path in weight_map.items():
+        if name not in holders:
+            cause = f"the index puts it in {path.name}, but no shard holds it."
+            raise WeightpressError(cause, DOWNLOAD_AGAIN, index, name)

@@ -1,0 +1,80 @@
+"""Pairing one-byte codes with their scales, in the shapes and dtypes that writers store."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...kernels.numbers import Block, grid_shape
+from ..dtypes import BYTE_VALUES, FLOATS, FP8_VALUES
+from ..formats.scaled import PER_ROW, PER_TENSOR, WHOLE, Scaled
+from ..tensors import MappedTensor, Shape, Tensor, as_float32
+from ..weights import Inputs
+from .evidence import Evidence, describe
+
+USUAL_BLOCK = (128, 128)
+
+
+def claim_scaled(
+    found: Evidence, name: str, scale_name: str, inputs: Inputs, block: Block | None = None
+) -> None:
+    """Claim a weight and its scale. ``block`` is the declared block size, if there is one."""
+    scale = found.take(scale_name, name)
+    weight = found.take(name, scale_name)
+    if weight.dtype not in FP8_VALUES:
+        found.tensors[name], found.tensors[scale_name] = weight, scale
+        # Some writers give a scale of 1 to every layer that they leave alone.
+        if weight.dtype in FLOATS and found.take_number(scale_name) == 1:
+            return
+        found.tensors.pop(scale_name, None)
+        raise found.error(name, f"it has a scale, {scale_name}, but is {weight.dtype}, not FP8.")
+    if scale.dtype not in {*FLOATS, *BYTE_VALUES, "U8"}:
+        raise found.error(scale_name, f"it is {scale.dtype}, which is no type for a scale.")
+    scale = as_float32(scale, "F8_E8M0" if scale.dtype == "U8" else None)
+    fitting = _fitting_block(weight.shape, scale.shape, block)
+    if fitting is None:
+        blocks = f"blocks of {block[0]}x{block[1] or 'all'}" if block else "tensor, row or block"
+        cause = f"its shape {list(scale.shape)} does not scale {describe(weight)} by {blocks}."
+        raise found.error(scale_name, cause)
+    if len(weight.shape) > 2 and fitting[1] != WHOLE:
+        fitting, scale = _stacked(weight.shape[-2], fitting, scale)
+    tensors = {"weight": weight, "weight_scale": scale}
+    found.claim(name, weight.shape, Scaled(weight.dtype, fitting), tensors, inputs)
+
+
+def _fitting_block(weight: Shape, scale: Shape, declared: Block | None) -> Block | None:
+    count = math.prod(scale)
+    if declared and len(weight) >= 2:
+        grid = grid_shape(weight[-2:], (declared[0], declared[1] or weight[-1] or 1))
+        fits = scale == (*weight[:-2], *grid) or count == math.prod((*weight[:-2], *grid)) == 1
+        return (PER_TENSOR if count == 1 else declared) if fits else None
+    if count == 1:
+        return PER_TENSOR
+    if len(weight) < 2 or not count or not math.prod(weight):
+        return None
+    if scale in ((weight[0],), (1, weight[0]), (weight[0],) + (1,) * (len(weight) - 1)):
+        return math.prod(weight[1:-1]), WHOLE
+    if scale == (*weight[:-1], 1):
+        return PER_ROW
+    rows, groups = scale[: len(weight) - 1], scale[len(weight) - 1 :]
+    if rows == weight[:-1] and groups and groups[1:] in ((), (1,)):
+        # Only a power of two can be told from a ragged last group.
+        width, rest = divmod(weight[-1], groups[0])
+        return (1, width) if not rest and width.bit_count() == 1 else None
+    return _fitting_block(weight, scale, USUAL_BLOCK)
+
+
+def _stacked(height: int, block: Block, scale: Tensor) -> tuple[Block, Tensor]:
+    """Stacked experts are read as one tall matrix, but each starts its own rows of blocks."""
+    rows = math.gcd(height, block[0])
+    if rows == block[0]:
+        return block, scale
+    down, across = scale.shape[-2:]
+    picks = np.arange(0, height, rows) // block[0]
+    shape = (*scale.shape[:-2], len(picks), across)
+    runs = 4 * down * across, 4 * len(picks) * across
+    repeated = MappedTensor(
+        "F32", shape, scale, runs, lambda data: data.reshape(-1, down, 4 * across)[:, picks]
+    )
+    return (rows, block[1]), repeated

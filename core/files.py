@@ -1,0 +1,94 @@
+"""Reading input files into reused buffers, with plain reads: no mapping."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..kernels.numbers import Array
+from .messages import WeightpressError, explained
+
+_OPEN_FILES = 4
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A file as it was when its header was read."""
+
+    path: Path
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def at(cls, path: Path) -> InputFile:
+        with explained("read", path):
+            status = path.stat()
+        return cls(path, status.st_size, status.st_mtime_ns)
+
+    def check_unchanged(self) -> None:
+        if InputFile.at(self.path) != self:
+            raise self.changed()
+
+    def changed(self) -> WeightpressError:
+        return WeightpressError(
+            "the file changed after it was opened.",
+            "Wait until it is completely written, then run again.",
+            self.path,
+        )
+
+
+class Reader:
+    """One thread's open files and buffers."""
+
+    def __init__(self) -> None:
+        self._handles: dict[InputFile, io.FileIO] = {}
+        self._buffers: list[Array] = []
+        self._taken = 0
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].close()
+
+    @contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """Arrays that ``empty`` and ``read`` give inside this block are reused after it."""
+        taken = self._taken
+        try:
+            yield
+        finally:
+            self._taken = taken
+
+    def empty(self, shape: tuple[int, ...], dtype: str = "u1") -> Array:
+        count = math.prod(shape) * np.dtype(dtype).itemsize
+        if self._taken == len(self._buffers):
+            self._buffers.append(np.empty(count, np.uint8))
+        elif self._buffers[self._taken].size < count:
+            self._buffers[self._taken] = np.empty(count, np.uint8)
+        self._taken += 1
+        return np.ndarray(shape, dtype, self._buffers[self._taken - 1])
+
+    def read(self, file: InputFile, offset: int, count: int) -> Array:
+        out = self.empty((count,))
+        with explained("read", file.path):
+            handle, rest = self._handle(file), out.data
+            handle.seek(offset)
+            while rest:
+                if not (got := handle.readinto(rest)):
+                    raise file.changed()
+                rest = rest[got:]
+        return out
+
+    def _handle(self, file: InputFile) -> io.FileIO:
+        if file not in self._handles:
+            file.check_unchanged()
+            if len(self._handles) == _OPEN_FILES:
+                self._handles.pop(next(iter(self._handles))).close()
+            self._handles[file] = io.FileIO(os.fspath(file.path))
+        return self._handles[file]

@@ -1,0 +1,74 @@
+"""What a format is: the tensors that hold a weight, and the arithmetic to and from them."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from ...kernels.backend import Backend
+from ...kernels.numbers import Array, Loss
+from ..dtypes import byte_count
+from ..tensors import Shape
+
+Arrays = dict[str, Array]
+"""A run of rows in stored form: for each role of the layout, one array row per stripe."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor of a layout.
+
+    Its bytes are equal stripes, one for each ``stripe`` rows of the weight. With no ``stripe``
+    it is a constant of the whole layer.
+    """
+
+    dtype: str
+    shape: Shape
+    stripe: int | None = 1
+
+    @property
+    def nbytes(self) -> int:
+        return byte_count(self.dtype, self.shape)
+
+    def span(self, rows: range, height: int) -> tuple[int, int, int]:
+        """The first byte, the end and the number of the stripes for ``rows`` out of ``height``."""
+        if self.stripe is None:
+            return 0, self.nbytes, 1
+        size = self.nbytes // -(-height // self.stripe)
+        first, last = rows.start // self.stripe, -(-rows.stop // self.stripe)
+        return first * size, last * size, last - first
+
+
+class Format(ABC):
+    """Roles are named as ComfyUI names the tensors: ``weight``, ``weight_scale`` and so on."""
+
+    quantized = True
+    packed = False
+    """Whether the stored weight is narrower than the matrix."""
+    multiples = (1, 1)
+    """What the numbers of rows and of columns must be multiples of."""
+    needs_amax = False
+    """Whether encoding needs the layer's largest magnitude first."""
+    input_range: float | None = None
+    """What an ``input_scale`` of 1 can hold, where the native matmul takes such a scale."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def layout(self, shape: Shape) -> dict[str, Part]: ...
+
+    @abstractmethod
+    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+        """Fill ``out`` with the values; the loss is that of rounding to its dtype."""
+
+    def encode(self, values: Array, amax: float, parts: Arrays, backend: Backend) -> Loss:
+        """Fill ``parts``. Formats that are only read leave this out."""
+        raise NotImplementedError(f"{self.name} is only read")
+
+
+def matrix_shape(shape: Shape) -> tuple[int, int]:
+    """Any tensor as rows along its last axis; a vector is a column."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)

@@ -1,0 +1,129 @@
+"""Errors and warnings, with remedies that each front end words in its own terms."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+Audience = Literal["cli", "graph", "python"]
+PathLike = str | os.PathLike[str]
+
+
+class Term(NamedTuple):
+    cli: str
+    graph: str
+    python: str
+
+
+TERMS = {
+    "keep": Term("--keep", "the keep input", "keep="),
+    "target_any": Term("--target any", "target = any", 'target="any"'),
+    "fp8_matmul": Term("--fp8-matmul", "the fp8_matmul input", "fp8_matmul=True"),
+    "overwrite": Term("--overwrite", "the overwrite input", "overwrite=True"),
+    "backend": Term("--backend", "the backend input", "backend="),
+    "shard_size": Term("--shard-size", "the shard_size input", "shard_size="),
+    "output": Term("-o", "the filename or folder input", "the output path"),
+    "dtype": Term("--dtype", "the dtype input", "dtype="),
+    "keep_unscaled": Term(
+        "`weightpress dequantize --keep-unscaled`",
+        "DequantizeToBF16 with keep_unscaled on",
+        "dequantize(keep_unscaled=True)",
+    ),
+    "quantize": Term("`weightpress quantize`", "the QuantizeFP8Scaled node", "quantize()"),
+    "dequantize": Term("`weightpress dequantize`", "the DequantizeToBF16 node", "dequantize()"),
+    "apply_amax": Term("`weightpress apply-amax`", "the ApplyAmaxArtefact node", "apply_amax()"),
+}
+
+DOWNLOAD_AGAIN = "Download it again, or convert from the original model."
+
+
+@dataclass(frozen=True)
+class Message:
+    """What is wrong, where, and what to do.
+
+    ``remedy`` is a template over ``TERMS``, so it must hold no text from a file or a user.
+    """
+
+    cause: str
+    remedy: str = ""
+    file: PathLike | None = None
+    tensor: str | None = None
+    advice: bool = False
+    """Part of the summary, not a warning."""
+
+    def without_folder(self) -> Message:
+        return replace(self, file=self.file and os.path.basename(self.file))
+
+    def text(self, audience: Audience = "python") -> str:
+        place = [] if self.file is None else [os.fspath(self.file)]
+        place += [] if self.tensor is None else [f"tensor '{self.tensor}'"]
+        remedy = self.remedy.format_map({key: getattr(t, audience) for key, t in TERMS.items()})
+        return printable(f"{': '.join([*place, self.cause])} {remedy}".rstrip())
+
+
+class WeightpressError(Exception):
+    """Bad input, or a failed read or write. Nothing was left half written."""
+
+    def __init__(
+        self, cause: str, remedy: str = "", file: PathLike | None = None, tensor: str | None = None
+    ) -> None:
+        super().__init__(cause, remedy, file, tensor)
+        self.message = Message(cause, remedy, file, tensor)
+
+    @classmethod
+    def of(cls, message: Message) -> WeightpressError:
+        return cls(message.cause, message.remedy, message.file, message.tensor)
+
+    def __str__(self) -> str:
+        return self.message.text()
+
+
+@contextmanager
+def explained(action: Literal["read", "written"], file: PathLike) -> Iterator[None]:
+    """Turn an error of the operating system into ours."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = "Free some space, or choose another disk with {output}."
+        elif isinstance(error, PermissionError):
+            remedy = "Check its permissions, and close any program that has it open."
+        else:
+            remedy = "Check the path and the disk."
+        cause = f"it cannot be {action}: {error.strerror or error}."
+        raise WeightpressError(cause, remedy, file) from error
+
+
+def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
+    allowed = list(choices)
+    if value not in allowed:
+        raise WeightpressError(f"{value!r} is not a known {option}. Choose {', '.join(allowed)}.")
+
+
+def printable(text: str) -> str:
+    """``text`` with control characters spelled out, so that it cannot steer a terminal."""
+    return text if text.isprintable() else "".join(_spelled(character) for character in text)
+
+
+def _spelled(character: str) -> str:
+    return character if character.isprintable() else ascii(character)[1:-1]
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """A value from a file, cut to a length that suits a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

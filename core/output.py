@@ -1,0 +1,191 @@
+"""Which files a save makes, what goes in each, and what they would replace."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .checkpoint import Checkpoint
+from .containers import shards, stem_of
+from .containers.base import Container
+from .containers.safetensors import SUFFIXES, Header, make_header
+from .conventions.writer import Entry, Writer
+from .messages import PathLike, WeightpressError, explained
+
+_FALSE_METADATA = re.compile(
+    r"_quantization_metadata|quantization_config|total_size|modelspec\.hash_.*|sshs_.*_hash",
+    re.DOTALL,
+)
+_COMPANION = re.compile(r"[^.].*\.(json|txt|model|py|jinja|tiktoken|md)|licen[sc]e.*", re.I)
+_NO_COMPANION = re.compile(r".*(\.index|quant\w*_config|quantization_map)\.json", re.I)
+_LARGEST_COMPANION = 200_000_000
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    path: Path
+    entries: Sequence[Entry]
+    header: Header
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    """The file or folder that was asked for."""
+    folder: Path
+    files: Sequence[WeightFile]
+    documents: Mapping[Path, bytes | Path]
+    """Small files, to write or to copy. An index comes last."""
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*(file.path for file in self.files), *self.documents]
+
+    @property
+    def size(self) -> int:
+        return sum(file.header.file_size for file in self.files)
+
+    def replaced(self) -> list[Path]:
+        """What is there now: files of these names, and other shards of an earlier output."""
+        if not self.folder.is_dir():
+            return []
+        in_folder, ours = self.path == self.folder, set(self.paths)
+        sets = {shards.set_name(file.path.name) for file in self.files}
+        found = {path for path in ours if os.path.lexists(path)}
+        for path in self.folder.iterdir() if in_folder or len(self.files) > 1 else ():
+            whole = shards.set_name(path.name)
+            if whole in sets and (in_folder or whole != path.name):
+                found.add(path)
+        return sorted(found, key=lambda path: (not shards.is_index(path.name), path))
+
+
+def default_path(checkpoint: Checkpoint) -> Path:
+    return checkpoint.container.path.with_name(default_name(checkpoint) + SUFFIXES[0])
+
+
+def default_name(checkpoint: Checkpoint) -> str:
+    return f"{stem_of(checkpoint.container.path)}_{checkpoint.label}"
+
+
+def plan_output(
+    checkpoint: Checkpoint, given: PathLike | None, writer: Writer, shard_size: int | None
+) -> Output:
+    source = checkpoint.container
+    path = default_path(checkpoint) if given is None else Path(os.path.abspath(given))
+    in_folder = not path.name.lower().endswith(SUFFIXES)
+    folder = path if in_folder else path.parent
+    stem = _stem_in_folder(source) if in_folder else path.stem
+    entries = writer.entries()
+    if in_folder and not shard_size and _can_mirror(source):
+        groups = _as_in_source(entries, source, stem)
+    elif len(split := _by_size(entries, shard_size)) > 1:
+        groups = _numbered(split, stem)
+    else:
+        groups = {stem + SUFFIXES[0] if in_folder else path.name: entries}
+    metadata = {k: v for k, v in checkpoint.metadata.items() if not _FALSE_METADATA.fullmatch(k)}
+    files = []
+    for name, group in groups.items():
+        tensors = (tensor for entry in group for tensor in entry.tensors())
+        header = make_header(tensors, metadata | writer.metadata(group))
+        files.append(WeightFile(folder / name, group, header))
+    documents = _companions(source, folder) if in_folder else {}
+    if len(files) > 1 or files[0].path.name != shards.set_name(files[0].path.name) != path.name:
+        documents[folder / (stem + SUFFIXES[0] + shards.INDEX_SUFFIX)] = _index(files)
+    return Output(path, folder, files, documents)
+
+
+def check_destination(output: Output, source: Container, overwrite: bool) -> list[Path]:
+    """Refuse to harm the input or, unless asked, anything else. Gives the files to replace."""
+    with explained("written", output.path):
+        if output.folder.exists() and not output.folder.is_dir():
+            remedy = "Name a folder or a .safetensors file with {output}."
+            raise WeightpressError("it is a file, not a folder.", remedy, output.folder)
+        replaced = output.replaced()
+        inputs = [source.path, source.index, source.folder, *(m.file.path for m in source.members)]
+        identities = {_identity(path) for path in inputs if path and path.exists()}
+        for path in [output.path, *replaced]:
+            if path.exists() and _identity(path) in identities:
+                raise WeightpressError("the output is the input.", "Change {output}.", path)
+        for path in replaced:
+            if path.is_dir():
+                raise WeightpressError("a folder has this name.", "Change {output}.", path)
+            if not overwrite:
+                remedy = "Change {output}, or replace it with {overwrite}."
+                raise WeightpressError("it exists already.", remedy, path)
+    return replaced
+
+
+def _identity(path: Path) -> object:
+    status = path.stat()  # Some network drives number every file 0.
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.normcase(path.resolve())
+
+
+def _stem_in_folder(source: Container) -> str:
+    stem = stem_of(source.index or source.members[0].file.path)
+    keeps_name = _can_mirror(source) or stem == "diffusion_pytorch_model"
+    return "model" if stem == "pytorch_model" or not keeps_name else stem
+
+
+def _can_mirror(source: Container) -> bool:
+    return len(source.members) > 1 or source.index is not None
+
+
+def _as_in_source(entries: Sequence[Entry], source: Container, stem: str) -> dict[str, list[Entry]]:
+    """Each weight in the shard that it came from, under that shard's name where that is sound."""
+    groups: dict[Path | None, list[Entry]] = {member.file.path: [] for member in source.members}
+    for entry in entries:
+        groups.get(entry.weight.path, groups[source.members[0].file.path]).append(entry)
+    names = [member.file.path.name for member in source.members]
+    if source.kind == "safetensors" and len({name.lower() for name in names}) == len(names):
+        return dict(zip(names, groups.values(), strict=True))
+    return _numbered(list(groups.values()), stem)
+
+
+def _by_size(entries: Sequence[Entry], limit: int | None) -> list[list[Entry]]:
+    groups: list[list[Entry]] = [[]]
+    size = 0
+    for entry in entries:
+        if limit and groups[-1] and size + entry.nbytes > limit:
+            groups.append([])
+            size = 0
+        groups[-1].append(entry)
+        size += entry.nbytes
+    return groups
+
+
+def _numbered(groups: Sequence[list[Entry]], stem: str) -> dict[str, list[Entry]]:
+    return {shards.shard_name(stem, n, len(groups)): group for n, group in enumerate(groups, 1)}
+
+
+def _index(files: Sequence[WeightFile]) -> bytes:
+    weight_map = {name: file.path.name for file in files for name in file.header.offsets}
+    total = sum(file.header.file_size - len(file.header.data) for file in files)
+    return _json(
+        {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
+    )
+
+
+def _companions(source: Container, folder: Path) -> dict[Path, bytes | Path]:
+    """The model's config and tokenizer, without what describes the source's quantization."""
+    if source.folder is None or not (source.config or source.path == source.folder):
+        return {}
+    with explained("read", source.folder):
+        found: dict[Path, bytes | Path] = {
+            folder / path.name: path
+            for path in sorted(source.folder.iterdir())
+            if _COMPANION.fullmatch(path.name) and not _NO_COMPANION.fullmatch(path.name)
+            if path.is_file() and path.stat().st_size <= _LARGEST_COMPANION
+        }
+    config = {key: value for key, value in source.config.items() if key != "quantization_config"}
+    if config != source.config:
+        found[folder / "config.json"] = _json(config)
+    return found
+
+
+def _json(document: Mapping[str, Any]) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"

@@ -1,0 +1,114 @@
+"""What a conversion cost: size, error and reason for every tensor."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from .messages import Audience, Message, counted, printable
+from .sizes import format_size
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    name: str
+    shape: tuple[int, ...]
+    source_format: str
+    format: str
+    bytes: int
+    converted: bool
+    error: float | None
+    """Relative L2 error against the source; None where nothing was measured."""
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """``str(report)`` is the summary, and ``to_dict()`` has every figure."""
+
+    input: Path
+    output: Path
+    files: Sequence[Path]
+    input_bytes: int
+    output_bytes: int
+    tensors: Sequence[TensorReport]
+    notes: Sequence[Message]
+    seconds: float = 0.0
+    backend: str | None = None
+    """None after a dry run."""
+    error: float | None = None
+    """Relative L2 error over all converted tensors."""
+
+    @property
+    def worst(self) -> TensorReport | None:
+        measured = (tensor for tensor in self.tensors if tensor.error is not None)
+        return max(measured, key=lambda tensor: tensor.error or 0, default=None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """File names only, so that a report can be shared."""
+        return {
+            "version": VERSION,
+            "input": self.input.name,
+            "output": self.output.name,
+            "files": [file.name for file in self.files],
+            "input_bytes": self.input_bytes,
+            "output_bytes": self.output_bytes,
+            "seconds": self.seconds,
+            "backend": self.backend,
+            "error": self.error,
+            "worst": self.worst and {"name": self.worst.name, "error": self.worst.error},
+            "warnings": [note.without_folder().text("cli") for note in self.notes],
+            "tensors": [asdict(tensor) | {"shape": list(tensor.shape)} for tensor in self.tensors],
+        }
+
+    def summary(self) -> str:
+        """The figures, without the warnings."""
+        sizes = f"{format_size(self.input_bytes)} -> {format_size(self.output_bytes)}"
+        several = f" ({len(self.files)} files)" if len(self.files) > 1 else ""
+        rows = [
+            ("Wrote" if self.backend else "Would write", f"{self.output}{several}"),
+            ("Size", f"{sizes} ({self.output_bytes / max(self.input_bytes, 1):.1%})"),
+        ]
+        if self.backend:
+            rows.append(("Time", f"{self.seconds:.1f} s, backend {self.backend}"))
+        if self.worst and self.error is not None:
+            worst = f"worst {self.worst.error:.2%} in {self.worst.name}"
+            rows.append(("Error", f"{self.error:.2%} overall, {worst}"))
+        rows += [("Converted", line) for line in self._groups(converted=True)]
+        rows += [("Kept", line) for line in self._groups(converted=False)]
+        return table(rows)
+
+    def text(self, audience: Audience) -> str:
+        return "\n".join([self.summary(), *(f"Note: {n.text(audience)}" for n in self.notes)])
+
+    def __str__(self) -> str:
+        return self.text("python")
+
+    def _groups(self, converted: bool) -> list[str]:
+        groups: dict[tuple[str, str], list[TensorReport]] = defaultdict(list)
+        for tensor in self.tensors:
+            if tensor.converted == converted:
+                groups[f" to {tensor.format}" * converted, tensor.reason].append(tensor)
+        lines = []
+        for (change, reason), tensors in groups.items():
+            size = sum(tensor.bytes for tensor in tensors)
+            example = max(tensors, key=lambda tensor: tensor.bytes).name
+            why = f": {reason} ({example}{', ...' * (len(tensors) > 1)})" if reason else ""
+            count = counted(len(tensors), "tensor")
+            lines.append((size, f"{count}{change}, {format_size(size)}{why}"))
+        return [line for _, line in sorted(lines, reverse=True)]
+
+
+def table(rows: Sequence[tuple[str, str]]) -> str:
+    """Labelled lines for a terminal; a label that repeats is shown once."""
+    width = max(len(label) for label, _ in rows) + 2
+    above = ["", *(label for label, _ in rows)]
+    return "\n".join(
+        printable(f"{'' if label == previous else label:{width}}{text}")
+        for (label, text), previous in zip(rows, above, strict=False)
+    )

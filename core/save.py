@@ -1,0 +1,145 @@
+"""Saving: the step that reads, computes and writes."""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ..kernels.numbers import Loss
+from .checkpoint import Checkpoint
+from .conventions import WRITERS
+from .conventions.writer import Entry
+from .messages import Message, PathLike, WeightpressError, check_choice, counted, explained
+from .output import Output, check_destination, plan_output
+from .report import Report, TensorReport
+from .sizes import parse_size
+from .staging import staging
+from .stream import Measured, stream
+from .weights import Encoded
+from .workers import Pool, Progress
+
+_AMAX_TOLERANCE = 1 + 2**-7
+"""An amax measured before the model was rounded to BF16 may be one step too low."""
+
+
+def save(
+    checkpoint: Checkpoint,
+    path: PathLike | None = None,
+    *,
+    convention: str = "comfy",
+    shard_size: str | int | None = None,
+    overwrite: bool = False,
+    backend: str = "auto",
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Stream a checkpoint to a ``.safetensors`` file or to a folder, by default beside its source.
+
+    The output gets its name only when it is complete. ``dry_run`` gives the plan and the exact
+    size, and reads no weights.
+    """
+    started = time.perf_counter()
+    check_choice("convention", convention, WRITERS)
+    checkpoint.check_scales()
+    source, writer = checkpoint.container, WRITERS[convention](checkpoint.weights)
+    limit = None if shard_size is None else parse_size(shard_size)
+    output = plan_output(checkpoint, path, writer, limit)
+    check_destination(output, source, overwrite or dry_run)
+    notes = [*checkpoint.notes, *writer.notes()]
+    if len(output.files) > 1:
+        notes.append(Message("ComfyUI's stock loaders cannot open shards: they need one file."))
+    if dry_run:
+        return _report(checkpoint, output, {}, notes)
+    total = sum(entry.nbytes for file in output.files for entry in file.entries)
+    source.check_unchanged()
+    with staging(output.folder, output.size) as area:
+        pool = Pool(backend, total, progress)
+        measured: dict[str, Measured] = {}
+        for file in output.files:
+            with area.create(file.path) as sink:
+                measured |= stream(file, sink, pool)
+            _verify(area.path_of(file.path), file.path, set(file.header.offsets))
+        for final, content in output.documents.items():
+            with area.create(final) as sink:
+                sink.write(0, content if isinstance(content, bytes) else _read(content))
+        pool.tick()
+        source.check_unchanged()
+        area.commit(check_destination(output, source, overwrite))
+    report = _report(checkpoint, output, measured, notes + pool.notes)
+    return replace(report, seconds=time.perf_counter() - started, backend=pool.backend.label)
+
+
+def _read(path: Path) -> bytes:
+    with explained("read", path):
+        return path.read_bytes()
+
+
+def _verify(staged: Path, final: Path, names: set[str]) -> None:
+    """Have the library that everyone loads with open the file."""
+    import safetensors
+
+    # Where it can, without a mapping, which on Windows counts against the page file.
+    can_pread = "backend" in inspect.signature(safetensors.safe_open).parameters
+    options = {"backend": "pread"} if can_pread else {}
+    try:
+        with safetensors.safe_open(staged, "numpy", **options) as file:
+            fault = None if set(file.keys()) == names else "it finds other tensors"
+    except (safetensors.SafetensorError, OSError, MemoryError) as error:
+        fault = str(error)
+    if fault:
+        cause = f"the safetensors library cannot open the result ({fault})."
+        raise WeightpressError(cause, "Update the safetensors package, and check the disk.", final)
+
+
+def _report(
+    checkpoint: Checkpoint, output: Output, measured: Mapping[str, Measured], notes: list[Message]
+) -> Report:
+    entries = [entry for file in output.files for entry in file.entries]
+    total = sum((result.loss for result in measured.values()), Loss())
+    return Report(
+        input=checkpoint.container.path,
+        output=output.path,
+        files=output.paths,
+        input_bytes=checkpoint.container.size,
+        output_bytes=output.size,
+        tensors=[_tensor_report(checkpoint, entry, measured) for entry in entries],
+        notes=notes + _clipped(entries, measured),
+        error=total.relative if measured else None,
+    )
+
+
+def _tensor_report(
+    checkpoint: Checkpoint, entry: Entry, measured: Mapping[str, Measured]
+) -> TensorReport:
+    name, weight = entry.names["weight"], entry.weight
+    return TensorReport(
+        name=name,
+        shape=weight.shape,
+        source_format=weight.original.format.name,
+        format=weight.format.name,
+        bytes=entry.nbytes,
+        converted=isinstance(weight, Encoded),
+        error=measured[name].loss.relative if name in measured else None,
+        reason=checkpoint.reasons.get(name, ""),
+    )
+
+
+def _clipped(entries: list[Entry], measured: Mapping[str, Measured]) -> list[Message]:
+    excess = {
+        name: measured[name].amax / entry.weight.amax
+        for entry in entries
+        if isinstance(entry.weight, Encoded) and entry.weight.amax
+        if (name := entry.names["weight"]) in measured
+    }
+    clipped = [name for name, ratio in excess.items() if ratio > _AMAX_TOLERANCE]
+    if not clipped:
+        return []
+    worst = max(clipped, key=excess.__getitem__)
+    cause = (
+        f"The weights of {counted(len(clipped), 'layer')} exceed the artefact's amax and were "
+        f"clipped; in {worst} they reach {excess[worst]:.3g} times that."
+    )
+    return [Message(cause, "Check that the artefact was made from this checkpoint.")]

@@ -1,0 +1,91 @@
+"""Filling one output file: read, decode, encode and write, a run of rows at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from ..kernels.numbers import Loss
+from .containers.safetensors import ALIGNMENT
+from .conventions.writer import Entry
+from .output import WeightFile
+from .staging import Sink
+from .tensors import Tensor
+from .weights import Encoded, Stored, distance
+from .workers import Pool, Task, Worker
+
+_COPY_BYTES = 1 << 20
+_HELD_BYTES = 4096
+
+
+@dataclass
+class Measured:
+    """What encoding one weight showed."""
+
+    loss: Loss = field(default_factory=Loss)
+    amax: float = 0.0
+
+
+def stream(file: WeightFile, sink: Sink, pool: Pool) -> dict[str, Measured]:
+    return _Stream(file, sink, pool).run()
+
+
+class _Stream:
+    def __init__(self, file: WeightFile, sink: Sink, pool: Pool) -> None:
+        self._file, self._sink, self._pool = file, sink, pool
+        self._offsets = file.header.offsets
+        self._measured: dict[str, Measured] = {}
+        self._lock = threading.Lock()
+        # Scales and declarations lie at the end of the file. Written early, they would make
+        # Windows fill the gap before them with zeros, so they wait.
+        self._held: dict[int, bytes] = {}
+
+    def run(self) -> dict[str, Measured]:
+        self._sink.write(0, self._file.header.data)
+        entries = sorted(self._file.entries, key=lambda e: self._offsets[e.names["weight"]])
+        self._pool.run(task for entry in entries for task in self._tasks(entry))
+        for offset in sorted(self._held):
+            self._sink.write(offset, self._held[offset])
+        return self._measured
+
+    def _tasks(self, entry: Entry) -> Iterator[Task]:
+        weight, copied = entry.weight, dict(entry.extras)
+        if isinstance(weight, Encoded):
+            self._measured[entry.names["weight"]] = Measured()
+            total, height = weight.nbytes, weight.matrix[0]
+            for rows in weight.chunks(self._pool.backend.chunk_elements):
+                size = total * rows.stop // height - total * rows.start // height
+                yield Task(size, partial(self._encode, entry, weight, rows))
+        elif isinstance(weight, Stored):
+            copied |= {entry.names[role]: tensor for role, tensor in weight.tensors.items()}
+        for name, tensor in copied.items():
+            for start in range(0, tensor.nbytes, _COPY_BYTES):
+                stop = min(start + _COPY_BYTES, tensor.nbytes)
+                yield Task(stop - start, partial(self._copy, name, tensor, start, stop))
+
+    def _copy(self, name: str, tensor: Tensor, start: int, stop: int, worker: Worker) -> None:
+        data = tensor.read(start, stop, worker)
+        if tensor.nbytes <= _HELD_BYTES and tensor.nbytes % ALIGNMENT:
+            self._held[self._offsets[name]] = data.tobytes()
+        else:
+            self._sink.write(self._offsets[name] + start, data)
+
+    def _encode(self, entry: Entry, weight: Encoded, rows: range, worker: Worker) -> None:
+        parts, loss = weight.encode(rows, worker)
+        for role, part in weight.layout.items():
+            offset = self._offsets[entry.names[role]] + part.span(rows, weight.matrix[0])[0]
+            if part.stripe is None:
+                self._held[offset] = parts[role].tobytes()
+            else:
+                self._sink.write(offset, parts[role])
+        if weight.source is not weight.original:  # After several steps, what all of them lost.
+            result = worker.empty((len(rows), weight.matrix[1]), "f4")
+            weight.format.decode(parts, result, worker.backend)
+            loss = distance(weight.original.float32(rows, worker), result, worker)
+        measured = self._measured[entry.names["weight"]]
+        with self._lock:
+            measured.loss += loss
+        if weight.amax and not rows.start:
+            measured.amax = weight.measured_amax(worker)

@@ -1,0 +1,206 @@
+"""A checkpoint's entries: each a tensor as the model sees it, in some format, read by rows."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ..kernels.numbers import Array, Loss, widen
+from .dtypes import COMPUTE, FLOATS, NUMPY
+from .formats.base import Arrays, Format, Part, matrix_shape
+from .formats.plain import Plain
+from .messages import WeightpressError
+from .tensors import Shape, Tensor
+from .workers import Worker
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """How the loader is to treat a quantized layer's input."""
+
+    scale: float | None = None
+    native_matmul: bool | None = None
+    """None leaves the choice to the writer, which turns it off where inputs could clip."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Weight(ABC):
+    name: str
+    shape: Shape
+    format: Format
+    inputs: Inputs = Inputs()
+
+    @cached_property
+    def layout(self) -> dict[str, Part]:
+        return self.format.layout(self.shape)
+
+    @cached_property
+    def matrix(self) -> tuple[int, int]:
+        return matrix_shape(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.layout.values())
+
+    @property
+    def floating(self) -> bool:
+        return not isinstance(self.format, Plain) or self.format.dtype in FLOATS
+
+    @property
+    def row_multiple(self) -> int:
+        """Runs of rows start at multiples of this."""
+        return math.lcm(*(part.stripe or 1 for part in self.layout.values()))
+
+    @property
+    def original(self) -> Weight:
+        """The weight as it was opened, before any step."""
+        return self
+
+    @property
+    @abstractmethod
+    def path(self) -> Path | None: ...
+
+    @abstractmethod
+    def parts(self, rows: range, worker: Worker) -> Arrays:
+        """Those rows in stored form, borrowed from ``worker``."""
+
+    def values(self, rows: range, worker: Worker) -> Array:
+        """Those rows as values that a backend reads: as they are stored, or else float32."""
+        if isinstance(self.format, Plain) and self.format.dtype in COMPUTE.values():
+            return self.parts(rows, worker)["weight"]
+        return self.float32(rows, worker)
+
+    def float32(self, rows: range, worker: Worker) -> Array:
+        out = worker.empty((len(rows), self.matrix[1]), "f4")
+        self.decode_into(out, rows, worker)
+        return out
+
+    def decode_into(self, out: Array, rows: range, worker: Worker) -> Loss:
+        with worker.borrowing():
+            return self.format.decode(self.parts(rows, worker), out, worker.backend)
+
+    def chunks(self, elements: int, row_multiple: int = 1) -> list[range]:
+        height, width = self.matrix
+        if not width:
+            return []
+        multiple = math.lcm(self.row_multiple, row_multiple)
+        step = max(elements // (width * multiple), 1) * multiple
+        return [range(start, min(start + step, height)) for start in range(0, height, step)]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stored(Weight):
+    """A weight whose bytes exist: one tensor for each role of its format's layout."""
+
+    tensors: Mapping[str, Tensor]
+
+    @classmethod
+    def plain(cls, name: str, tensor: Tensor) -> Stored:
+        tensors = {"weight": tensor}
+        return cls(name=name, shape=tensor.shape, format=Plain(tensor.dtype), tensors=tensors)
+
+    @property
+    def path(self) -> Path | None:
+        return self.tensors["weight"].path
+
+    def parts(self, rows: range, worker: Worker) -> Arrays:
+        arrays = {}
+        for role, part in self.layout.items():
+            start, stop, stripes = part.span(rows, self.matrix[0])
+            stored = self.tensors[role].read(start, stop, worker)
+            arrays[role] = stored.view(NUMPY[part.dtype]).reshape(stripes, -1)
+        return arrays
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Encoded(Weight):
+    """Another weight's values in another format, computed whenever rows are asked for."""
+
+    source: Weight
+    amax: float | None = None
+    """Sets the scale, in place of the measured one."""
+
+    @property
+    def path(self) -> Path | None:
+        return self.source.path
+
+    @property
+    def original(self) -> Weight:
+        return self.source.original
+
+    @property
+    def row_multiple(self) -> int:
+        return math.lcm(super().row_multiple, self.source.row_multiple)
+
+    def parts(self, rows: range, worker: Worker) -> Arrays:
+        return self.encode(rows, worker)[0]
+
+    def encode(self, rows: range, worker: Worker) -> tuple[Arrays, Loss]:
+        """Those rows in stored form, and what this step lost."""
+        amax = self.measured_amax(worker) if self.format.needs_amax else math.nan
+        parts = {}
+        for role, part in self.layout.items():
+            start, stop, stripes = part.span(rows, self.matrix[0])
+            parts[role] = worker.empty((stripes, (stop - start) // stripes)).view(NUMPY[part.dtype])
+        with worker.borrowing():
+            if isinstance(self.format, Plain):
+                loss = self.source.decode_into(parts["weight"], rows, worker)
+            else:
+                values = self.source.values(rows, worker)
+                with np.errstate(all="ignore"):  # The loss shows it, and the error names the place.
+                    loss = self.format.encode(values, self.amax or amax, parts, worker.backend)
+            return parts, loss if loss.finite else self._explain(rows, parts, worker)
+
+    def measured_amax(self, worker: Worker) -> float:
+        def peak(rows: range) -> float:
+            values = self.source.values(rows, worker)
+            amax = float(worker.backend.peaks(values, (values.shape[0], values.shape[1]))[0, 0])
+            if not math.isfinite(amax):
+                self._check_source(widen(values), rows)
+            return amax
+
+        elements = worker.backend.chunk_elements
+        return worker.scan(self.source, lambda: self.source.chunks(elements), peak, max)
+
+    def _explain(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
+        """Name the value that made the loss infinite, or sum huge ones again in float64."""
+        exact = self.source.float32(rows, worker)
+        self._check_source(exact, rows)
+        rounded = worker.empty(exact.shape, "f4")
+        self.format.decode(parts, rounded, worker.backend)
+        if not np.isfinite(rounded).all():
+            cause = f"it holds {np.abs(exact).max():g}, which is too large for {self.format.name}."
+            raise WeightpressError(cause, "Choose bf16 or fp32 instead.", self.path, self.name)
+        return exact_loss(exact, rounded)
+
+    def _check_source(self, values: Array, rows: range) -> None:
+        bad = np.flatnonzero(~np.isfinite(values))
+        if bad.size:
+            place = np.unravel_index(rows.start * self.matrix[1] + int(bad[0]), self.shape or (1,))
+            what = "NaN" if np.isnan(values.flat[bad[0]]) else "infinity"
+            step = "quantizing" if self.format.quantized else "converting"
+            raise WeightpressError(
+                f"found {what} at {[int(i) for i in place]} while {step} to {self.format.name}.",
+                "The model is damaged: download or export it again."
+                + (" To copy the tensor as it is, name it in {keep}." * self.format.quantized),
+                self.path,
+                self.name,
+            )
+
+
+def exact_loss(reference: Array, other: Array) -> Loss:
+    """The slow way, for values whose squares overflow float32."""
+    wide = reference.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return Loss(float(np.square(other - wide).sum()), float(np.square(wide).sum()))
+
+
+def distance(reference: Array, other: Array, worker: Worker) -> Loss:
+    loss = worker.backend.distance(reference, other)
+    return loss if loss.finite else exact_loss(reference, other)

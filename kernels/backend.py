@@ -1,0 +1,65 @@
+"""The operations from which every format is built."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from .numbers import Array, Block, Loss, Packing, SmallFloat
+
+Values = Any
+"""A numpy array of values, or what the same backend's ``resident`` returned for one."""
+
+
+@dataclass(frozen=True)
+class Scales:
+    """One float32 multiplier for each block of a matrix."""
+
+    grid: Array
+    block: Block
+
+
+class Backend(ABC):
+    """Arithmetic on 2-D, C-contiguous, non-empty arrays, safe to call from several threads.
+
+    Every backend writes the same bytes: it computes in float32 with IEEE division and no fused
+    multiply-add, and rounds to nearest, ties to even. Only the sums in a ``Loss`` may differ, in
+    their last digits.
+    """
+
+    name: str
+    device = "cpu"
+    threads = 1
+    chunk_elements = 1 << 19
+    """How many values to pass in one call."""
+
+    @property
+    def label(self) -> str:
+        return self.name if self.device == "cpu" else f"{self.name} on {self.device}"
+
+    def resident(self, values: Array) -> Values:
+        """``values`` where this backend computes, so that several calls share one upload."""
+        return values
+
+    @abstractmethod
+    def peaks(self, values: Values, block: Block) -> Array:
+        """The largest magnitude in each block, as float32; NaN where the block holds one."""
+
+    @abstractmethod
+    def encode(
+        self, values: Values, scales: Scales, element: SmallFloat, packing: Packing, out: Array
+    ) -> Loss:
+        """Write the code nearest to value / scale, saturating. A zero scale gives zeros."""
+
+    @abstractmethod
+    def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
+        """Write ``table[byte] * scale``; the loss is that of rounding to ``out``'s dtype."""
+
+    @abstractmethod
+    def cast(self, values: Values, out: Array) -> Loss:
+        """Round to ``out``'s dtype. A value too large for it becomes infinite."""
+
+    @abstractmethod
+    def distance(self, reference: Array, other: Array) -> Loss:
+        """How far ``other`` is from ``reference``; both are float32."""

@@ -1,0 +1,92 @@
+"""The plain torch backend: the definition that the others are tested against."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .backend import Backend, Scales, Values
+from .numbers import BF16, E4M3, E5M2, Array, Block, Loss, Packing, SmallFloat, grid_shape
+
+_TORCH_FP8 = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    threads = 2  # torch spreads each operation over the cores itself.
+
+    def __init__(self, device: str | None = None) -> None:
+        if device is None:
+            device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
+        self.device = device
+        if device != "cpu":
+            self.threads, self.chunk_elements = 4, 1 << 22
+
+    def resident(self, values: Values) -> Tensor:
+        return (values if isinstance(values, Tensor) else shared_tensor(values)).to(self.device)
+
+    def peaks(self, values: Values, block: Block) -> Array:
+        x = self.resident(values).abs()
+        down, across = grid_shape(x.shape, block)
+        rows, columns = min(block[0], x.shape[0]), min(block[1], x.shape[1])
+        padding = (0, across * columns - x.shape[1], 0, down * rows - x.shape[0])
+        x = torch.nn.functional.pad(x, padding) if any(padding) else x
+        return x.reshape(down, rows, across, columns).amax((1, 3)).float().cpu().numpy()
+
+    def encode(
+        self, values: Values, scales: Scales, element: SmallFloat, packing: Packing, out: Array
+    ) -> Loss:
+        x = self.resident(values).float()
+        scale = self._spread(scales, x.shape)
+        quotient = torch.where(scale > 0, x.abs() / scale, 0)
+        codes = self._nearest(quotient.clamp(max=element.largest), element)
+        codes |= x.signbit().to(torch.uint8) << (element.bits - 1)
+        loss = _loss(x, self.resident(element.values)[codes.int()] * scale)
+        if packing != "byte":
+            even, odd = codes[:, 0::2], codes[:, 1::2]
+            codes = even << 4 | odd if packing == "high_first" else odd << 4 | even
+        shared_tensor(out).copy_(codes)
+        return loss
+
+    def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
+        x = self.resident(table)[self.resident(codes).int()].flatten(1)
+        return self.cast(x * self._spread(scales, x.shape), out)
+
+    def cast(self, values: Values, out: Array) -> Loss:
+        x, target = self.resident(values).float(), shared_tensor(out)
+        rounded = x.to(target.dtype)
+        target.copy_(rounded)
+        return _loss(x, rounded.float())
+
+    def distance(self, reference: Array, other: Array) -> Loss:
+        return _loss(self.resident(reference), self.resident(other))
+
+    def _nearest(self, magnitude: Tensor, element: SmallFloat) -> Tensor:
+        if element in _TORCH_FP8:
+            return magnitude.to(_TORCH_FP8[element]).view(torch.uint8)
+        levels = self.resident(element.values[: 1 << (element.bits - 1)])
+        midpoints = (levels[1:] + levels[:-1]) / 2
+        below = torch.bucketize(magnitude, midpoints)
+        above = torch.bucketize(magnitude, midpoints, right=True)  # Differs only on a tie.
+        return torch.where(below % 2 == 0, below, above).to(torch.uint8)
+
+    def _spread(self, scales: Scales, shape: torch.Size) -> Tensor:
+        """The scales, in a shape that broadcasts over the values."""
+        grid = self.resident(scales.grid)
+        for axis, size in enumerate(scales.block):
+            if grid.shape[axis] > 1:
+                grid = grid.repeat_interleave(size, axis).narrow(axis, 0, shape[axis])
+        return grid
+
+
+def shared_tensor(array: Array) -> Tensor:
+    """A tensor on ``array``'s memory (on a copy, if that is read-only)."""
+    array = np.require(array, requirements="W")
+    if array.dtype == BF16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _loss(exact: Tensor, rounded: Tensor) -> Loss:
+    return Loss(*torch.stack([(rounded - exact).square().sum(), exact.square().sum()]).tolist())

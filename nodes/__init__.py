@@ -1,0 +1,15 @@
+"""The ComfyUI nodes: the only code that imports ComfyUI, and only once a node is used."""
+
+from .convert import ApplyAmaxArtefact, DequantizeToBF16, QuantizeFP8Scaled
+from .load import LoadCheckpointFP8
+from .save import SaveSafetensors
+
+_NODES = {
+    LoadCheckpointFP8: "Load Checkpoint (weightpress)",
+    DequantizeToBF16: "Dequantize to BF16",
+    QuantizeFP8Scaled: "Quantize to Scaled FP8",
+    ApplyAmaxArtefact: "Apply Amax Artefact",
+    SaveSafetensors: "Save Safetensors",
+}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
+NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _NODES.items()}

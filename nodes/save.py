@@ -1,0 +1,145 @@
+"""The node that carries out a conversion."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ..core.checkpoint import Checkpoint
+from ..core.containers import shards
+from ..core.messages import Message, WeightpressError, brief, check_choice, explained
+from ..core.output import default_name
+from ..core.save import save
+from ..kernels import BACKENDS
+from . import folders
+from .base import (
+    CHECKPOINT_INPUT,
+    InputTypes,
+    Node,
+    choice,
+    graph_errors,
+    progress_bar,
+    switch,
+    text,
+)
+
+_AUTO, _SUFFIX = "auto", ".safetensors"
+_NOT_ON_WINDOWS = re.compile(r'[<>"|?*]|(^|[/\\])(con|prn|aux|nul|com\d|lpt\d)($|[./\\])', re.I)
+Key = tuple[str | None, str | None, str | None]
+
+
+class SaveSafetensors(Node):
+    DESCRIPTION = (
+        "Runs the conversion and streams it to disk, in a few hundred MB of memory. The file "
+        "appears only when it is complete, and is then in the stock loader's list (press R)."
+    )
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("STRING",)
+    RETURN_NAMES = ("report",)
+    OUTPUT_TOOLTIPS = ("Sizes, time, error, and what was kept and why.",)
+
+    _saved: ClassVar[dict[Key, Sequence[Path]]] = {}
+    _losses: ClassVar[Counter[Key]] = Counter()
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        places = [_AUTO, *folders.save_folders()]
+        return {
+            "required": {
+                "checkpoint": CHECKPOINT_INPUT,
+                "filename": text(
+                    "May start with a subfolder. Empty: the source's name and format."
+                ),
+                "folder": choice(places, "auto is the kind of folder that the source is in."),
+                "overwrite": switch("Replace a file of that name. Off: take the next free number."),
+            },
+            "optional": {
+                "shard_size": text(
+                    "Such as 5GB. Stock loaders cannot open shards: leave it empty."
+                ),
+                "backend": choice([_AUTO, *BACKENDS], "What computes. All give the same bytes."),
+            },
+            "hidden": {"unique_id": "UNIQUE_ID"},
+        }
+
+    @classmethod
+    def IS_CHANGED(
+        cls,
+        filename: str | None = None,
+        folder: str | None = None,
+        unique_id: str | None = None,
+        **_: object,
+    ) -> int:
+        """How often this node's file has gone, so that it runs again then and only then."""
+        count = 0
+        for key, paths in cls._saved.items():  # A linked input is None here, and matches any.
+            if all(a in (None, b) for a, b in zip((unique_id, filename, folder), key, strict=True)):
+                if not all(path.exists() for path in paths):
+                    cls._saved[key] = ()
+                    cls._losses[key] += 1
+                count += cls._losses[key]
+        return count
+
+    def run(
+        self,
+        checkpoint: Checkpoint,
+        filename: str = "",
+        folder: str = _AUTO,
+        overwrite: bool = False,
+        shard_size: str = "",
+        backend: str = _AUTO,
+        unique_id: str | None = None,
+    ) -> dict[str, Any]:
+        with graph_errors():
+            path, notes = _destination(checkpoint, filename, folder, overwrite)
+            report = save(
+                checkpoint,
+                path,
+                shard_size=shard_size.strip() or None,
+                overwrite=overwrite,
+                backend=backend,
+                progress=progress_bar(),
+            )
+        self._saved[unique_id, filename, folder] = report.files
+        summary = replace(report, notes=[*report.notes, *notes]).text("graph")
+        logging.info("weightpress:\n%s", summary)
+        return {"ui": {"text": [summary]}, "result": (summary,)}
+
+
+def _destination(
+    checkpoint: Checkpoint, filename: str, folder: str, overwrite: bool
+) -> tuple[Path, list[Message]]:
+    places = folders.save_folders()
+    check_choice("folder", folder, [_AUTO, *places])
+    if folder == _AUTO:
+        folder = folders.kind_holding(checkpoint.container.path) or folders.MODEL_KINDS[0]
+    kind, base = places[folder]
+    stem = re.sub(r"\.safetensors$", "", filename.strip(), flags=re.I) or default_name(checkpoint)
+    if not shards.stays_inside(stem) or _NOT_ON_WINDOWS.search(stem) or stem[-1] in "/\\":
+        cause = f"{brief(stem)} is not a file name inside the chosen folder."
+        raise WeightpressError(cause, "Set filename to a plain name, or subfolder/name.")
+    # The loader's list merges all folders of a kind, and the first file of a name hides the rest.
+    roots = folders.paths_of(kind)
+    if overwrite:
+        name = stem + _SUFFIX
+        hiding = (folders.below(root, name) for root in roots[: roots.index(base)])
+        cause = "it has the same name, and hides the new file from the loader."
+        notes = [Message(cause, "Rename one of them.", path) for path in hiding if path.exists()]
+        return folders.below(base, name), notes
+    taken = {name for root in roots for name in _names_in(folders.below(root, stem).parent)}
+    names = (stem + f"_{number:05}" * (number > 0) + _SUFFIX for number in itertools.count())
+    paths = (folders.below(base, name) for name in names)
+    return next(path for path in paths if path.name.casefold() not in taken), []
+
+
+def _names_in(folder: Path) -> set[str]:
+    with explained("read", folder):
+        names = os.listdir(folder) if folder.is_dir() else []
+    return {form.casefold() for name in names for form in (name, shards.set_name(name))}
