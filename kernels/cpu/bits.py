@@ -45,6 +45,18 @@ def add_square(typing_context: Any, total: Any, value: Any) -> Any:
     return types.float32(types.float32, types.float32), emit
 
 
+@intrinsic
+def use_widest_vectors(typing_context: Any) -> Any:
+    """LLVM stops at 256 bits on most processors that have 512, which costs these loops a third."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        # llvmlite's own add() knows no attributes with values.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        return context.get_dummy_value()
+
+    return types.none(), emit
+
+
 @helper
 def round_magnitude(magnitude: f32, dropped_bits: i32, smallest_normal: i32) -> tuple[i32, f32]:
     """The code and the value nearest to ``magnitude`` in a float with a shorter mantissa.

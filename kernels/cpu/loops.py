@@ -11,7 +11,7 @@ from numpy import int32 as i32
 from numpy import uint8 as u8
 
 from ..numbers import Array, Block
-from .bits import MAGNITUDE, add_square, bits_of, load, round_magnitude, store
+from .bits import MAGNITUDE, add_square, bits_of, load, round_magnitude, store, use_widest_vectors
 from .jit import helper, kernel
 
 Sums = tuple[float, float]
@@ -49,6 +49,7 @@ def _peak(values: Array, count: int, peak: i32) -> i32:
 @kernel
 def peaks(values: Array, block: Block, out: Array) -> None:
     """``out`` is the zeroed grid, viewed as int32."""
+    use_widest_vectors()
     width = block[1]
     for row in range(values.shape[0]):
         line, grid = values[row], out[row // block[0]]
@@ -69,6 +70,7 @@ def encode(
     (grid, block), (spread, unpacked) = scales, scratch
     dropped_bits, smallest_normal, largest, sign_bit = element
     packed = out.shape[1] < values.shape[1]
+    use_widest_vectors()
     error = signal = 0.0
     for row in range(values.shape[0]):
         if row % block[0] == 0:
@@ -102,6 +104,7 @@ def decode(
     grid, block = scales
     spread, plain = scratch[0], scratch[1]
     looked_up = plain.view(table.dtype)
+    use_widest_vectors()
     error = signal = 0.0
     for row in range(codes.shape[0]):
         if row % block[0] == 0:
@@ -127,6 +130,7 @@ _RUN = 4096
 
 @kernel
 def cast(values: Array, out: Array) -> Sums:
+    use_widest_vectors()
     error = signal = 0.0
     for start in range(0, values.size, _RUN):
         run, target = values[start : start + _RUN], out[start:]
@@ -144,6 +148,7 @@ def cast(values: Array, out: Array) -> Sums:
 
 @kernel
 def distance(reference: Array, other: Array) -> Sums:
+    use_widest_vectors()
     error = signal = 0.0
     for start in range(0, reference.size, _RUN):
         exact, rounded = reference[start : start + _RUN], other[start:]

@@ -18,8 +18,8 @@ from ..numbers import E4M3, Array, Loss, Packing, SmallFloat
 from ..reference import TorchBackend, shared_tensor
 from . import programs
 
-TILE = 1024
-OPTIONS = {"enable_fp_fusion": False}
+TILE = 4096
+OPTIONS = {"enable_fp_fusion": False, "num_warps": 16}
 
 # The interpreter keeps its state in globals, and a first launch compiles.
 _LAUNCH = threading.Lock()
@@ -52,12 +52,12 @@ class TritonBackend(TorchBackend):
     ) -> Loss:
         target = shared_tensor(out)
         result = torch.empty_like(target, device=self.device)
-        count = out.shape[0] * -(-out.shape[1] // TILE)
-        sums = torch.empty((count, 2), dtype=torch.float32, device=self.device)
+        tiles = -(-out.size // TILE)
+        sums = torch.empty((tiles, 2), dtype=torch.float32, device=self.device)
         arrays = _raw(source), self.resident(scales.grid), _raw(result), sums
-        columns = max(source.shape[1], out.shape[1])
+        sizes = out.size, max(source.shape[1], out.shape[1]), *scales.block
         with _LAUNCH, torch.cuda.device_of(source):
-            program[(count,)](*arrays, columns, *scales.block, **constants, TILE=TILE, **OPTIONS)
+            program[(tiles,)](*arrays, *sizes, **constants, TILE=TILE, **OPTIONS)
         target.copy_(result)
         return Loss(*sums.sum(0).tolist())
 

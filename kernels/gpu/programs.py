@@ -1,4 +1,4 @@
-"""The Triton kernels. Each program takes one tile of one row.
+"""The Triton kernels. Each program takes one run of ``TILE`` elements of the output.
 
 Rounding is bit arithmetic throughout: Triton's own FP8 cast does not compile below SM 8.9, and
 its interpreter truncates float32 to BF16. BF16 therefore arrives and leaves as int16.
@@ -7,29 +7,30 @@ its interpreter truncates float32 to BF16. BF16 therefore arrives and leaves as 
 import triton
 import triton.language as tl
 
-_SIZES = ["columns", "block_rows", "block_columns"]
+_SIZES = ["count", "columns", "block_rows", "block_columns"]
 
 
 @triton.jit
-def _tile(length: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's row (64 bits, for offsets) and its positions along a row of ``length``."""
-    tiles = (length + TILE - 1) // TILE
-    program = tl.program_id(0)
-    return (program // tiles).to(tl.int64), program % tiles * TILE + tl.arange(0, TILE)
+def _places(TILE: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
 
 
 @triton.jit
 def _scales(
     grid: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
+    places: tl.tensor,
+    inside: tl.tensor,
     columns: tl.tensor,
     block_rows: tl.tensor,
     block_columns: tl.tensor,
 ) -> tl.tensor:
+    # Dividing in 64 bits is slow, so only the tile's first place is.
+    first_row = tl.min(places) // columns
+    along = (places - first_row * columns).to(tl.int32)
+    row, column = first_row.to(tl.int32) + along // columns, along % columns
     across = (columns + block_columns - 1) // block_columns
-    place = row // block_rows * across + column // block_columns
-    return tl.load(grid + place, mask=column < columns, other=0.0)
+    place = (row // block_rows).to(tl.int64) * across + column // block_columns
+    return tl.load(grid + place, mask=inside, other=0.0)
 
 
 @triton.jit
@@ -53,6 +54,7 @@ def encode(
     grid: tl.tensor,
     out: tl.tensor,
     sums: tl.tensor,
+    count: tl.int64,
     columns: tl.int32,
     block_rows: tl.int32,
     block_columns: tl.int32,
@@ -64,15 +66,15 @@ def encode(
     FIRST_SHIFT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    length = columns // PER_BYTE
-    row, place = _tile(length, TILE)
+    places = _places(TILE)
+    inside = places < count
     byte = tl.zeros([TILE], tl.int32)
     error = tl.zeros([TILE], tl.float32)
     signal = tl.zeros([TILE], tl.float32)
     for half in tl.static_range(PER_BYTE):
-        column = place * PER_BYTE + half
-        value = _widen(tl.load(values + row * columns + column, mask=place < length, other=0))
-        scale = _scales(grid, row, column, columns, block_rows, block_columns)
+        sources = places * PER_BYTE + half
+        value = _widen(tl.load(values + sources, mask=inside, other=0))
+        scale = _scales(grid, sources, inside, columns, block_rows, block_columns)
         # The ordinary "/" is approximate on a GPU.
         quotient = tl.div_rn(tl.abs(value), tl.where(scale > 0, scale, 1.0))
         quotient = tl.where(scale > 0, tl.where(quotient < LARGEST, quotient, LARGEST), 0.0)
@@ -88,7 +90,7 @@ def encode(
         difference = (total - power.to(tl.float32, bitcast=True)) * scale - tl.abs(value)
         error += difference * difference
         signal += value * value
-    tl.store(out + row * length + place, byte.to(tl.uint8), mask=place < length)
+    tl.store(out + places, byte.to(tl.uint8), mask=inside)
     _store_sums(sums, error, signal)
 
 
@@ -98,6 +100,7 @@ def decode(
     grid: tl.tensor,
     out: tl.tensor,
     sums: tl.tensor,
+    count: tl.int64,
     columns: tl.int32,
     block_rows: tl.int32,
     block_columns: tl.int32,
@@ -105,17 +108,17 @@ def decode(
     PER_BYTE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    row, column = _tile(columns, TILE)
-    inside = column < columns
-    byte = tl.load(codes + row * (columns // PER_BYTE) + column // PER_BYTE, mask=inside, other=0)
-    value = tl.load(table + byte.to(tl.int32) * PER_BYTE + column % PER_BYTE, mask=inside, other=0)
-    value *= _scales(grid, row, column, columns, block_rows, block_columns)
+    places = _places(TILE)
+    inside = places < count
+    byte = tl.load(codes + places // PER_BYTE, mask=inside, other=0)
+    value = tl.load(table + byte.to(tl.int32) * PER_BYTE + places % PER_BYTE, mask=inside, other=0)
+    value *= _scales(grid, places, inside, columns, block_rows, block_columns)
     if out.dtype.element_ty == tl.int16:
         bits = value.to(tl.int32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         stored = tl.where(value == value, rounded, 0x7FC0).to(tl.int16)
     else:
         stored = value.to(out.dtype.element_ty)
-    tl.store(out + row * columns + column, stored, mask=inside)
+    tl.store(out + places, stored, mask=inside)
     difference = _widen(stored) - value
     _store_sums(sums, difference * difference, value * value)

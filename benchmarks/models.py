@@ -1,0 +1,63 @@
+"""Flux-shaped BF16 files of any size, written a piece at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+
+WIDTH = 3072
+OUTER = {
+    "img_in": (WIDTH, 64),
+    "txt_in": (WIDTH, 4096),
+    "time_in.in_layer": (WIDTH, 256),
+    "time_in.out_layer": (WIDTH, WIDTH),
+    "final_layer.linear": (64, WIDTH),
+}
+_DOUBLE = {
+    "mod.lin": (6, 1),
+    "attn.qkv": (3, 1),
+    "attn.proj": (1, 1),
+    "mlp.0": (4, 1),
+    "mlp.2": (1, 4),
+}
+_SINGLE = {"linear1": (7, 1), "linear2": (1, 5), "modulation.lin": (3, 1)}
+
+
+def flux_shapes(size: int) -> dict[str, tuple[int, ...]]:
+    """Flux.1's layers at their real width, one double block to two single ones, up to ``size``."""
+    linears, block = dict(OUTER), 0
+    while True:
+        layers = {
+            f"single_blocks.{2 * block + n}.{k}": s for n in (0, 1) for k, s in _SINGLE.items()
+        }
+        for side in ("img", "txt"):
+            layers |= {f"double_blocks.{block}.{side}_{k}": s for k, s in _DOUBLE.items()}
+        for name, (rows, columns) in layers.items():
+            linears[name] = rows * WIDTH, columns * WIDTH
+            if 2 * sum(map(math.prod, linears.values())) >= size:
+                return {
+                    f"{layer}.{kind}": shape[:sides]
+                    for layer, shape in linears.items()
+                    for kind, sides in (("weight", 2), ("bias", 1))
+                }
+        block += 1
+
+
+def write_model(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        span = [end, end := end + 2 * math.prod(shape)]
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    random = np.random.default_rng(0)
+    noise = random.standard_normal(1 << 21, np.float32) * np.float32(0.02)
+    pool = (noise.view(np.uint32) >> 16).astype(np.uint16).data.cast("B")
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        while end:
+            start = 2 * int(random.integers(1 << 20))
+            end -= file.write(pool[start : start + end])

@@ -1,0 +1,76 @@
+"""Timing commands in fresh processes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Run(NamedTuple):
+    seconds: float
+    """Until the output is on the disk."""
+    unflushed: float
+    """Until the process ended."""
+    peak: int
+
+
+def files_of(path: Path) -> list[Path]:
+    return sorted(path.iterdir()) if path.is_dir() else [path] if path.exists() else []
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    for file in files_of(path):
+        with file.open("r+b") as handle:
+            os.fsync(handle.fileno())
+
+
+def warm(path: Path) -> None:
+    buffer = bytearray(1 << 20)
+    for file in files_of(path):
+        with file.open("rb", buffering=0) as handle:
+            while handle.readinto(buffer):
+                pass
+
+
+def measure(command: Sequence[object], output: Path | None = None) -> Run:
+    with tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        peak = _wait(process)
+        ended = time.perf_counter()
+        if process.returncode:
+            log.seek(0)
+            raise SystemExit(f"{command} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+    if output:
+        flush(output)
+    return Run(time.perf_counter() - started, ended - started, peak)
+
+
+def _wait(process: subprocess.Popen[bytes]) -> int:
+    """The process's peak resident memory."""
+    if sys.platform == "win32":
+        import psutil
+
+        peak, watched = 0, psutil.Process(process.pid)
+        while process.poll() is None:
+            try:  # A virtual environment's python.exe is only a launcher.
+                family = [watched, *watched.children(recursive=True)]
+                peak = max(peak, *(member.memory_info().peak_wset for member in family))
+            except psutil.Error:
+                pass
+            time.sleep(0.02)
+        return peak
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
