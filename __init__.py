@@ -19,10 +19,19 @@ if TYPE_CHECKING:
     from .core.compare import compare as compare
     from .core.inspection import inspect as inspect
     from .core.messages import WeightpressError as WeightpressError
+    from .core.plan import convert as convert
     from .core.plan import dequantize as dequantize
     from .core.plan import quantize as quantize
     from .core.report import Report as Report
     from .core.save import save as save
+    from .core.small_floats import largest_float as largest_float
+    from .core.small_floats import round_to_float as round_to_float
+    from .core.torch_io import load_safetensors as load_safetensors
+    from .core.torch_io import open_safetensors as open_safetensors
+    from .core.torch_io import save_safetensors as save_safetensors
+    from .core.torch_models import load_fp8_scales as load_fp8_scales
+    from .core.torch_models import load_quantized_model as load_quantized_model
+    from .core.torch_models import save_quantized_model as save_quantized_model
 
 _PUBLIC = {
     "Checkpoint": ".core.checkpoint",
@@ -30,11 +39,21 @@ _PUBLIC = {
     "WeightpressError": ".core.messages",
     "apply_amax": ".core.artefact",
     "compare": ".core.compare",
+    "convert": ".core.plan",
     "dequantize": ".core.plan",
     "inspect": ".core.inspection",
     "load": ".core.checkpoint",
     "quantize": ".core.plan",
     "save": ".core.save",
+    # These need torch.
+    "largest_float": ".core.small_floats",
+    "round_to_float": ".core.small_floats",
+    "load_safetensors": ".core.torch_io",
+    "open_safetensors": ".core.torch_io",
+    "save_safetensors": ".core.torch_io",
+    "load_fp8_scales": ".core.torch_models",
+    "load_quantized_model": ".core.torch_models",
+    "save_quantized_model": ".core.torch_models",
 }
 _FOR_COMFYUI = {"NODE_CLASS_MAPPINGS": ".nodes", "NODE_DISPLAY_NAME_MAPPINGS": ".nodes"}
 __all__ = list(_PUBLIC)

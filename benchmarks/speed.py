@@ -32,6 +32,29 @@ def make_model(path: Path, size: int) -> None:
     write_model(path, flux_shapes(size))
 
 
+def prepare_model(path: Path, gigabytes: float) -> None:
+    # In another process, because a child's peak memory starts from its parent's.
+    maker = multiprocessing.Process(target=make_model, args=(path, int(gigabytes * 1e9)))
+    maker.start()
+    maker.join()
+    flush(path)
+
+
+def interleave(cases: dict[str, Case], output: Path, repeat: int) -> dict[str, list[Run]]:
+    runs: dict[str, list[Run]] = {row: [] for row in cases}
+    for round in range(-1, repeat):
+        for row, (command, source) in cases.items():
+            if round < 0 and command[:2] != WEIGHTPRESS:
+                continue  # The round before the first only compiles our kernels.
+            warm(source)
+            run = measure(command, output)
+            remove(output)
+            if round >= 0:
+                runs[row].append(run)
+                print(f"{row}: {run.seconds:.2f} s", file=sys.stderr, flush=True)
+    return runs
+
+
 def cases(folder: Path, output: Path, backends: list[str]) -> dict[str, Case]:
     """Each command, and the input that it reads."""
     model, fp8 = folder / "bf16.safetensors", folder / "fp8.safetensors"
@@ -56,7 +79,7 @@ def show(runs: dict[str, list[Run]], size: int) -> None:
     imports = measure([sys.executable, "-c", IMPORTS]).peak
     seconds = {name: median(run.seconds for run in found) for name, found in runs.items()}
     peaks = {name: max(run.peak for run in found) for name, found in runs.items()}
-    ours = next((name for name in runs if name.startswith("quantize")), "copy")
+    ours = next((name for name in runs if "quantize" in name), "copy")
     print(f"\n{size / 1e9:.2f} GB of BF16, {os.cpu_count()} cores, warm cache, writes flushed.")
     print(f"`{IMPORTS}` alone peaks at {imports / 1e6:.0f} MB.")
     print(f"The copy takes {median(r.unflushed for r in runs['copy']):.2f} s without its flush.\n")
@@ -80,24 +103,10 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         model, output = Path(name) / "bf16.safetensors", Path(name) / "out.safetensors"
-        # In another process, because a child's peak memory starts from its parent's.
-        maker = multiprocessing.Process(target=make_model, args=(model, int(options.size * 1e9)))
-        maker.start()
-        maker.join()
-        flush(model)
+        prepare_model(model, options.size)
         chosen = cases(Path(name), output, options.backends)
         chosen = {row: case for row, case in chosen.items() if row not in options.skip}
-        runs: dict[str, list[Run]] = {row: [] for row in chosen}
-        for round in range(-1, options.repeat):
-            for row, (command, source) in chosen.items():
-                if round < 0 and command[:2] != WEIGHTPRESS:
-                    continue  # The round before the first only compiles our kernels.
-                warm(source)
-                run = measure(command, output)
-                remove(output)
-                if round >= 0:
-                    runs[row].append(run)
-                    print(f"{row}: {run.seconds:.2f} s", file=sys.stderr, flush=True)
+        runs = interleave(chosen, output, options.repeat)
         show(runs, model.stat().st_size)
 
 

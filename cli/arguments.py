@@ -8,7 +8,9 @@ from pathlib import Path
 
 from .. import __version__
 from ..core.conventions import WRITERS
+from ..core.conventions.fp4 import LAYOUTS
 from ..core.dtypes import COMPUTE
+from ..core.families import PRESETS
 from ..core.formats import FORMATS
 from ..core.messages import WeightpressError
 from ..core.plan import TARGETS
@@ -32,9 +34,30 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         command = subparsers.add_parser(
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
-        command.set_defaults(run=run)
+        command.set_defaults(run=run, parser=command)
         add_flags(command)
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    _settle(options)
+    return options
+
+
+def _settle(options: argparse.Namespace) -> None:
+    """Fill in what other tools' flags, and the convention, imply."""
+    if "convention" not in options:
+        return
+    alias = getattr(options, "input_alias", None)
+    if (options.input is None) == (alias is None):
+        options.parser.error("name the input once")
+    options.input = options.input or alias
+    if alias and options.run is commands.quantize:
+        options.convention = options.convention or "legacy"
+        options.preset = options.preset or "text-encoder"
+        options.base_dtype = options.base_dtype or "bf16"
+    if alias and options.run is commands.dequantize:
+        options.keep_unscaled = True
+    options.convention = options.convention or "comfy"
+    if not WRITERS[options.convention].for_comfyui:
+        options.target = "any"
 
 
 def _quantize(parser: Parser) -> None:
@@ -46,8 +69,16 @@ def _quantize(parser: Parser) -> None:
         metavar="PATTERN",
         help="leave layers whose names contain this (* is any text); may be repeated",
     )
+    parser.add_argument("--preset", choices=PRESETS, help="choose the layers by a published list")
+    parser.add_argument(
+        "--base-dtype",
+        "--base_dtype",
+        choices=COMPUTE,
+        help="cast the other floating-point tensors",
+    )
     _loader(parser)
     _writing(parser)
+    _input_alias(parser, "--file", "with --convention legacy --preset text-encoder, in BF16")
 
 
 def _dequantize(parser: Parser) -> None:
@@ -55,19 +86,38 @@ def _dequantize(parser: Parser) -> None:
     parser.add_argument(
         "--keep-unscaled", action="store_true", help="leave weights whose scale is missing in FP8"
     )
-    _writing(parser)
+    _writing(parser, "--output-bf16-hf-path")
+    _input_alias(parser, "--input-fp8-hf-path", "with --keep-unscaled")
 
 
 def _apply_amax(parser: Parser) -> None:
     parser.add_argument("--artefact", required=True, metavar="JSON", help="the measured ranges")
     parser.add_argument("--config", metavar="YAML", help="formats and disabled layers")
+    parser.add_argument("--debug", action="store_true", help="list every tensor after the summary")
     _loader(parser)
     _writing(parser)
+    _input_alias(parser, "--checkpoint", "as a flag")
+
+
+def _convert(parser: Parser) -> None:
+    _loader(parser)
+    _writing(parser)
+
+
+def _input_alias(parser: Parser, flag: str, meaning: str) -> None:
+    parser.add_argument(flag, dest="input_alias", metavar="IN", help=f"the input, {meaning}")
+
+
+def _source_layout(parser: Parser) -> None:
+    parser.add_argument(
+        "--source-layout", choices=LAYOUTS, help="how NVFP4 is laid out, if the file does not say"
+    )
 
 
 def _inspect(parser: Parser) -> None:
     parser.add_argument("input", metavar="IN", help=_INPUT)
     parser.add_argument("--json", action="store_true", help="print JSON")
+    _source_layout(parser)
 
 
 def _compare(parser: Parser) -> None:
@@ -95,16 +145,17 @@ def _loader(parser: Parser) -> None:
     )
 
 
-def _writing(parser: Parser) -> None:
-    parser.add_argument("input", metavar="IN", help=_INPUT)
+def _writing(parser: Parser, *output_aliases: str) -> None:
+    parser.add_argument("input", metavar="IN", nargs="?", help=_INPUT)
     group = parser.add_argument_group("output")
     group.add_argument(
         "-o",
         "--output",
+        *output_aliases,
         metavar="OUT",
         help="a .safetensors file, or else a folder; default: a file beside the input",
     )
-    group.add_argument("--convention", choices=WRITERS, default="comfy", help="default: comfy")
+    group.add_argument("--convention", choices=WRITERS, help="default: comfy")
     group.add_argument("--shard-size", type=_size, metavar="SIZE", help="such as 5GB or 2GiB")
     group.add_argument("--overwrite", action="store_true", help="replace an existing output")
     group.add_argument("--dry-run", action="store_true", help="show the plan and write nothing")
@@ -113,6 +164,7 @@ def _writing(parser: Parser) -> None:
 
 
 def _running(parser: Parser) -> None:
+    _source_layout(parser)
     parser.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
     parser.add_argument("--quiet", action="store_true", help="no progress bar and no summary")
 
@@ -134,6 +186,7 @@ _COMMANDS: dict[str, tuple[Callable[[argparse.Namespace], None], Callable[[Parse
     "quantize": (commands.quantize, _quantize),
     "dequantize": (commands.dequantize, _dequantize),
     "apply-amax": (commands.apply_amax, _apply_amax),
+    "convert": (commands.convert, _convert),
     "inspect": (commands.inspect, _inspect),
     "compare": (commands.compare, _compare),
     "demo": (commands.demo, _demo),

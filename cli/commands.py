@@ -26,9 +26,11 @@ from .demo import write_demo_model
 def quantize(options: Namespace) -> None:
     """Make a model smaller: scaled FP8, unless another format is given."""
     checkpoint = plan.quantize(
-        load(options.input),
+        _load(options),
         options.format,
         keep=options.keep,
+        preset=options.preset,
+        base_dtype=options.base_dtype,
         fp8_matmul=options.fp8_matmul,
         target=options.target,
     )
@@ -37,14 +39,14 @@ def quantize(options: Namespace) -> None:
 
 def dequantize(options: Namespace) -> None:
     """Turn a quantized model back into BF16, FP16 or FP32."""
-    checkpoint = load(options.input)
+    checkpoint = _load(options)
     _save(plan.dequantize(checkpoint, options.dtype, keep_unscaled=options.keep_unscaled), options)
 
 
 def apply_amax(options: Namespace) -> None:
     """Quantize to FP8 or NVFP4 with the scales of a calibration artefact."""
     checkpoint = artefact.apply_amax(
-        load(options.input),
+        _load(options),
         options.artefact,
         options.config,
         fp8_matmul=options.fp8_matmul,
@@ -53,15 +55,22 @@ def apply_amax(options: Namespace) -> None:
     _save(checkpoint, options)
 
 
+def convert(options: Namespace) -> None:
+    """Move a model to another convention or container, with the numbers unchanged."""
+    _save(
+        plan.convert(_load(options), fp8_matmul=options.fp8_matmul, target=options.target), options
+    )
+
+
 def inspect(options: Namespace) -> None:
     """Say what a checkpoint is, and what would go wrong in ComfyUI."""
-    found = inspection.inspect(options.input)
+    found = inspection.inspect(options.input, source_layout=options.source_layout)
     print(_json(found.to_dict()) if options.json else found.text("cli"))
 
 
 def compare(options: Namespace) -> None:
     """Measure the error of B against A, layer by layer."""
-    a, b = load(options.a), load(options.b)
+    a, b = (load(path, source_layout=options.source_layout) for path in (options.a, options.b))
     with _progress_bar(options.quiet) as progress:
         comparison = compare_checkpoints(a, b, backend=options.backend, progress=progress)
     print(_json(comparison.to_dict()) if options.json else comparison)
@@ -77,6 +86,10 @@ def demo(options: Namespace) -> None:
             report = save(plan.quantize(load(model)), progress=progress)
         _show(report, quiet=False)
     print("\nFor a model of your own: weightpress quantize MODEL.safetensors")
+
+
+def _load(options: Namespace) -> Checkpoint:
+    return load(options.input, source_layout=options.source_layout)
 
 
 def _save(checkpoint: Checkpoint, options: Namespace) -> None:
@@ -96,6 +109,8 @@ def _save(checkpoint: Checkpoint, options: Namespace) -> None:
                 progress=progress,
             )
         _show(report, options.quiet)
+        if options.dry_run or getattr(options, "debug", False):
+            print(f"\n{report.listing()}")
         if options.report:
             sink.write(0, _json(report.to_dict()).encode() + b"\n")
 

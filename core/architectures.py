@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from .families import segments
 from .weights import Weight
 
 SMALLEST_SIDE = 256
@@ -13,26 +14,24 @@ LOADER_PREFIXES = ("model.diffusion_model.", "model.model.", "net.")
 """What the diffusion-model loader strips from every name."""
 
 
-def _segments(pattern: str) -> re.Pattern[str]:
-    """A pattern that matches whole segments of a dotted name."""
-    return re.compile(rf"(?:^|\.)(?:{pattern})(?:\.|$)")
-
-
 _OTHER_PARTS = {
-    "part of a VAE or vocoder": _segments("vae|first_stage_model|audio_vae|video_vae|vocoder"),
-    "part of a vision or audio tower": _segments(
+    "part of a VAE or vocoder": segments("vae|first_stage_model|audio_vae|video_vae|vocoder"),
+    "part of a vision or audio tower": segments(
         "visual|vision_(?:tower|model|encoder)|audio_(?:tower|model)|multi_modal_projector"
     ),
     "part of the bundled text encoder": re.compile(
         r"^(?:text_encoders|cond_stage_model|conditioner)\."
     ),
-    "part of a LoRA": _segments("lora_(?:A|B|up|down)"),
+    "part of a LoRA": segments("lora_(?:A|B|up|down)"),
 }
+_IGNORES_SCALES = segments(
+    r"vae|first_stage_model|conditioner|cond_stage_model|clip_[lgh]|ff_i\.gate"
+)
 _TABLE = re.compile(r"(?:\w*_)?embed(?:dings?|_tokens\w*|_positions)?|\w*_(?:emb|table)|w[tp]e")
 _TABLE_NAMES = ("shared", "relative_attention_bias", "token_embd")
 _ROUTERS = ("gate", "router", "wg", "shared_expert_gate")
 _BLOCK_LIST = re.compile(r"\w*(?:blocks?|layers?)|h")
-_OUTSIDE_BLOCKS = _segments("caption_projection|txt_in")
+_OUTSIDE_BLOCKS = segments("caption_projection|txt_in")
 
 _DETECTOR_READS = re.compile(
     r"(?:^|\.)(?:img_in|txt_in|txt_in\.input_embedder|vector_in\.in_layer|context_embedder"
@@ -44,7 +43,7 @@ _DETECTOR_READS = re.compile(
     r"|cond_in|input_proj|first|txtfusion\.projector|visual_embeddings\.in_layer|cam_dec\.fc_t"
     r"|(?:class|add)_embedding\.linear_1)\.weight$"
 )
-_SPLIT_ON_LOAD = _segments(r"pixel_blocks\.\d+\.adaLN_modulation")
+_SPLIT_ON_LOAD = segments(r"pixel_blocks\.\d+\.adaLN_modulation")
 
 
 def is_matrix(weight: Weight) -> bool:
@@ -59,6 +58,18 @@ def is_table(name: str) -> bool:
 def detector_reads(name: str) -> bool:
     """Whether ComfyUI works out the model from this layer's width, which packing would halve."""
     return bool(_DETECTOR_READS.search(name))
+
+
+def loader_prefix(name: str) -> str:
+    """Where a loader looks for the legacy marker of this layer's part of the file."""
+    bundled = re.match(r"text_encoders\.\w+\.transformer\.|model\.(?=(double|single)_layers)", name)
+    return next(filter(name.startswith, LOADER_PREFIXES), bundled[0] if bundled else "")
+
+
+def ignores_scale(name: str, weight: Weight) -> bool:
+    """Where it certainly does; ``why_unloadable`` also spares what only may be at risk."""
+    linear = is_matrix(weight) and name.endswith(".weight")
+    return not linear or bool(_IGNORES_SCALES.search(name))
 
 
 def why_unloadable(name: str, weight: Weight) -> str | None:
@@ -100,6 +111,10 @@ class Hazard(NamedTuple):
     cause: str
     applies: Callable[[Mapping[str, Weight]], bool]
     layers: re.Pattern[str] = re.compile("")
+
+    @property
+    def kind(self) -> str:
+        return "diffusers_names" if self.cause == _RENAMED else "loader_ignores_scales"
 
 
 def _has(*patterns: str) -> Callable[[Mapping[str, Weight]], bool]:
@@ -149,10 +164,10 @@ HAZARDS = (
 )
 
 
-def misread_layers(weights: Mapping[str, Weight]) -> tuple[str, list[str]] | None:
+def misread_layers(weights: Mapping[str, Weight]) -> tuple[Hazard, list[str]] | None:
     """Why ComfyUI would load some of these quantized layers as noise, and which."""
     layers = [name for name, weight in weights.items() if weight.format.quantized]
     for hazard in HAZARDS if layers else ():
         if hazard.applies(weights) and (hit := list(filter(hazard.layers.search, layers))):
-            return f"this model {hazard.cause}", hit
+            return hazard, hit
     return None

@@ -77,12 +77,13 @@ def apply_amax(
             format = config.format_of(layer)
             defaulted += format is None
             choices[name] = Choice(format or "fp8", "", weight_amax[layer], input_amax.get(layer))
-    notes = [*checkpoint.notes, *config.notes]
+    result = apply_choices(checkpoint, choices, fp8_matmul, target)
+    notes = [*result.notes, *config.notes]
     if defaulted:
         notes.append(Message(f"No dtype is set for {counted(defaulted, 'layer')}: using FP8 E4M3."))
     if zero := [name for name, choice in choices.items() if choice.amax == 0]:
         notes.append(Message(f"The artefact's amax is 0 for {some(zero)}: measuring it instead."))
-    return replace(apply_choices(checkpoint, choices, fp8_matmul, target), notes=tuple(notes))
+    return replace(result, notes=tuple(notes))
 
 
 def _match(

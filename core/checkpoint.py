@@ -13,6 +13,9 @@ from .conventions.evidence import Evidence
 from .messages import Message, PathLike, WeightpressError
 from .weights import Stored, Weight
 
+CONVERTED = "converted"
+"""The metadata key under which DeepSeek's own script marks a cast from FP8."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
@@ -22,6 +25,9 @@ class Checkpoint:
     container: Container
     weights: Mapping[str, Weight]
     metadata: Mapping[str, str]
+    conventions: frozenset[str] = frozenset()
+    """Those that it was stored in."""
+    target: str = "comfy"
     label: str = "converted"
     """What the last step made of it, for the output's default name."""
     reasons: Mapping[str, str] = field(default_factory=dict)
@@ -43,9 +49,12 @@ class Checkpoint:
             raise WeightpressError.of(message)
 
 
-def load(path: PathLike) -> Checkpoint:
-    """Open a file, any one of a set of shards, an index or a folder. No weights are read."""
-    found = read_layers(open_container(path))
+def load(path: PathLike, *, source_layout: str | None = None) -> Checkpoint:
+    """Open a file, any one of a set of shards, an index or a folder. No weights are read.
+
+    ``source_layout`` says how NVFP4 is laid out, for a file that does not say so itself.
+    """
+    found = read_layers(open_container(path), source_layout)
     for problem in found.problems:
         raise WeightpressError.of(problem)
     return assemble(found)
@@ -62,4 +71,7 @@ def assemble(found: Evidence) -> Checkpoint:
     for member in found.container.members:
         for key, value in member.metadata.items():
             metadata.setdefault(key, value)
-    return Checkpoint(found.container, weights, metadata, unscaled=found.unscaled)
+    conventions, notes = frozenset(found.conventions.values()), tuple(found.notes)
+    return Checkpoint(
+        found.container, weights, metadata, conventions, notes=notes, unscaled=found.unscaled
+    )

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ..kernels.numbers import E4M3, E5M2, Array, SmallFloat, widen
+from ..kernels.numbers import E4M3, E5M2, INT8, Array, SmallFloat, widen
 
 NUMPY = {
     "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "u2", "I16": "i2", "U32": "u4", "I32": "i4",
@@ -37,6 +37,8 @@ FP8_VALUES = {
 BYTE_VALUES = FP8_VALUES | {
     "F8_E8M0": np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 }
+CODE_VALUES = FP8_VALUES | {"I8": INT8.values}
+"""The dtypes that a scale can turn into weights."""
 FLOATS = {"F64", *COMPUTE.values(), *FP8_VALUES}
 
 

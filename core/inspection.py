@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from . import architectures
-from .checkpoint import assemble
+from .checkpoint import Checkpoint, assemble
 from .containers import open_container
 from .conventions import read_layers
-from .messages import Audience, Message, PathLike, counted, some
+from .conventions.comfy import HEADER_KEY
+from .diagnosis import Problem, diagnose
+from .families import family_of
+from .messages import Audience, Message, PathLike, command_line, counted, some
 from .report import table
 from .sizes import format_size
+from .support import TENSOR_DECLARATIONS, Support, gpus_from, release_name, support_of
 
 _SHOWN = 10
 
@@ -26,10 +29,19 @@ class Inspection:
 
     path: Path
     facts: Mapping[str, Any]
-    problems: Sequence[Message]
+    problems: Sequence[Problem]
+    notes: Sequence[Message]
 
     def to_dict(self) -> dict[str, Any]:
-        problems = [{"message": p.text("cli"), "tensor": p.tensor} for p in self.problems]
+        problems = [
+            {
+                "kind": kind,
+                "message": message.text("cli"),
+                "tensor": message.tensor,
+                "command": command_line(message.command) if message.command else None,
+            }
+            for kind, message, _ in self.problems
+        ]
         return {"version": 1, "path": str(self.path), **self.facts, "problems": problems}
 
     def text(self, audience: Audience) -> str:
@@ -39,43 +51,72 @@ class Inspection:
             ("Path", str(self.path)),
             ("Size", f"{format_size(facts['bytes'])} in {files}"),
             ("Holds", f"{facts['parameters']:,} weights in {counted(facts['tensors'], 'tensor')}"),
+            ("Architecture", facts["architecture"] or "unknown"),
             ("Convention", ", ".join(facts["conventions"]) or "none: no layer has a scale"),
         ]
         for name, share in facts["formats"].items():
             count = counted(share["tensors"], "tensor")
             rows.append(("Formats", f"{share['share']:6.1%}  {name} ({count})"))
+        rows.append(("ComfyUI", _releases(facts["oldest_comfyui"])))
+        if facts["native_gpus"]:
+            rows.append(("Native on", f"{facts['native_gpus']}; other GPUs decode as they go"))
         rows.append(("Metadata", some(facts["metadata"], _SHOWN) or "none"))
-        rows += [("Problems", p.without_folder().text(audience)) for p in self.problems[:_SHOWN]]
+        rows += [("Notes", note.without_folder().text(audience)) for note in self.notes]
+        messages = [problem.message for problem in self.problems]
+        for message in messages[:_SHOWN]:
+            once = audience == "cli" and message.command and "LAYOUT" not in message.command
+            shown = replace(message, file=None, command=(), remedy="" if once else message.remedy)
+            rows.append(("Problems", shown.text(audience)))
         if len(self.problems) > _SHOWN:
             rows.append(("Problems", f"and {len(self.problems) - _SHOWN} more"))
-        return table(rows)
+        commands = dict.fromkeys(m.command for m in messages if m.command and audience == "cli")
+        rows += [("Repair", command_line(command)) for command in commands]
+        return table(rows if messages else [*rows, ("Problems", "none found")])
 
     def __str__(self) -> str:
         return self.text("python")
 
 
-def inspect(path: PathLike) -> Inspection:
+def inspect(path: PathLike, *, source_layout: str | None = None) -> Inspection:
     """Describe a checkpoint. Layers that cannot be decoded are listed, not raised."""
-    found = read_layers(open_container(path))
+    found = read_layers(open_container(path), source_layout)
     checkpoint, container = assemble(found), found.container
     sizes, counts = Counter[str](), Counter[str]()
     for weight in checkpoint.weights.values():
         sizes[weight.format.name] += weight.nbytes
         counts[weight.format.name] += 1
-    problems = [*found.problems, *found.unscaled.values()]
-    if misread := architectures.misread_layers(checkpoint.weights):
-        problems.append(Message(f"{misread[0]}.", "Use {dequantize}.", path, misread[1][0]))
+    problems, family = diagnose(found, checkpoint), family_of(found.stored)
+    needs = support_of({layer.format for layer in found.layers.values()})
     facts = {
         "container": container.kind,
-        "files": [member.file.path.name for member in container.members],
+        "files": [file.path.name for file in container.files],
         "bytes": container.size,
         "tensors": len(checkpoint.weights),
         "parameters": sum(math.prod(weight.shape) for weight in checkpoint.weights.values()),
-        "conventions": sorted(set(found.conventions.values())),
+        "architecture": family and family.name,
+        "conventions": sorted(checkpoint.conventions),
         "formats": {
             name: {"tensors": counts[name], "bytes": size, "share": size / (sizes.total() or 1)}
             for name, size in sizes.most_common()
         },
+        "oldest_comfyui": _oldest(checkpoint, needs) if all(p.loads for p in problems) else None,
+        "native_gpus": needs and gpus_from(needs.capability),
         "metadata": dict(checkpoint.metadata),
     }
-    return Inspection(container.path, facts, problems)
+    return Inspection(container.path, facts, problems, checkpoint.notes)
+
+
+def _oldest(checkpoint: Checkpoint, needs: Support | None) -> str:
+    if needs is None or "comfy" not in checkpoint.conventions:
+        return "any"
+    in_header = HEADER_KEY in checkpoint.metadata
+    return release_name(needs.since if in_header else max(needs.since, TENSOR_DECLARATIONS))
+
+
+def _releases(oldest: str | None) -> str:
+    if oldest is None:
+        return "no stock release loads it correctly as it is"
+    if oldest == "any":
+        return "any release that knows the architecture"
+    older = "convert --convention legacy serves those, for FP8"
+    return f"{oldest} or newer; before 0.3.68 it loads as garbage ({older})"

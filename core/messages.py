@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
+import re
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -35,6 +37,9 @@ TERMS = {
     ),
     "quantize": Term("`weightpress quantize`", "the QuantizeFP8Scaled node", "quantize()"),
     "dequantize": Term("`weightpress dequantize`", "the DequantizeToBF16 node", "dequantize()"),
+    "convert": Term("`weightpress convert`", "the SaveSafetensors node", "convert()"),
+    "convention": Term("--convention", "the convention input", "convention="),
+    "source_layout": Term("--source-layout", "the source_layout input", "source_layout="),
     "apply_amax": Term("`weightpress apply-amax`", "the ApplyAmaxArtefact node", "apply_amax()"),
 }
 
@@ -52,6 +57,8 @@ class Message:
     remedy: str = ""
     file: PathLike | None = None
     tensor: str | None = None
+    command: tuple[str, ...] = ()
+    """The arguments of a ``weightpress`` command that would put it right."""
     advice: bool = False
     """Part of the summary, not a warning."""
 
@@ -62,7 +69,8 @@ class Message:
         place = [] if self.file is None else [os.fspath(self.file)]
         place += [] if self.tensor is None else [f"tensor '{self.tensor}'"]
         remedy = self.remedy.format_map({key: getattr(t, audience) for key, t in TERMS.items()})
-        return printable(f"{': '.join([*place, self.cause])} {remedy}".rstrip())
+        run = f"Run: {command_line(self.command)}" if self.command and audience == "cli" else ""
+        return printable(" ".join(filter(None, [": ".join([*place, self.cause]), remedy, run])))
 
 
 class WeightpressError(Exception):
@@ -76,7 +84,9 @@ class WeightpressError(Exception):
 
     @classmethod
     def of(cls, message: Message) -> WeightpressError:
-        return cls(message.cause, message.remedy, message.file, message.tensor)
+        error = cls(message.cause, message.remedy, message.file, message.tensor)
+        error.message = message
+        return error
 
     def __str__(self) -> str:
         return self.message.text()
@@ -96,6 +106,14 @@ def explained(action: Literal["read", "written"], file: PathLike) -> Iterator[No
             remedy = "Check the path and the disk."
         cause = f"it cannot be {action}: {error.strerror or error}."
         raise WeightpressError(cause, remedy, file) from error
+
+
+def command_line(arguments: Iterable[str]) -> str:
+    """Quoted for the shell of this system."""
+    words = ["weightpress", *arguments]
+    if os.name != "nt":
+        return shlex.join(words)
+    return " ".join(word if re.fullmatch(r"[\w.:\\/-]+", word) else f'"{word}"' for word in words)
 
 
 def check_choice(option: str, value: object, choices: Iterable[str]) -> None:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .checkpoint import Checkpoint
-from .containers import shards, stem_of
+from .checkpoint import CONVERTED, Checkpoint
+from .containers import MODELOPT_CONFIG, shards, side_files, stem_of
 from .containers.base import Container
 from .containers.safetensors import SUFFIXES, Header, make_header
 from .conventions.writer import Entry, Writer
@@ -41,14 +41,19 @@ class Output:
     files: Sequence[WeightFile]
     documents: Mapping[Path, bytes | Path]
     """Small files, to write or to copy. An index comes last."""
+    scales: WeightFile | None
+
+    @property
+    def all_files(self) -> list[WeightFile]:
+        return [*filter(None, [self.scales]), *self.files]
 
     @property
     def paths(self) -> list[Path]:
-        return [*(file.path for file in self.files), *self.documents]
+        return [*(file.path for file in self.all_files), *self.documents]
 
     @property
     def size(self) -> int:
-        return sum(file.header.file_size for file in self.files)
+        return sum(file.header.file_size for file in self.all_files)
 
     def replaced(self) -> list[Path]:
         """What is there now: files of these names, and other shards of an earlier output."""
@@ -59,13 +64,15 @@ class Output:
         found = {path for path in ours if os.path.lexists(path)}
         for path in self.folder.iterdir() if in_folder or len(self.files) > 1 else ():
             whole = shards.set_name(path.name)
-            if whole in sets and (in_folder or whole != path.name):
+            stale = in_folder and path.name in (*side_files.SIDECARS, MODELOPT_CONFIG)
+            if stale or (whole in sets and (in_folder or whole != path.name)):
                 found.add(path)
         return sorted(found, key=lambda path: (not shards.is_index(path.name), path))
 
 
-def default_path(checkpoint: Checkpoint) -> Path:
-    return checkpoint.container.path.with_name(default_name(checkpoint) + SUFFIXES[0])
+def _default_path(checkpoint: Checkpoint, writer: Writer) -> Path:
+    ending = SUFFIXES[0] if writer.for_comfyui else f"_{writer.name}"
+    return checkpoint.container.path.with_name(default_name(checkpoint) + ending)
 
 
 def default_name(checkpoint: Checkpoint) -> str:
@@ -76,7 +83,7 @@ def plan_output(
     checkpoint: Checkpoint, given: PathLike | None, writer: Writer, shard_size: int | None
 ) -> Output:
     source = checkpoint.container
-    path = default_path(checkpoint) if given is None else Path(os.path.abspath(given))
+    path = _default_path(checkpoint, writer) if given is None else Path(os.path.abspath(given))
     in_folder = not path.name.lower().endswith(SUFFIXES)
     folder = path if in_folder else path.parent
     stem = _stem_in_folder(source) if in_folder else path.stem
@@ -93,10 +100,20 @@ def plan_output(
         tensors = (tensor for entry in group for tensor in entry.tensors())
         header = make_header(tensors, metadata | writer.metadata(group))
         files.append(WeightFile(folder / name, group, header))
-    documents = _companions(source, folder) if in_folder else {}
+    documents = _companions(source, folder, writer.config()) if in_folder else {}
     if len(files) > 1 or files[0].path.name != shards.set_name(files[0].path.name) != path.name:
-        documents[folder / (stem + SUFFIXES[0] + shards.INDEX_SUFFIX)] = _index(files)
-    return Output(path, folder, files, documents)
+        documents[folder / (stem + SUFFIXES[0] + shards.INDEX_SUFFIX)] = _index(files, metadata)
+    return Output(
+        path, folder, files, documents, _side_file(writer.side_entries(entries), files[0])
+    )
+
+
+def _side_file(entries: Sequence[Entry], owner: WeightFile) -> WeightFile | None:
+    tensors = (tensor for entry in entries for tensor in entry.tensors())
+    header = make_header(tensors, {side_files.OWNER_KEY: side_files.owner_name(owner.path)})
+    return (
+        WeightFile(owner.path.with_name(side_files.SIDECAR), entries, header) if entries else None
+    )
 
 
 def check_destination(output: Output, source: Container, overwrite: bool) -> list[Path]:
@@ -106,7 +123,7 @@ def check_destination(output: Output, source: Container, overwrite: bool) -> lis
             remedy = "Name a folder or a .safetensors file with {output}."
             raise WeightpressError("it is a file, not a folder.", remedy, output.folder)
         replaced = output.replaced()
-        inputs = [source.path, source.index, source.folder, *(m.file.path for m in source.members)]
+        inputs = [source.path, source.index, source.folder, *(file.path for file in source.files)]
         identities = {_identity(path) for path in inputs if path and path.exists()}
         for path in [output.path, *replaced]:
             if path.exists() and _identity(path) in identities:
@@ -162,28 +179,31 @@ def _numbered(groups: Sequence[list[Entry]], stem: str) -> dict[str, list[Entry]
     return {shards.shard_name(stem, n, len(groups)): group for n, group in enumerate(groups, 1)}
 
 
-def _index(files: Sequence[WeightFile]) -> bytes:
+def _index(files: Sequence[WeightFile], metadata: Mapping[str, str]) -> bytes:
     weight_map = {name: file.path.name for file in files for name in file.header.offsets}
     total = sum(file.header.file_size - len(file.header.data) for file in files)
-    return _json(
-        {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
-    )
+    stamp = {"conversion": metadata[CONVERTED]} if CONVERTED in metadata else {}
+    described = {"total_size": total, **stamp}
+    return _json({"metadata": described, "weight_map": dict(sorted(weight_map.items()))})
 
 
-def _companions(source: Container, folder: Path) -> dict[Path, bytes | Path]:
+def _companions(
+    source: Container, folder: Path, added: Mapping[str, Any]
+) -> dict[Path, bytes | Path]:
     """The model's config and tokenizer, without what describes the source's quantization."""
-    if source.folder is None or not (source.config or source.path == source.folder):
-        return {}
-    with explained("read", source.folder):
-        found: dict[Path, bytes | Path] = {
-            folder / path.name: path
-            for path in sorted(source.folder.iterdir())
-            if _COMPANION.fullmatch(path.name) and not _NO_COMPANION.fullmatch(path.name)
-            if path.is_file() and path.stat().st_size <= _LARGEST_COMPANION
-        }
+    found: dict[Path, bytes | Path] = {}
+    if source.folder and (source.config or source.path == source.folder):
+        with explained("read", source.folder):
+            for path in sorted(source.folder.iterdir()):
+                wanted = _COMPANION.fullmatch(path.name) and not _NO_COMPANION.fullmatch(path.name)
+                if wanted and path.is_file() and path.stat().st_size <= _LARGEST_COMPANION:
+                    found[folder / path.name] = path
     config = {key: value for key, value in source.config.items() if key != "quantization_config"}
-    if config != source.config:
+    config |= added
+    if config != source.config and (config or folder / "config.json" in found):
         found[folder / "config.json"] = _json(config)
+    elif added:
+        found.setdefault(folder / "config.json", _json(config))
     return found
 
 

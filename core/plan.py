@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from . import architectures
-from .checkpoint import Checkpoint
+from .checkpoint import CONVERTED, Checkpoint
 from .dtypes import COMPUTE, FP8_VALUES
+from .families import PRESETS
 from .formats import FALLBACKS, FORMATS
 from .formats.base import Format
 from .formats.plain import Plain
 from .formats.scaled import scale_for
-from .messages import Message, WeightpressError, check_choice, counted
+from .messages import Message, WeightpressError, check_choice, counted, some
 from .patterns import contains, nearest
 from .weights import Encoded, Inputs, Weight
 
@@ -36,19 +37,27 @@ def quantize(
     format: str = "fp8",
     *,
     keep: str | Iterable[str] = (),
+    preset: str | None = None,
+    base_dtype: str | None = None,
     fp8_matmul: bool = False,
     target: str = "comfy",
 ) -> Checkpoint:
     """Quantize the large linear layers of the model's repeated blocks.
 
-    ``keep`` leaves out the layers whose names contain a pattern. ``fp8_matmul`` lets ComfyUI use
+    ``keep`` leaves out the layers whose names contain a pattern, ``preset`` chooses the layers by
+    a published list instead, and ``base_dtype`` casts the other floating-point tensors.
+    ``fp8_matmul`` lets ComfyUI use
     FP8 matmul on layers with no input scale, which clips large inputs. ``target="any"`` allows
     models that ComfyUI's loaders would misread.
     """
     check_choice("format", format, FORMATS)
+    check_choice("preset", preset or "all", PRESETS)
     choices = {}
     for name, weight in checkpoint.weights.items():
-        reason = architectures.why_kept(name, weight)
+        if preset:
+            reason = _why_kept_by(preset, name, weight, target)
+        else:
+            reason = architectures.why_kept(name, weight)
         choices[name] = Choice(None, reason) if reason else Choice(format)
     for pattern in [keep] if isinstance(keep, str) else keep:
         matches = [name for name in choices if contains(name, pattern)]
@@ -57,7 +66,28 @@ def quantize(
             raise WeightpressError(cause, "Correct it in {keep}.", checkpoint.container.path)
         kept = Choice(None, f"matches '{pattern}'")
         choices |= {name: kept for name in matches if choices[name].format}
-    return apply_choices(checkpoint, choices, fp8_matmul, target)
+    return apply_choices(checkpoint, choices, fp8_matmul, target, base_dtype)
+
+
+def _why_kept_by(preset: str, name: str, weight: Weight, target: str) -> str | None:
+    if not architectures.is_matrix(weight):
+        return "not a matrix"
+    if word := next((word for word in PRESETS[preset] if word in name), None):
+        return f"the preset keeps '{word}'"
+    return architectures.why_unloadable(name, weight) if target == "comfy" else None
+
+
+def convert(
+    checkpoint: Checkpoint, *, fp8_matmul: bool = False, target: str = "comfy"
+) -> Checkpoint:
+    """The same numbers, to save in another convention or container."""
+    check_choice("target", target, TARGETS)
+    weights = {
+        name: replace(weight, inputs=replace(weight.inputs, native_matmul=True))
+        for name, weight in checkpoint.weights.items()
+        if fp8_matmul and weight.format.input_range
+    }
+    return replace(checkpoint, weights={**checkpoint.weights, **weights}, target=target)
 
 
 def dequantize(
@@ -81,17 +111,23 @@ def dequantize(
             reasons[name] = "not quantized"
     if len(reasons) == len(weights):
         notes.append(Message("Nothing in this checkpoint can be dequantized: it is only copied."))
-    return replace(
-        checkpoint, weights=weights, label=dtype, reasons=reasons, notes=tuple(notes), unscaled={}
-    )
+    stamp = {CONVERTED: f"fp8_to_{dtype}"} if "deepseek" in checkpoint.conventions else {}
+    checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, **stamp}, unscaled={})
+    return replace(checkpoint, weights=weights, label=dtype, reasons=reasons, notes=tuple(notes))
 
 
 def apply_choices(
-    checkpoint: Checkpoint, choices: Mapping[str, Choice], fp8_matmul: bool, target: str
+    checkpoint: Checkpoint,
+    choices: Mapping[str, Choice],
+    fp8_matmul: bool,
+    target: str,
+    base_dtype: str | None = None,
 ) -> Checkpoint:
     """Carry out a choice for every tensor, as far as the formats and the loader allow."""
     check_choice("target", target, TARGETS)
+    check_choice("base dtype", base_dtype or "bf16", COMPUTE)
     checkpoint.check_scales()
+    base = Plain(COMPUTE[base_dtype or "bf16"])
     weights, reasons, used = dict(checkpoint.weights), {}, Counter[str]()
     for name, weight in weights.items():
         choice = _fitted(name, weight, choices[name], target)
@@ -102,20 +138,34 @@ def apply_choices(
             inputs = _inputs(weight, format, choice.input_amax, fp8_matmul)
             weights[name] = _encoded(weight, format, inputs, choice.amax)
             used[choice.format] += 1
-        elif weight.format.quantized:
-            weights[name] = _encoded(weight, Plain("BF16"))
+        elif weight.format.quantized or (base_dtype and weight.floating and weight.format != base):
+            weights[name] = _encoded(weight, base)
     if not used:
         raise _nothing_to_quantize(checkpoint, reasons)
     if target == "comfy" and (misread := architectures.misread_layers(weights)):
         raise WeightpressError(
-            f"{misread[0]}, so the result would load as noise.",
+            f"this model {misread[0].cause}, so the result would load as noise.",
             "Use it unquantized or in ComfyUI's own layout; for another reader, set {target_any}.",
             checkpoint.container.path,
             misread[1][0],
         )
     commonest = used.most_common(1)[0][0]
     label = _LABELS.get(commonest, commonest.replace("-", "_"))
+    metadata = {
+        key: value
+        for key, value in checkpoint.metadata.items()
+        if key != CONVERTED or not value.startswith("fp8_to_")
+    }
+    checkpoint = replace(
+        checkpoint, metadata=metadata, target=target, notes=_requantized(checkpoint)
+    )
     return replace(checkpoint, weights=weights, label=label, reasons=reasons)
+
+
+def _requantized(checkpoint: Checkpoint) -> tuple[Message, ...]:
+    formats = sorted({w.format.name for w in checkpoint.weights.values() if w.format.quantized})
+    cause = f"The source ({some(formats)}) is decoded and quantized again, which adds to its error."
+    return (*checkpoint.notes, Message(cause, advice=True)) if formats else checkpoint.notes
 
 
 def _encoded(

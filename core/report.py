@@ -83,6 +83,16 @@ class Report:
         rows += [("Kept", line) for line in self._groups(converted=False)]
         return table(rows)
 
+    def listing(self) -> str:
+        """A line for each matrix, and for each other tensor that was converted."""
+        lines = []
+        for tensor in self.tensors:
+            error = "" if tensor.error is None else f"{tensor.error:.2%}"
+            if tensor.converted or len(tensor.shape) == 2:
+                line = f"{tensor.format:13}{error:7}{tensor.name} {list(tensor.shape)}"
+                lines.append(printable(f"{line}  {tensor.reason}".rstrip()))
+        return "\n".join(lines)
+
     def text(self, audience: Audience) -> str:
         return "\n".join([self.summary(), *(f"Note: {n.text(audience)}" for n in self.notes)])
 

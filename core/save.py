@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,9 +9,10 @@ from pathlib import Path
 
 from ..kernels.numbers import Loss
 from .checkpoint import Checkpoint
+from .containers.safetensors import verify
 from .conventions import WRITERS
 from .conventions.writer import Entry
-from .messages import Message, PathLike, WeightpressError, check_choice, counted, explained
+from .messages import Message, PathLike, check_choice, counted, explained
 from .output import Output, check_destination, plan_output
 from .report import Report, TensorReport
 from .sizes import parse_size
@@ -44,24 +44,28 @@ def save(
     started = time.perf_counter()
     check_choice("convention", convention, WRITERS)
     checkpoint.check_scales()
-    source, writer = checkpoint.container, WRITERS[convention](checkpoint.weights)
+    source = checkpoint.container
+    writer = WRITERS[convention](checkpoint.weights, source.path, checkpoint.target)
+    checkpoint = replace(checkpoint, reasons={**checkpoint.reasons, **writer.reasons})
     limit = None if shard_size is None else parse_size(shard_size)
     output = plan_output(checkpoint, path, writer, limit)
     check_destination(output, source, overwrite or dry_run)
     notes = [*checkpoint.notes, *writer.notes()]
-    if len(output.files) > 1:
-        notes.append(Message("ComfyUI's stock loaders cannot open shards: they need one file."))
+    if len(output.files) > 1 and writer.for_comfyui:
+        notes.append(
+            Message("ComfyUI's stock loaders cannot open shards: they need one file.", advice=True)
+        )
     if dry_run:
         return _report(checkpoint, output, {}, notes)
-    total = sum(entry.nbytes for file in output.files for entry in file.entries)
+    total = sum(entry.nbytes for file in output.all_files for entry in file.entries)
     source.check_unchanged()
     with staging(output.folder, output.size) as area:
         pool = Pool(backend, total, progress)
         measured: dict[str, Measured] = {}
-        for file in output.files:
+        for file in output.all_files:
             with area.create(file.path) as sink:
                 measured |= stream(file, sink, pool)
-            _verify(area.path_of(file.path), file.path, set(file.header.offsets))
+            verify(area.path_of(file.path), file.path, file.header)
         for final, content in output.documents.items():
             with area.create(final) as sink:
                 sink.write(0, content if isinstance(content, bytes) else _read(content))
@@ -75,23 +79,6 @@ def save(
 def _read(path: Path) -> bytes:
     with explained("read", path):
         return path.read_bytes()
-
-
-def _verify(staged: Path, final: Path, names: set[str]) -> None:
-    """Have the library that everyone loads with open the file."""
-    import safetensors
-
-    # Where it can, without a mapping, which on Windows counts against the page file.
-    can_pread = "backend" in inspect.signature(safetensors.safe_open).parameters
-    options = {"backend": "pread"} if can_pread else {}
-    try:
-        with safetensors.safe_open(staged, "numpy", **options) as file:
-            fault = None if set(file.keys()) == names else "it finds other tensors"
-    except (safetensors.SafetensorError, OSError, MemoryError) as error:
-        fault = str(error)
-    if fault:
-        cause = f"the safetensors library cannot open the result ({fault})."
-        raise WeightpressError(cause, "Update the safetensors package, and check the disk.", final)
 
 
 def _report(
@@ -114,7 +101,7 @@ def _report(
 def _tensor_report(
     checkpoint: Checkpoint, entry: Entry, measured: Mapping[str, Measured]
 ) -> TensorReport:
-    name, weight = entry.names["weight"], entry.weight
+    name, weight = entry.name, entry.weight
     return TensorReport(
         name=name,
         shape=weight.shape,
@@ -132,7 +119,7 @@ def _clipped(entries: list[Entry], measured: Mapping[str, Measured]) -> list[Mes
         name: measured[name].amax / entry.weight.amax
         for entry in entries
         if isinstance(entry.weight, Encoded) and entry.weight.amax
-        if (name := entry.names["weight"]) in measured
+        if (name := entry.name) in measured
     }
     clipped = [name for name, ratio in excess.items() if ratio > _AMAX_TOLERANCE]
     if not clipped:

@@ -10,6 +10,7 @@ from functools import partial
 from ..kernels.numbers import Loss
 from .containers.safetensors import ALIGNMENT
 from .conventions.writer import Entry
+from .formats.base import Arrays
 from .output import WeightFile
 from .staging import Sink
 from .tensors import Tensor
@@ -44,7 +45,9 @@ class _Stream:
 
     def run(self) -> dict[str, Measured]:
         self._sink.write(0, self._file.header.data)
-        entries = sorted(self._file.entries, key=lambda e: self._offsets[e.names["weight"]])
+        entries = sorted(
+            self._file.entries, key=lambda e: self._offsets[next(iter(e.names.values()))]
+        )
         self._pool.run(task for entry in entries for task in self._tasks(entry))
         for offset in sorted(self._held):
             self._sink.write(offset, self._held[offset])
@@ -52,14 +55,17 @@ class _Stream:
 
     def _tasks(self, entry: Entry) -> Iterator[Task]:
         weight, copied = entry.weight, dict(entry.extras)
-        if isinstance(weight, Encoded):
-            self._measured[entry.names["weight"]] = Measured()
-            total, height = weight.nbytes, weight.matrix[0]
+        if isinstance(weight, Encoded) and "weight" not in entry.names:
+            # Only the layer's constants go in this file, and any run of rows gives those.
+            yield Task(entry.nbytes, partial(self._write, entry, weight, weight.chunks(1)[0]))
+        elif isinstance(weight, Encoded):
+            self._measured[entry.name] = Measured()
+            total, height = sum(weight.layout[r].nbytes for r in entry.names), weight.matrix[0]
             for rows in weight.chunks(self._pool.backend.chunk_elements):
                 size = total * rows.stop // height - total * rows.start // height
                 yield Task(size, partial(self._encode, entry, weight, rows))
         elif isinstance(weight, Stored):
-            copied |= {entry.names[role]: tensor for role, tensor in weight.tensors.items()}
+            copied |= {name: weight.tensors[role] for role, name in entry.names.items()}
         for name, tensor in copied.items():
             for start in range(0, tensor.nbytes, _COPY_BYTES):
                 stop = min(start + _COPY_BYTES, tensor.nbytes)
@@ -72,19 +78,26 @@ class _Stream:
         else:
             self._sink.write(self._offsets[name] + start, data)
 
-    def _encode(self, entry: Entry, weight: Encoded, rows: range, worker: Worker) -> None:
+    def _write(
+        self, entry: Entry, weight: Encoded, rows: range, worker: Worker
+    ) -> tuple[Arrays, Loss]:
         parts, loss = weight.encode(rows, worker)
-        for role, part in weight.layout.items():
-            offset = self._offsets[entry.names[role]] + part.span(rows, weight.matrix[0])[0]
+        for role, name in entry.names.items():
+            part = weight.layout[role]
+            offset = self._offsets[name] + part.span(rows, weight.matrix[0])[0]
             if part.stripe is None:
                 self._held[offset] = parts[role].tobytes()
             else:
                 self._sink.write(offset, parts[role])
+        return parts, loss
+
+    def _encode(self, entry: Entry, weight: Encoded, rows: range, worker: Worker) -> None:
+        parts, loss = self._write(entry, weight, rows, worker)
         if weight.source is not weight.original:  # After several steps, what all of them lost.
             result = worker.empty((len(rows), weight.matrix[1]), "f4")
             weight.format.decode(parts, result, worker.backend)
             loss = distance(weight.original.float32(rows, worker), result, worker)
-        measured = self._measured[entry.names["weight"]]
+        measured = self._measured[entry.name]
         with self._lock:
             measured.loss += loss
         if weight.amax and not rows.start:

@@ -83,6 +83,23 @@ class MappedTensor(Tensor):
         return mapped[start - first * here : stop - first * here]
 
 
+@dataclass(frozen=True)
+class FilledTensor(Tensor):
+    """One element's bytes, over and over."""
+
+    element: bytes
+    origin: Path | None = None
+
+    @property
+    def path(self) -> Path | None:
+        return self.origin
+
+    def read(self, start: int, stop: int, reader: Reader) -> Array:
+        size = len(self.element)
+        whole = np.tile(np.frombuffer(self.element, np.uint8), (stop - start) // size + 2)
+        return whole[start % size :][: stop - start]
+
+
 def scalar(value: float) -> Tensor:
     return BytesTensor("F32", (), np.float32(value).tobytes())
 

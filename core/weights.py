@@ -171,9 +171,13 @@ class Encoded(Weight):
     def _explain(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
         """Name the value that made the loss infinite, or sum huge ones again in float64."""
         exact = self.source.float32(rows, worker)
-        self._check_source(exact, rows)
         rounded = worker.empty(exact.shape, "f4")
-        self.format.decode(parts, rounded, worker.backend)
+        with np.errstate(all="ignore"):
+            self.format.decode(parts, rounded, worker.backend)
+        if not self.format.quantized and self.source.format.name in COMPUTE:
+            masked = np.isinf(exact)  # A mask's infinities survive a plain cast.
+            exact[masked] = rounded[masked] = 0
+        self._check_source(exact, rows)
         if not np.isfinite(rounded).all():
             cause = f"it holds {np.abs(exact).max():g}, which is too large for {self.format.name}."
             raise WeightpressError(cause, "Choose bf16 or fp32 instead.", self.path, self.name)

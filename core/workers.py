@@ -21,7 +21,7 @@ _TICK_SECONDS = 0.1
 
 class Task(NamedTuple):
     size: int
-    run: Callable[[Worker], None]
+    run: Callable[[Worker], object]
 
 
 class _AbandonedError(Exception):

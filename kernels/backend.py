@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from .numbers import Array, Block, Loss, Packing, SmallFloat
+from .numbers import Array, Block, Element, Loss, Packing
 
 Values = Any
 """A numpy array of values, or what the same backend's ``resident`` returned for one."""
@@ -48,13 +48,22 @@ class Backend(ABC):
 
     @abstractmethod
     def encode(
-        self, values: Values, scales: Scales, element: SmallFloat, packing: Packing, out: Array
+        self, values: Values, scales: Scales, element: Element, packing: Packing, out: Array
     ) -> Loss:
         """Write the code nearest to value / scale, saturating. A zero scale gives zeros."""
 
     @abstractmethod
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         """Write ``table[byte] * scale``; the loss is that of rounding to ``out``'s dtype."""
+
+    @abstractmethod
+    def rotate(self, values: Values, group: int) -> Values:
+        """Each run of ``group`` columns times the regular Hadamard matrix, as resident float32.
+
+        ``group`` is a power of 4. There is one pass for each base-4 digit of a column's place,
+        lowest first: (a, b, c, d) becomes (a+b) + (c-d), (a+b) - (c-d), (c+d) + (a-b) and
+        (c+d) - (a-b), each halved. The rotation is its own inverse.
+        """
 
     @abstractmethod
     def cast(self, values: Values, out: Array) -> Loss:

@@ -68,6 +68,28 @@ class SmallFloat:
         return np.concatenate([magnitude, -magnitude]).astype(np.float32)
 
 
+@dataclass(frozen=True)
+class Integer:
+    """Two's complement. Encoding is symmetric: it leaves out the most negative value."""
+
+    bits: int
+    # Rounding treats it as the subnormals of a float whose steps are 1.
+    mantissa_bits = 7
+    smallest_normal_bits = (127 + 7) << 23
+
+    @property
+    def largest(self) -> float:
+        return 2.0 ** (self.bits - 1) - 1
+
+    @cached_property
+    def values(self) -> Array:
+        half = 1 << (self.bits - 1)
+        return np.concatenate([np.arange(half), np.arange(-half, 0)]).astype(np.float32)
+
+
+Element = SmallFloat | Integer
+
+INT8, INT4 = Integer(8), Integer(4)
 E4M3 = SmallFloat(bits=8, mantissa_bits=3, bias=7, largest=448.0)
 E5M2 = SmallFloat(bits=8, mantissa_bits=2, bias=15, largest=57344.0)
 E2M1 = SmallFloat(bits=4, mantissa_bits=1, bias=1, largest=6.0)

@@ -7,7 +7,19 @@ import torch
 from torch import Tensor
 
 from .backend import Backend, Scales, Values
-from .numbers import BF16, E4M3, E5M2, Array, Block, Loss, Packing, SmallFloat, grid_shape
+from .numbers import (
+    BF16,
+    E4M3,
+    E5M2,
+    Array,
+    Block,
+    Element,
+    Integer,
+    Loss,
+    Packing,
+    SmallFloat,
+    grid_shape,
+)
 
 _TORCH_FP8 = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
 
@@ -35,13 +47,17 @@ class TorchBackend(Backend):
         return x.reshape(down, rows, across, columns).amax((1, 3)).float().cpu().numpy()
 
     def encode(
-        self, values: Values, scales: Scales, element: SmallFloat, packing: Packing, out: Array
+        self, values: Values, scales: Scales, element: Element, packing: Packing, out: Array
     ) -> Loss:
         x = self.resident(values).float()
         scale = self._spread(scales, x.shape)
         quotient = torch.where(scale > 0, x.abs() / scale, 0)
-        codes = self._nearest(quotient.clamp(max=element.largest), element)
-        codes |= x.signbit().to(torch.uint8) << (element.bits - 1)
+        quotient = quotient.nan_to_num(element.largest).clamp(max=element.largest)
+        if isinstance(element, Integer):
+            codes = (quotient.round().copysign(x).int() % 2**element.bits).to(torch.uint8)
+        else:
+            sign = x.signbit().to(torch.uint8) << (element.bits - 1)
+            codes = self._nearest(quotient, element) | sign
         loss = _loss(x, self.resident(element.values)[codes.int()] * scale)
         if packing != "byte":
             even, odd = codes[:, 0::2], codes[:, 1::2]
@@ -52,6 +68,14 @@ class TorchBackend(Backend):
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         x = self.resident(table)[self.resident(codes).int()].flatten(1)
         return self.cast(x * self._spread(scales, x.shape), out)
+
+    def rotate(self, values: Values, group: int) -> Tensor:
+        x = self.resident(values).float()
+        for _ in range(group.bit_length() // 2):
+            a, b, c, d = x.reshape(len(values), -1, group // 4, 4).unbind(-1)
+            x = torch.cat([a + b + (c - d), a + b - (c - d), c + d + (a - b), c + d - (a - b)], -1)
+            x = x * 0.5
+        return x.reshape(values.shape)
 
     def cast(self, values: Values, out: Array) -> Loss:
         x, target = self.resident(values).float(), shared_tensor(out)

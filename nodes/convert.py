@@ -5,12 +5,13 @@ from __future__ import annotations
 from ..core.artefact import apply_amax, parse_config
 from ..core.checkpoint import Checkpoint
 from ..core.dtypes import COMPUTE
+from ..core.families import PRESETS
 from ..core.messages import WeightpressError
 from ..core.plan import TARGETS, dequantize, quantize
 from . import folders
 from .base import CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, switch, text
 
-_NO_CONFIG = "none"
+_NONE, _UNCHANGED = "none", "unchanged"
 KEEP = text(
     "Layers to leave unquantized: one pattern a line, or separated by commas. A pattern matches "
     "any name that contains it, and * stands for any text.",
@@ -24,6 +25,10 @@ LOADER_INPUTS = {
     "target": choice(
         TARGETS, "comfy refuses models that ComfyUI's loaders would misread. any writes them."
     ),
+}
+LAYER_INPUTS = {
+    "preset": choice([_NONE, *PRESETS], "Choose the layers by a published list, not by the rule."),
+    "base_dtype": choice([_UNCHANGED, *COMPUTE], "Cast the tensors that are not quantized."),
 }
 
 
@@ -65,7 +70,7 @@ class QuantizeFP8Scaled(Node):
         formats = choice(["fp8", "fp8-e5m2"], "fp8 is E4M3, which has half the error of E5M2.")
         return {
             "required": {"checkpoint": CHECKPOINT_INPUT, "format": formats},
-            "optional": {"keep": KEEP, **LOADER_INPUTS},
+            "optional": {"keep": KEEP, **LOADER_INPUTS, **LAYER_INPUTS},
         }
 
     def run(
@@ -75,10 +80,20 @@ class QuantizeFP8Scaled(Node):
         keep: str = "",
         fp8_matmul: bool = False,
         target: str = "comfy",
+        preset: str = _NONE,
+        base_dtype: str = _UNCHANGED,
     ) -> tuple[Checkpoint]:
         with graph_errors():
-            kept = patterns(keep)
-            return (quantize(checkpoint, format, keep=kept, fp8_matmul=fp8_matmul, target=target),)
+            result = quantize(
+                checkpoint,
+                format,
+                keep=patterns(keep),
+                preset=None if preset == _NONE else preset,
+                base_dtype=None if base_dtype == _UNCHANGED else base_dtype,
+                fp8_matmul=fp8_matmul,
+                target=target,
+            )
+        return (result,)
 
 
 class ApplyAmaxArtefact(Node):
@@ -90,7 +105,7 @@ class ApplyAmaxArtefact(Node):
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
         where = "from models/weightpress or output/weightpress"
-        configs = [_NO_CONFIG, *folders.documents(".yaml", ".yml")]
+        configs = [_NONE, *folders.documents(".yaml", ".yml")]
         return {
             "required": {
                 "checkpoint": CHECKPOINT_INPUT,
@@ -107,26 +122,26 @@ class ApplyAmaxArtefact(Node):
 
     @classmethod
     def IS_CHANGED(
-        cls, artefact: str | None = None, config: str | None = _NO_CONFIG, **_: object
+        cls, artefact: str | None = None, config: str | None = _NONE, **_: object
     ) -> str | float:
         if not isinstance(artefact, str) or not isinstance(config, str):
             return float("nan")
-        names = [artefact] if config == _NO_CONFIG else [artefact, config]
+        names = [artefact] if config == _NONE else [artefact, config]
         return folders.stamp(map(folders.find_document, names))
 
     def run(
         self,
         checkpoint: Checkpoint,
         artefact: str,
-        config: str = _NO_CONFIG,
+        config: str = _NONE,
         config_text: str = "",
         fp8_matmul: bool = False,
         target: str = "comfy",
     ) -> tuple[Checkpoint]:
         with graph_errors():
-            if config != _NO_CONFIG and config_text.strip():
+            if config != _NONE and config_text.strip():
                 raise WeightpressError("Both config and config_text are set.", "Clear one.")
             pasted = parse_config(config_text, "config_text")
-            chosen = pasted if config == _NO_CONFIG else folders.find_document(config)
+            chosen = pasted if config == _NONE else folders.find_document(config)
             path = folders.find_document(artefact)
             return (apply_amax(checkpoint, path, chosen, fp8_matmul=fp8_matmul, target=target),)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..core.containers import kind_of, shards
+from ..core.containers import kind_of, shards, side_files
 from ..core.messages import WeightpressError, brief
 
 MODEL_KINDS = ("diffusion_models", "checkpoints", "text_encoders")
@@ -39,6 +39,7 @@ def checkpoints() -> list[str]:
         for kind in _LOAD_KINDS
         for name in shards.one_per_set(_files(kind))
         if kind_of(name) and not shards.is_index(name) and not Path(name).name.startswith(".")
+        if Path(name).name not in side_files.SIDECARS and not name.endswith("_map.pt")
     ]
 
 

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 from ..core.checkpoint import Checkpoint
 from ..core.containers import shards
+from ..core.conventions import WRITERS
 from ..core.messages import Message, WeightpressError, brief, check_choice, explained
 from ..core.output import default_name
 from ..core.save import save
@@ -65,6 +66,11 @@ class SaveSafetensors(Node):
                     "Such as 5GB. Stock loaders cannot open shards: leave it empty."
                 ),
                 "backend": choice([_AUTO, *BACKENDS], "What computes. All give the same bytes."),
+                "convention": choice(
+                    WRITERS,
+                    "comfy is for today's ComfyUI, legacy also for releases before 0.3.68. "
+                    "deepseek and sidecar are for other tools, and are saved as a folder.",
+                ),
             },
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
@@ -95,13 +101,17 @@ class SaveSafetensors(Node):
         overwrite: bool = False,
         shard_size: str = "",
         backend: str = _AUTO,
+        convention: str = "comfy",
         unique_id: str | None = None,
     ) -> dict[str, Any]:
         with graph_errors():
-            path, notes = _destination(checkpoint, filename, folder, overwrite)
+            check_choice("convention", convention, WRITERS)
+            suffix = _SUFFIX if WRITERS[convention].for_comfyui else ""
+            path, notes = _destination(checkpoint, filename, folder, overwrite, suffix)
             report = save(
                 checkpoint,
                 path,
+                convention=convention,
                 shard_size=shard_size.strip() or None,
                 overwrite=overwrite,
                 backend=backend,
@@ -114,7 +124,7 @@ class SaveSafetensors(Node):
 
 
 def _destination(
-    checkpoint: Checkpoint, filename: str, folder: str, overwrite: bool
+    checkpoint: Checkpoint, filename: str, folder: str, overwrite: bool, suffix: str
 ) -> tuple[Path, list[Message]]:
     places = folders.save_folders()
     check_choice("folder", folder, [_AUTO, *places])
@@ -128,13 +138,13 @@ def _destination(
     # The loader's list merges all folders of a kind, and the first file of a name hides the rest.
     roots = folders.paths_of(kind)
     if overwrite:
-        name = stem + _SUFFIX
+        name = stem + suffix
         hiding = (folders.below(root, name) for root in roots[: roots.index(base)])
         cause = "it has the same name, and hides the new file from the loader."
         notes = [Message(cause, "Rename one of them.", path) for path in hiding if path.exists()]
         return folders.below(base, name), notes
     taken = {name for root in roots for name in _names_in(folders.below(root, stem).parent)}
-    names = (stem + f"_{number:05}" * (number > 0) + _SUFFIX for number in itertools.count())
+    names = (stem + f"_{number:05}" * (number > 0) + suffix for number in itertools.count())
     paths = (folders.below(base, name) for name in names)
     return next(path for path in paths if path.name.casefold() not in taken), []
 

@@ -5,23 +5,30 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..documents import read_json
 from ..messages import PathLike, WeightpressError, explained, some
-from . import safetensors, shards
+from . import ggufs, pickles, safetensors, shards, side_files
 from .base import Container, Member
 
 
 class Kind(NamedTuple):
     suffixes: tuple[str, ...]
+    magic: tuple[bytes, ...]
     read: Callable[[Path], Member]
 
 
-KINDS = {"safetensors": Kind(safetensors.SUFFIXES, safetensors.read_member)}
+KINDS = {
+    "safetensors": Kind(safetensors.SUFFIXES, (), safetensors.read_member),
+    "gguf": Kind(ggufs.SUFFIXES, (b"GGUF",), ggufs.read_member),
+    "pickle": Kind(pickles.SUFFIXES, (b"PK\3\4", b"\x80\2\x8a\n"), pickles.read_member),
+}
 """In order of preference, for a folder that holds one model in several."""
 
 STANDARD_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
+MODELOPT_CONFIG = "hf_quant_config.json"
+DESCRIPTIONS = ("config.json", MODELOPT_CONFIG, *side_files.SIDECARS)
 
 
 class Location(NamedTuple):
@@ -63,19 +70,58 @@ def open_container(given: PathLike) -> Container:
         if missing := [file.name for file in files if not file.is_file()]:
             cause = f"{len(missing)} of its {len(files)} shards are missing: {some(missing)}."
             raise WeightpressError(cause, "Download them into the same folder.", path)
-        kind = kind_of(files[0].name) or "safetensors"
+        kind = _kind_by_content(files[0])
         members = tuple(KINDS[kind].read(file) for file in files)
         shards.check_set(members, weight_map, index)
         folder = _own_folder(path, index or files[0])
-        described = folder and (folder / "config.json").is_file()
-    config = read_json(folder / "config.json", "the config") if folder and described else {}
-    return Container(kind, path, members, index, folder, config)
+        scales = _side_scales(files[0], folder)
+        return Container(kind, path, members, index, folder, _config(folder), scales)
+
+
+def read_file(path: Path) -> Member:
+    with explained("read", path):
+        return KINDS[_kind_by_content(path)].read(path)
+
+
+def _kind_by_content(path: Path) -> str:
+    """Files get renamed, so the first bytes count for more than the extension."""
+    with path.open("rb") as handle:
+        opening = handle.read(9)
+    by_magic = (name for name, kind in KINDS.items() if opening.startswith(kind.magic))
+    by_name = None if opening[4:] == b"\0\0\0\0{" else kind_of(path.name)
+    return next(by_magic, by_name or "safetensors")
+
+
+def _config(folder: Path | None) -> dict[str, Any]:
+    if folder is None:
+        return {}
+    path = folder / "config.json"
+    config = read_json(path, "the config") if path.is_file() else {}
+    if (folder / MODELOPT_CONFIG).is_file() and not config.get("quantization_config"):
+        config["quantization_config"] = {"quant_method": "modelopt"}
+    return config
+
+
+def _side_scales(weights: Path, own_folder: Path | None) -> Member | None:
+    for path in side_files.candidates(weights):
+        owned = own_folder is not None or path == side_files.map_file(weights)
+        if owned or path.name == side_files.SIDECAR:
+            member = read_file(path)
+            owner = member.metadata.get(side_files.OWNER_KEY)
+            if owner == side_files.owner_name(weights) or (owned and not _names_other(path, owner)):
+                return member
+    return None
+
+
+def _names_other(sidecar: Path, owner: str | None) -> bool:
+    return owner in [shards.set_name(name) for name in _checkpoints_in(sidecar.parent)]
 
 
 def _checkpoints_in(folder: Path) -> list[str]:
     """One name for each checkpoint: its index if it has one, else its first file."""
     names = [entry.name for entry in folder.iterdir() if kind_of(entry.name)]
     names = [name for name in names if not name.startswith(".") and not (folder / name).is_dir()]
+    names = [name for name in names if not side_files.is_side_file(folder / name)]
     indexed = {shards.set_name(name) for name in names if shards.is_index(name)}
     return [
         name
@@ -103,5 +149,5 @@ def _own_folder(path: Path, main: Path) -> Path | None:
     """In a folder of many models, a ``config.json`` is nobody's in particular."""
     if path.is_dir() or stem_of(main) in STANDARD_STEMS:
         return main.parent
-    described = (main.parent / "config.json").is_file()
+    described = any((main.parent / name).is_file() for name in DESCRIPTIONS)
     return main.parent if described and len(_checkpoints_in(main.parent)) == 1 else None

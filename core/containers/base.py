@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import InputFile
+from ..messages import Message
 from ..tensors import Tensor
 
 
@@ -18,6 +19,7 @@ class Member:
     file: InputFile
     tensors: Mapping[str, Tensor]
     metadata: Mapping[str, str]
+    notes: tuple[Message, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,17 @@ class Container:
     folder: Path | None = None
     """The model's own folder, whose config and tokenizer belong with the weights."""
     config: Mapping[str, Any] = field(default_factory=dict)
+    scales: Member | None = None
+    """A file of scales beside the weights."""
+
+    @property
+    def files(self) -> list[InputFile]:
+        return [member.file for member in (*self.members, self.scales) if member]
 
     @property
     def size(self) -> int:
-        return sum(member.file.size for member in self.members)
+        return sum(file.size for file in self.files)
 
     def check_unchanged(self) -> None:
-        for member in self.members:
-            member.file.check_unchanged()
+        for file in self.files:
+            file.check_unchanged()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -25,6 +26,12 @@ _WRONG_FILES = {
     b"<!doctype": "it is a web page, not a model.",
     b"<html": "it is a web page, not a model.",
 }
+
+
+def wrong_download(path: Path) -> str | None:
+    with explained("read", path), path.open("rb") as handle:
+        text = handle.read(64).lstrip().lower()
+    return next((cause for start, cause in _WRONG_FILES.items() if text.startswith(start)), None)
 
 
 def read_member(path: Path) -> Member:
@@ -57,17 +64,15 @@ def read_member(path: Path) -> Member:
 
 def _read_header(file: InputFile) -> tuple[int, dict[str, Any]]:
     with explained("read", file.path), file.path.open("rb") as handle:
-        opening = handle.read(64)
+        opening = handle.read(8)
         length = int.from_bytes(opening[:8], "little")
         if len(opening) < 8:
             raise _damaged(file, f"it has only {len(opening)} bytes: it is empty or cut short.")
         if length > LARGEST_HEADER:
-            text = opening.lstrip().lower()
-            causes = (cause for start, cause in _WRONG_FILES.items() if text.startswith(start))
-            raise _damaged(file, next(causes, "it is not a safetensors file, or it is damaged."))
+            cause = wrong_download(file.path)
+            raise _damaged(file, cause or "it is not a safetensors file, or it is damaged.")
         if 8 + length > file.size:
             raise _damaged(file, "the file is cut short inside its header.")
-        handle.seek(8)
         data = handle.read(length)
     try:
         return 8 + length, parse_json(data.decode(), "its header", file.path)
@@ -131,3 +136,20 @@ def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str
         raise WeightpressError(cause, "Split it with {shard_size}.")
     data = len(text).to_bytes(8, "little") + text
     return Header(data, {name: len(data) + at for name, at in starts.items()}, len(data) + end)
+
+
+def verify(staged: Path, final: Path, header: Header) -> None:
+    """Have the library that everyone loads with open the file."""
+    import safetensors
+
+    # Where it can, without a mapping, which on Windows counts against the page file.
+    can_pread = "backend" in inspect.signature(safetensors.safe_open).parameters
+    options = {"backend": "pread"} if can_pread else {}
+    try:
+        with safetensors.safe_open(staged, "numpy", **options) as file:
+            fault = None if set(file.keys()) == header.offsets.keys() else "it finds other tensors"
+    except (safetensors.SafetensorError, OSError, MemoryError) as error:
+        fault = str(error)
+    if fault:
+        cause = f"the safetensors library cannot open the result ({fault})."
+        raise WeightpressError(cause, "Update the safetensors package, and check the disk.", final)

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ...kernels.numbers import Array
 from ..containers.base import Container
-from ..dtypes import FLOATS, to_float32
+from ..dtypes import BYTE_VALUES, FLOATS
 from ..files import Reader
 from ..formats.base import Format
 from ..messages import DOWNLOAD_AGAIN, Message, WeightpressError
-from ..tensors import Shape, Tensor
+from ..tensors import FilledTensor, Shape, Tensor, as_float32, scalar
 from ..weights import Inputs, Stored
 
 
 class Evidence:
-    def __init__(self, container: Container, reader: Reader) -> None:
+    def __init__(self, container: Container, reader: Reader, layout: str | None) -> None:
         self.container, self.reader = container, reader
+        self.layout = layout
+        """How the user says that NVFP4 is laid out."""
         self.stored = {n: t for member in container.members for n, t in member.tensors.items()}
         self.tensors = dict(self.stored)
         self.layers: dict[str, Stored] = {}
@@ -29,11 +36,16 @@ class Evidence:
         self.problems: list[Message] = []
         self.unscaled: dict[str, Message] = {}
         """Weights whose scale is missing."""
+        self.notes = [note for member in container.members for note in member.notes]
+        self.oddities: dict[str, list[str]] = defaultdict(list)
+        """What was read past that ComfyUI would stumble on, with the weights concerned."""
         self.current = ""
 
-    @property
+    @cached_property
     def quantization_config(self) -> Mapping[str, Any]:
         config = self.container.config.get("quantization_config")
+        with suppress(KeyError, ValueError, RecursionError):
+            config = config or json.loads(self.container.members[0].metadata["quantization_config"])
         return config if isinstance(config, dict) else {}
 
     def ending(self, *suffixes: str) -> list[tuple[str, str]]:
@@ -65,15 +77,25 @@ class Evidence:
         """The value of a one-element tensor, if there is one of that name."""
         if (tensor := self.tensors.pop(name, None)) is None:
             return None
-        if tensor.dtype not in FLOATS or math.prod(tensor.shape) != 1:
+        if math.prod(tensor.shape) != 1:
             raise self.error(name, f"it is {describe(tensor)}, but should be one number.")
-        return float(to_float32(np.frombuffer(tensor.whole(self.reader), "u1"), tensor.dtype)[0])
+        return float(self.numbers(name, tensor)[0])
+
+    def numbers(self, name: str, tensor: Tensor) -> Array:
+        """A small floating-point tensor's values, flat."""
+        return np.frombuffer(self.floats(name, tensor).whole(self.reader), np.float32)
+
+    def floats(self, name: str, tensor: Tensor) -> Tensor:
+        if tensor.dtype not in {*FLOATS, *BYTE_VALUES}:
+            raise self.error(name, f"it is {tensor.dtype}, which is no type for a scale.")
+        return as_float32(tensor)
 
     def take_input_scale(self, name: str) -> float | None:
         """A calibrated input scale. Writers store 1 where they have measured nothing."""
         if name in self.tensors and math.prod(self.tensors[name].shape) != 1:
             del self.tensors[name]  # The loader has no use for one per channel.
-        scale = self.take_number(name)
+        if (scale := self.take_number(name)) == 0:
+            self.oddities["zero_scale"].append(name)
         return scale if scale is not None and 0 < scale < math.inf and scale != 1 else None
 
     def lacks_scale(self, name: str, cause: str) -> None:
@@ -89,7 +111,24 @@ class Evidence:
             if tensors[role].nbytes != part.nbytes:
                 cause = f"its {role} is {describe(tensors[role])}, but {format.name} of this shape"
                 raise self.error(name, f"{cause} needs {part.dtype} {list(part.shape)}.")
-        self.layers[name], self.conventions[name] = layer, self.current
+        if name in self.tensors:
+            raise self.error(
+                name, "it is there both quantized and not: the two contradict each other."
+            )
+        self.layers[name], self.conventions[name] = self._unzeroed(layer), self.current
+        self.stored.setdefault(name, tensors["weight"])
+
+    def _unzeroed(self, layer: Stored) -> Stored:
+        """A layer with a scale of 0 is all zeros, though its codes are 0 / 0."""
+        for role, part in layer.layout.items():
+            if not part.shape and self.numbers(layer.name, layer.tensors[role])[0] == 0:
+                self.oddities["zero_scale"].append(layer.name)
+                zeros: dict[str, Tensor] = {
+                    other: FilledTensor(part.dtype, part.shape, b"\0", layer.path)
+                    for other, part in layer.layout.items()
+                }
+                return replace(layer, tensors=zeros | {role: scalar(1)})
+        return layer
 
 
 def describe(tensor: Tensor) -> str:

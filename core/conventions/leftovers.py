@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..dtypes import FLOATS, FP8_VALUES
+from ..dtypes import FP8_VALUES
 from ..files import Reader
 from ..tensors import Tensor
 from .evidence import Evidence, describe
@@ -13,6 +13,7 @@ _SIGNS = (
     ".weight_scale", ".weight_scale_2", ".weight_block_scale", ".weight_global_scale",
     ".weight_packed", ".weight_zero_point", ".weight_correction", ".qscale_weight", ".qweight",
     ".pre_quant_scale", ".weight._data", ".weight.absmax", ".weight_s_rel", ".wscales", ".SCB",
+    ".weight._scale", ".weight._data._data", ".weight_g_idx", "_scale_inv", ".scale_weight",
 )  # fmt: skip
 _CODES = ("U8", "I8", "F4", "F6_E2M3", "F6_E3M2")
 _PROBES = 5
@@ -43,8 +44,7 @@ def _check_bare_fp8(found: Evidence) -> None:
     probes = sorted(bare.values(), key=lambda tensor: tensor.nbytes)[:_PROBES]
     lost = 2 * sum(_fills_range(tensor, found.reader) for tensor in probes) > len(probes)
     for name, tensor in bare.items():
-        beside = found.tensors.get(name.removesuffix("weight") + "scale")
-        if lost or (beside is not None and beside.dtype not in FLOATS):
+        if lost:
             cause = (
                 f"it fills the range of {tensor.dtype}, so it was scaled, but its scale is not "
                 "here. Look for a file such as fp8_scales.safetensors or *_map.pt."

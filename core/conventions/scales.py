@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ...kernels.numbers import Block, grid_shape
-from ..dtypes import BYTE_VALUES, FLOATS, FP8_VALUES
+from ..dtypes import CODE_VALUES, FLOATS
 from ..formats.scaled import PER_ROW, PER_TENSOR, WHOLE, Scaled
 from ..tensors import MappedTensor, Shape, Tensor, as_float32
 from ..weights import Inputs
@@ -17,30 +17,38 @@ USUAL_BLOCK = (128, 128)
 
 
 def claim_scaled(
-    found: Evidence, name: str, scale_name: str, inputs: Inputs, block: Block | None = None
+    found: Evidence,
+    name: str,
+    scale_name: str,
+    inputs: Inputs,
+    block: Block | None = None,
+    rotation: int = 0,
 ) -> None:
     """Claim a weight and its scale. ``block`` is the declared block size, if there is one."""
     scale = found.take(scale_name, name)
     weight = found.take(name, scale_name)
-    if weight.dtype not in FP8_VALUES:
+    if weight.dtype not in CODE_VALUES:
         found.tensors[name], found.tensors[scale_name] = weight, scale
         # Some writers give a scale of 1 to every layer that they leave alone.
         if weight.dtype in FLOATS and found.take_number(scale_name) == 1:
+            found.oddities["scaled_16_bit"].append(name)
             return
         found.tensors.pop(scale_name, None)
-        raise found.error(name, f"it has a scale, {scale_name}, but is {weight.dtype}, not FP8.")
-    if scale.dtype not in {*FLOATS, *BYTE_VALUES, "U8"}:
-        raise found.error(scale_name, f"it is {scale.dtype}, which is no type for a scale.")
-    scale = as_float32(scale, "F8_E8M0" if scale.dtype == "U8" else None)
+        raise found.error(
+            name, f"it has a scale, {scale_name}, but is {weight.dtype}, not FP8 or INT8."
+        )
+    scale = as_float32(scale, "F8_E8M0") if scale.dtype == "U8" else found.floats(scale_name, scale)
     fitting = _fitting_block(weight.shape, scale.shape, block)
     if fitting is None:
         blocks = f"blocks of {block[0]}x{block[1] or 'all'}" if block else "tensor, row or block"
         cause = f"its shape {list(scale.shape)} does not scale {describe(weight)} by {blocks}."
         raise found.error(scale_name, cause)
+    if len(weight.shape) == 2 and fitting[0] == 1 and fitting[1] >= weight.shape[1]:
+        fitting = PER_ROW
     if len(weight.shape) > 2 and fitting[1] != WHOLE:
         fitting, scale = _stacked(weight.shape[-2], fitting, scale)
     tensors = {"weight": weight, "weight_scale": scale}
-    found.claim(name, weight.shape, Scaled(weight.dtype, fitting), tensors, inputs)
+    found.claim(name, weight.shape, Scaled(weight.dtype, fitting, rotation), tensors, inputs)
 
 
 def _fitting_block(weight: Shape, scale: Shape, declared: Block | None) -> Block | None:
@@ -57,6 +65,8 @@ def _fitting_block(weight: Shape, scale: Shape, declared: Block | None) -> Block
         return math.prod(weight[1:-1]), WHOLE
     if scale == (*weight[:-1], 1):
         return PER_ROW
+    if len(scale) == 4 and len(weight) == 2 and scale[1::2] == (1, 1):  # ModelOpt's blocks.
+        return _fitting_block(weight, scale[::2], USUAL_BLOCK)
     rows, groups = scale[: len(weight) - 1], scale[len(weight) - 1 :]
     if rows == weight[:-1] and groups and groups[1:] in ((), (1,)):
         # Only a power of two can be told from a ragged last group.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 from ...kernels.backend import Backend
 from ...kernels.numbers import Array, Loss
@@ -44,8 +45,8 @@ class Format(ABC):
     """Roles are named as ComfyUI names the tensors: ``weight``, ``weight_scale`` and so on."""
 
     quantized = True
-    packed = False
-    """Whether the stored weight is narrower than the matrix."""
+    bits = 8
+    """Of one code. Below 8 the stored weight is narrower than the matrix."""
     multiples = (1, 1)
     """What the numbers of rows and of columns must be multiples of."""
     needs_amax = False
@@ -56,6 +57,15 @@ class Format(ABC):
     @property
     @abstractmethod
     def name(self) -> str: ...
+
+    @property
+    def packed(self) -> bool:
+        return self.bits < 8
+
+    @property
+    def declaration(self) -> dict[str, Any] | None:
+        """How ComfyUI is told of it; None if ComfyUI has no such format."""
+        return None
 
     @abstractmethod
     def layout(self, shape: Shape) -> dict[str, Part]: ...

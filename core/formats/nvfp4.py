@@ -6,6 +6,7 @@ Two codes share a byte, the even column in the high half. The block scales are s
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +26,14 @@ _TABLE = byte_table(E2M1.values, "high_first")
 @dataclass(frozen=True)
 class Nvfp4(Format):
     name = "nvfp4"
-    packed = True
+    bits = 4
     multiples = (16, GROUP)  # The native matmul would pad other heights, and no file records that.
     needs_amax = True
     input_range = _RANGE
+
+    @property
+    def declaration(self) -> dict[str, Any]:
+        return {"format": "nvfp4"}
 
     def layout(self, shape: Shape) -> dict[str, Part]:
         rows, columns = matrix_shape(shape)

@@ -5,22 +5,26 @@ value = code * scale, and scale = largest magnitude / largest code.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ...kernels.backend import Backend, Scales
-from ...kernels.numbers import E4M3, E5M2, Array, Block, Loss, byte_table, grid_shape
-from ..dtypes import FP8_VALUES
+from ...kernels.numbers import E4M3, E5M2, INT8, Array, Block, Element, Loss, byte_table, grid_shape
+from ..dtypes import CODE_VALUES
 from ..tensors import Shape
 from .base import Arrays, Format, Part, matrix_shape
+from .rotation import decode_rotated, rotated
 
 WHOLE = 0
 """As a side of a block: all the rows, or all the columns."""
 PER_TENSOR, PER_ROW = (WHOLE, WHOLE), (1, WHOLE)
 
-_ELEMENTS = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}
-_NAMES = {"F8_E4M3": "fp8", "F8_E5M2": "fp8-e5m2"}
+_ELEMENTS: dict[str, Element] = {"F8_E4M3": E4M3, "F8_E5M2": E5M2, "I8": INT8}
+_NAMES = {"F8_E4M3": "fp8", "F8_E5M2": "fp8-e5m2", "I8": "int8"}
+_LABELS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 
 def scale_for(amax: float | Array, largest: float) -> Array:
@@ -34,13 +38,24 @@ def scale_for(amax: float | Array, largest: float) -> Array:
 class Scaled(Format):
     dtype: str
     block: Block = PER_TENSOR
+    rotation: int = 0
+    """The codes are those of the weight rotated in runs of this many columns."""
 
     @property
     def name(self) -> str:
         base = _NAMES.get(self.dtype, self.dtype.lower())
         rows, columns = (side or "all" for side in self.block)
-        grain = {PER_TENSOR: "", PER_ROW: " per row"}.get(self.block, f" per {rows}x{columns}")
-        return base + grain
+        grain = {PER_TENSOR: "tensor", PER_ROW: "row"}.get(self.block, f"{rows}x{columns}")
+        usual = self.block == (PER_ROW if self.dtype == "I8" else PER_TENSOR)
+        return base + "-convrot" * bool(self.rotation) + ("" if usual else f" per {grain}")
+
+    @property
+    def declaration(self) -> dict[str, Any] | None:
+        if self.dtype == "I8" and self.block in (PER_TENSOR, PER_ROW):
+            options = {"convrot": True, "convrot_groupsize": self.rotation}
+            return {"format": "int8_tensorwise"} | (options if self.rotation else {})
+        declarable = self.dtype in _LABELS and self.block == PER_TENSOR
+        return {"format": _LABELS[self.dtype]} if declarable else None
 
     @property
     def needs_amax(self) -> bool:  # type: ignore[override]
@@ -48,24 +63,28 @@ class Scaled(Format):
 
     @property
     def input_range(self) -> float | None:  # type: ignore[override]
-        return _ELEMENTS[self.dtype].largest if self.dtype in _ELEMENTS else None
+        return _ELEMENTS[self.dtype].largest if self.dtype in _LABELS else None
 
     def layout(self, shape: Shape) -> dict[str, Part]:
         matrix = matrix_shape(shape)
-        grid = () if self.block == PER_TENSOR else grid_shape(matrix, self._block(matrix))
+        grid: Shape = () if self.block == PER_TENSOR else grid_shape(matrix, self._block(matrix))
+        if len(shape) > 2 and self.block[1] and not shape[-2] % self.block[0]:
+            grid = (*shape[:-2], shape[-2] // self.block[0], grid[1])
         scale = Part("F32", grid, self.block[0] or None)
         return {"weight": Part(self.dtype, shape), "weight_scale": scale}
 
     def encode(self, values: Array, amax: float, parts: Arrays, backend: Backend) -> Loss:
         element, block = _ELEMENTS[self.dtype], self._block(values.shape)
-        resident, grid = backend.resident(values), parts["weight_scale"]
-        peaks = amax if self.needs_amax else backend.peaks(resident, block)
+        resident, grid = rotated(values, self.rotation, backend), parts["weight_scale"]
+        peaks = backend.peaks(resident, block) if math.isnan(amax) else amax
         grid[:] = scale_for(peaks, element.largest)
-        return backend.encode(resident, Scales(grid, block), element, "byte", parts["weight"])
+        codes = parts["weight"].view(np.uint8)
+        return backend.encode(resident, Scales(grid, block), element, "byte", codes)
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         scales = Scales(parts["weight_scale"], self._block(out.shape))
-        return backend.decode(parts["weight"], scales, byte_table(FP8_VALUES[self.dtype]), out)
+        codes, table = parts["weight"].view(np.uint8), byte_table(CODE_VALUES[self.dtype])
+        return decode_rotated(codes, scales, table, self.rotation, out, backend)
 
     def _block(self, matrix: Shape) -> Block:
         return self.block[0] or matrix[0] or 1, self.block[1] or matrix[1] or 1

@@ -7,7 +7,7 @@ import os
 import numpy as np
 
 from ..backend import Backend, Scales, Values
-from ..numbers import Array, Block, Loss, Packing, SmallFloat, grid_shape
+from ..numbers import Array, Block, Element, Integer, Loss, Packing, grid_shape
 from . import loops
 
 _MOST_THREADS = 16
@@ -27,23 +27,29 @@ class NumbaBackend(Backend):
         return grid
 
     def encode(
-        self, values: Values, scales: Scales, element: SmallFloat, packing: Packing, out: Array
+        self, values: Values, scales: Scales, element: Element, packing: Packing, out: Array
     ) -> Loss:
         constants = (
             np.int32(23 - element.mantissa_bits),
             np.int32(element.smallest_normal_bits),
             np.float32(element.largest),
             np.uint8(1 << (element.bits - 1)),
+            (4, 0) if packing == "high_first" else (0, 4),
         )
-        shifts = (4, 0) if packing == "high_first" else (0, 4)
+        mask = np.uint8(2**element.bits - 1) if isinstance(element, Integer) else None
         scratch = np.empty(values.shape[1], np.float32), np.empty(values.shape[1], np.uint8)
         grid = scales.grid, scales.block
-        return Loss(*loops.encode(_typed(values), grid, constants, shifts, scratch, out))
+        return Loss(*loops.encode(_typed(values), grid, constants, mask, scratch, out))
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         words = table.view(f"u{4 * table.shape[1]}").ravel()
         scratch = np.empty((2, out.shape[1]), np.float32)
         return Loss(*loops.decode(codes, (scales.grid, scales.block), words, scratch, _typed(out)))
+
+    def rotate(self, values: Values, group: int) -> Array:
+        out, scratch = np.empty(values.shape, np.float32), np.empty(values.shape[1], np.float32)
+        loops.rotate(_typed(values), group.bit_length() // 2, scratch, out)
+        return out
 
     def cast(self, values: Values, out: Array) -> Loss:
         return Loss(*loops.cast(_typed(values).ravel(), _typed(out).ravel()))

@@ -62,13 +62,13 @@ def peaks(values: Array, block: Block, out: Array) -> None:
 def encode(
     values: Array,
     scales: tuple[Array, Block],
-    element: tuple[i32, i32, f32, u8],
-    shifts: tuple[int, int],
+    element: tuple[i32, i32, f32, u8, tuple[int, int]],
+    integer_mask: u8 | None,
     scratch: tuple[Array, Array],
     out: Array,
 ) -> Sums:
     (grid, block), (spread, unpacked) = scales, scratch
-    dropped_bits, smallest_normal, largest, sign_bit = element
+    dropped_bits, smallest_normal, largest, sign_bit, shifts = element
     packed = out.shape[1] < values.shape[1]
     use_widest_vectors()
     error = signal = 0.0
@@ -84,7 +84,11 @@ def encode(
             quotient = quotient if quotient < largest else largest
             quotient = quotient if scale > 0 else f32(0)
             code, rounded = round_magnitude(quotient, dropped_bits, smallest_normal)
-            codes[column] = u8(code) | (u8(bits_of(value) >> 31) & sign_bit)
+            negative = i32(bits_of(value) >> 31)
+            if integer_mask is None:  # Settled when compiling.
+                codes[column] = u8(code | (negative & sign_bit))
+            else:
+                codes[column] = u8(((code ^ negative) - negative) & integer_mask)
             row_error = add_square(row_error, rounded * scale - abs(value))
             row_signal = add_square(row_signal, value)
         if packed:
@@ -122,6 +126,35 @@ def decode(
         error += float(row_error)
         signal += float(row_signal)
     return error, signal
+
+
+@helper
+def _butterflies(source: Array, target: Array, quarter: int) -> None:
+    """One pass. It moves the digit that it mixed to the top, so every pass is this same loop."""
+    for run in range(source.size // (4 * quarter)):
+        x, y = source[4 * quarter * run :], target[4 * quarter * run :]
+        y1, y2, y3 = y[quarter:], y[2 * quarter :], y[3 * quarter :]
+        for at in range(quarter):
+            a, b, c, d = x[4 * at], x[4 * at + 1], x[4 * at + 2], x[4 * at + 3]
+            y[at], y1[at] = (a + b + (c - d)) * f32(0.5), (a + b - (c - d)) * f32(0.5)
+            y2[at], y3[at] = (c + d + (a - b)) * f32(0.5), (c + d - (a - b)) * f32(0.5)
+
+
+@kernel
+def rotate(values: Array, passes: int, scratch: Array, out: Array) -> None:
+    use_widest_vectors()
+    quarter = 1 << (2 * passes - 2)
+    for row in range(values.shape[0]):
+        source, target = (out[row], scratch) if passes % 2 else (scratch, out[row])
+        line = values[row]
+        for column in range(line.size):
+            target[column] = load(line[column])
+        for _ in range(passes):
+            source, target = target, source
+            if quarter == 64:  # As a literal, the usual length is unrolled.
+                _butterflies(source, target, 64)
+            else:
+                _butterflies(source, target, quarter)
 
 
 _RUN = 4096

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..backend import Scales, Values
-from ..numbers import E4M3, Array, Loss, Packing, SmallFloat
+from ..numbers import E4M3, Array, Element, Integer, Loss, Packing
 from ..reference import TorchBackend, shared_tensor
 from . import programs
 
@@ -38,7 +38,7 @@ class TritonBackend(TorchBackend):
         self.encode(ones, Scales(ones, (1, 1)), E4M3, "byte", np.empty((1, 1), np.uint8))
 
     def encode(
-        self, values: Values, scales: Scales, element: SmallFloat, packing: Packing, out: Array
+        self, values: Values, scales: Scales, element: Element, packing: Packing, out: Array
     ) -> Loss:
         constants = encode_constants(element, packing)
         return self._launch(programs.encode, self.resident(values), scales, out, constants)
@@ -46,6 +46,14 @@ class TritonBackend(TorchBackend):
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         constants = {"table": self.resident(table), "PER_BYTE": table.shape[1]}
         return self._launch(programs.decode, self.resident(codes), scales, out, constants)
+
+    def rotate(self, values: Values, group: int) -> Tensor:
+        source, tile = self.resident(values), max(TILE, group)
+        out = torch.empty_like(source, dtype=torch.float32)
+        with _LAUNCH, torch.cuda.device_of(source):
+            launch = programs.rotate[(-(-out.numel() // tile),)]
+            launch(_raw(source), out, out.numel(), group.bit_length() // 2, tile, **OPTIONS)
+        return out
 
     def _launch(
         self, program: Any, source: Tensor, scales: Scales, out: Array, constants: dict[str, Any]
@@ -62,12 +70,13 @@ class TritonBackend(TorchBackend):
         return Loss(*sums.sum(0).tolist())
 
 
-def encode_constants(element: SmallFloat, packing: Packing) -> dict[str, Any]:
+def encode_constants(element: Element, packing: Packing) -> dict[str, Any]:
     return {
         "DROPPED_BITS": 23 - element.mantissa_bits,
         "SMALLEST_NORMAL": element.smallest_normal_bits,
         "LARGEST": element.largest,
-        "SIGN_BIT": 1 << (element.bits - 1),
+        "BITS": element.bits,
+        "INTEGER": isinstance(element, Integer),
         "PER_BYTE": 1 if packing == "byte" else 2,
         "FIRST_SHIFT": 4 if packing == "high_first" else 0,
     }

@@ -61,7 +61,8 @@ def encode(
     DROPPED_BITS: tl.constexpr,
     SMALLEST_NORMAL: tl.constexpr,
     LARGEST: tl.constexpr,
-    SIGN_BIT: tl.constexpr,
+    BITS: tl.constexpr,
+    INTEGER: tl.constexpr,
     PER_BYTE: tl.constexpr,
     FIRST_SHIFT: tl.constexpr,
     TILE: tl.constexpr,
@@ -85,7 +86,11 @@ def encode(
         total = quotient + power.to(tl.float32, bitcast=True)
         steps = total.to(tl.int32, bitcast=True) - power
         code = steps + ((exponent - SMALLEST_NORMAL) >> DROPPED_BITS)
-        code |= (value.to(tl.int32, bitcast=True) >> 31) & SIGN_BIT
+        negative = value.to(tl.int32, bitcast=True) >> 31
+        if INTEGER:
+            code = ((code ^ negative) - negative) & ((1 << BITS) - 1)
+        else:
+            code |= negative & (1 << (BITS - 1))
         byte |= code << (FIRST_SHIFT ^ (4 * half))
         difference = (total - power.to(tl.float32, bitcast=True)) * scale - tl.abs(value)
         error += difference * difference
@@ -122,3 +127,21 @@ def decode(
     tl.store(out + places, stored, mask=inside)
     difference = _widen(stored) - value
     _store_sums(sums, difference * difference, value * value)
+
+
+@triton.jit(do_not_specialize=["count"])
+def rotate(
+    values: tl.tensor, out: tl.tensor, count: tl.int64, PASSES: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    QUARTER: tl.constexpr = 1 << (2 * PASSES - 2)
+    places = _places(TILE)
+    x = _widen(tl.load(values + places, mask=places < count, other=0))
+    for _ in tl.static_range(PASSES):
+        even, odd = tl.split(tl.reshape(x, [TILE // (4 * QUARTER), QUARTER, 2, 2]))
+        a, c = tl.split(even)
+        b, d = tl.split(odd)
+        even = tl.join(a + b + (c - d), c + d + (a - b))
+        odd = tl.join(a + b - (c - d), c + d - (a - b))
+        # The digit that was mixed moves to the top, so that the next is lowest.
+        x = tl.reshape(tl.permute(tl.join(even, odd), [0, 2, 3, 1]), [TILE]) * 0.5
+    tl.store(out + places, x, mask=places < count)

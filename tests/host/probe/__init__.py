@@ -2,11 +2,14 @@
 
 import json
 import os
+from unittest import mock
 
 import comfy.model_detection
+import comfy.sd
+import comfy.utils
 import folder_paths
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 WIDTH = 256
 PROBES = {
@@ -89,3 +92,35 @@ def ProbeDump(model, latent, name):
 @node({"text": TEXT}, ("*",))
 def ProbeText(text):
     return (text,)
+
+
+@node({"name": TEXT, "layer": TEXT}, output=True)
+def ProbeLargeInputs(name, layer):
+    """A layer's output error on inputs of about 5,000, loaded as on a GPU with FP8 matmul."""
+    with mock.patch("comfy.model_management.supports_fp8_compute", lambda device: True):
+        model = comfy.sd.load_diffusion_model(folder_paths.get_full_path("diffusion_models", name))
+    linear = model.model.diffusion_model.get_submodule(layer)
+    inputs = torch.randn(32, WIDTH, generator=torch.Generator().manual_seed(0)) * 1500
+    exact = inputs @ linear.weight.dequantize().float().T + linear.bias
+    return {"ui": {"error": [((linear(inputs) - exact).norm() / exact.norm()).item()]}}
+
+
+@node({"clip": ("CLIP",), "layer": TEXT}, output=True)
+def ProbeClipNorm(clip, layer):
+    weight = clip.cond_stage_model.clip_l.transformer.get_submodule(layer).weight
+    return {"ui": {"norm": [weight.float().norm().item()]}}
+
+
+@node({"source": TEXT, "name": TEXT}, output=True)
+def ProbeToDiffusers(source, name):
+    """The tiny Flux under diffusers' names, by ComfyUI's own table read backwards."""
+    tensors, renamed = load_file(folder_paths.get_full_path("diffusion_models", source)), {}
+    tensors = {key.replace("_norm.scale", "_norm.weight"): value for key, value in tensors.items()}
+    config = {"depth": 1, "depth_single_blocks": 1, "hidden_size": WIDTH}
+    for theirs, target in comfy.utils.flux_to_diffusers(config).items():
+        key, span, *swap = (target, None) if isinstance(target, str) else target
+        if key in tensors and not any(n in theirs for n in ("linear_in", "linear_out", "qkv_mlp")):
+            value = tensors[key].narrow(*span) if span else tensors[key]
+            renamed[theirs] = (swap[0](value) if swap else value).clone()
+    save_file(renamed, os.path.join(folder_paths.models_dir, "diffusion_models", name))
+    return {}

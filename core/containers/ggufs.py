@@ -1,0 +1,72 @@
+"""GGUF files. The ``gguf`` package reads the header; the weights are read like any others."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..dtypes import BITS
+from ..files import InputFile
+from ..formats.foreign import Ggml
+from ..messages import DOWNLOAD_AGAIN, Message, WeightpressError
+from ..tensors import FileTensor, Shape
+from .base import Member
+from .safetensors import wrong_download
+
+SUFFIXES = (".gguf",)
+_TRUE_SHAPE = "comfy.gguf.orig_shape."
+
+
+@dataclass(frozen=True)
+class GgmlTensor(FileTensor):
+    """The bytes of a quantized tensor, and what they stand for."""
+
+    format: Ggml
+    true_shape: Shape
+
+
+def read_member(path: Path) -> Member:
+    try:
+        import gguf
+    except ImportError as error:
+        remedy = "Install it: pip install gguf."
+        raise WeightpressError("reading GGUF needs the gguf package.", remedy, path) from error
+    file = InputFile.at(path)
+    try:
+        reader = gguf.GGUFReader(path)
+        if reader.byte_order != "I":
+            raise ValueError("it is big-endian")
+        tensors = {tensor.name: _tensor(file, tensor, reader.fields) for tensor in reader.tensors}
+        metadata = {
+            key: field.contents()
+            for key, field in reader.fields.items()
+            if field.types == [gguf.GGUFValueType.STRING]
+        }
+    except (ValueError, LookupError, OverflowError, TypeError, RecursionError) as error:
+        cause = wrong_download(path) or f"it is not a whole GGUF file ({error})."
+        raise WeightpressError(cause, DOWNLOAD_AGAIN, path) from None
+    renamed = any(name.startswith(("blk.", "enc.blk.")) for name in tensors)
+    cause = (
+        "its tensors have llama.cpp's names and order, which ComfyUI's stock loaders do not know."
+    )
+    note = Message(cause, "For ComfyUI, convert the model's safetensors file instead.", path)
+    return Member(file, tensors, metadata, (note,) if renamed else ())
+
+
+def _tensor(file: InputFile, tensor: Any, fields: dict[str, Any]) -> FileTensor:
+    import gguf
+
+    shape = tuple(int(side) for side in reversed(tensor.shape))
+    if field := fields.get(_TRUE_SHAPE + tensor.name):
+        shape = tuple(int(side) for side in field.contents())
+    if math.prod(shape) != tensor.n_elements or min(shape, default=0) < 0:
+        raise ValueError(f"{tensor.name} does not have the size of its shape {list(shape)}")
+    offset, kind = int(tensor.data_offset), tensor.tensor_type
+    if offset + tensor.n_bytes > file.size:
+        raise ValueError(f"it is cut short in {tensor.name}")
+    if kind.name in BITS:
+        return FileTensor(kind.name, shape, file, offset)
+    format = Ggml(kind.name, *gguf.GGML_QUANT_SIZES[kind])
+    return GgmlTensor("U8", (int(tensor.n_bytes),), file, offset, format, shape)

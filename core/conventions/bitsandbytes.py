@@ -1,0 +1,90 @@
+"""bitsandbytes' NF4 and FP4: flat blocks of codes, high half first, each with its ``absmax``."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...kernels.numbers import Array
+from ..documents import parse_json
+from ..files import Reader
+from ..formats.foreign import Nibbles
+from ..messages import brief
+from ..tensors import MappedTensor, Tensor
+from ..weights import Inputs
+from .evidence import Evidence, describe
+
+_STATE = ".quant_state.bitsandbytes__"
+
+
+@dataclass(frozen=True, eq=False)
+class _Nested(Tensor):
+    """``absmax`` quantized again: levels[code] * the scale of its block + offset."""
+
+    codes: Tensor
+    levels: Array
+    scales: Tensor
+    block: int
+    offset: float
+
+    def read(self, start: int, stop: int, reader: Reader) -> Array:
+        places = np.arange(start // 4, -(-stop // 4))
+        first, last = int(places[0]), int(places[-1])
+        span = 4 * (first // self.block), 4 * (last // self.block + 1)
+        scales = self.scales.read(*span, reader).view(np.float32)
+        values = self.levels[self.codes.read(first, last + 1, reader)]
+        values = values * scales[places // self.block - first // self.block] + np.float32(
+            self.offset
+        )
+        return values.view(np.uint8)[start % 4 :][: stop - start]
+
+
+def read(found: Evidence) -> None:
+    for name, state_name in found.ending(f"{_STATE}nf4", f"{_STATE}fp4"):
+        with found.attempt():
+            tensor = found.tensors.pop(state_name)
+            state = parse_json(tensor.whole(found.reader), "its state", tensor.path, state_name)
+            _read_layer(found, name, state, state_name[-3:])
+
+
+def _read_layer(found: Evidence, name: str, state: Mapping[str, Any], kind: str) -> None:
+    weight, absmax = found.take(name, name + _STATE + kind), found.take(f"{name}.absmax", name)
+    levels = found.numbers(name, found.take(f"{name}.quant_map", name))
+    shape, block = state.get("shape", []), state.get("blocksize", 0)
+    sound = isinstance(shape, list) and len(shape) > 1 and _positive(block, *shape)
+    if not sound or shape[-1] % 2 or len(levels) != 16:
+        raise found.error(name, f"its state {brief(state)} does not describe rows of 4-bit codes.")
+    count = -(-math.prod(shape) // block)
+    if absmax.shape != (count,):
+        raise found.error(f"{name}.absmax", f"it is {describe(absmax)}, but needs {count} values.")
+    nested = "nested_offset" in state
+    scale = _unnested(found, name, state, absmax) if nested else found.floats(name, absmax)
+    # Blocks run on from row to row, so split them into groups that do not.
+    group = math.gcd(shape[-1], block)
+    if (repeats := block // group) > 1:
+        size = (math.prod(shape) // group,)
+        scale = MappedTensor(
+            "F32", size, scale, (4, 4 * repeats), lambda b: b.view("u4").repeat(repeats)
+        )
+    format = Nibbles(f"bitsandbytes {kind}", tuple(levels.tolist()), "high_first", group)
+    found.claim(name, tuple(shape), format, {"weight": weight, "weight_scale": scale}, Inputs())
+
+
+def _unnested(found: Evidence, name: str, state: Mapping[str, Any], codes: Tensor) -> Tensor:
+    levels = found.numbers(name, found.take(f"{name}.nested_quant_map", name))
+    scales = found.floats(name, found.take(f"{name}.nested_absmax", name))
+    block, offset = state.get("nested_blocksize", 0), state["nested_offset"]
+    sound = (
+        _positive(block) and type(offset) is float and codes.dtype == "U8" and len(levels) == 256
+    )
+    if not sound or scales.shape != (-(-codes.nbytes // block),):
+        raise found.error(f"{name}.absmax", "it does not fit its nested scales.")
+    return _Nested("F32", codes.shape, codes, levels, scales, block, offset)
+
+
+def _positive(*values: Any) -> bool:
+    return all(type(value) is int and 0 < value < 2**31 for value in values)

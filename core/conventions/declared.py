@@ -1,0 +1,160 @@
+"""What each ``format`` of a ComfyUI declaration means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..dtypes import BITS
+from ..formats.base import Format
+from ..formats.grouped import Grouped
+from ..formats.mxfp8 import Mxfp8
+from ..formats.rotation import ROTATIONS, USUAL_ROTATION
+from ..formats.w4a4 import W4a4
+from ..messages import WeightpressError, brief
+from ..tensors import MappedTensor, Tensor
+from ..weights import Inputs
+from .evidence import Evidence, describe
+from .fp4 import claim_nvfp4
+from .scales import claim_scaled
+from .undeclared import nvfp4_layout
+
+FULL_PRECISION = "full_precision_matrix_mult"
+
+
+@dataclass(frozen=True)
+class _Layer:
+    found: Evidence
+    name: str
+    options: Mapping[str, Any]
+    inputs: Inputs
+
+    @property
+    def weight(self) -> Tensor:
+        return self.found.stored[self.name]
+
+    def take(self, role: str) -> Tensor:
+        return self.found.take(self.name.removesuffix("weight") + role, self.name)
+
+    def mismatch(self, what: str) -> WeightpressError:
+        self.found.tensors.pop(self.name, None)
+        return self.found.error(
+            self.name, f"it is declared as {self.options['format']}, but {what}."
+        )
+
+    def option(self, key: str, default: Any, allowed: Collection[Any]) -> Any:
+        value = self.options.get(key, default)
+        if not any(value == choice and type(value) is type(choice) for choice in allowed):
+            raise self.mismatch(f"its {key} is {brief(value)}")
+        return value
+
+    def rotation(self, bits: int) -> int:
+        size: int = self.option("convrot_groupsize", USUAL_ROTATION, ROTATIONS)
+        if len(self.weight.shape) != 2 or self.weight.shape[1] * 8 // bits % size:
+            raise self.mismatch(f"{describe(self.weight)} is not rows of whole runs of {size}")
+        return size
+
+    def claim(self, format: Format, group: int) -> None:
+        """Claim the tensors that the format lays out, each under its role's name."""
+        stored = self.weight.shape
+        if len(stored) != 2 or stored[1] * 8 % (format.bits * group):
+            raise self.mismatch(f"is {describe(self.weight)}")
+        shape, tensors = (stored[0], stored[1] * 8 // format.bits), {}
+        for role, part in format.layout(shape).items():
+            tensor = self.take(role)
+            tensors[role] = self.found.floats(self.name, tensor) if part.dtype == "F32" else tensor
+            alike = part.dtype in ("F32", tensor.dtype) or "U8" in (part.dtype, tensor.dtype)
+            shaped = _sides(tensor.shape) == _sides(part.shape) or len(tensor.shape) == 1
+            if not alike or not shaped:
+                raise self.mismatch(f"its {role} is {describe(tensor)}, not {list(part.shape)}")
+        self.found.claim(self.name, shape, format, tensors, self.inputs)
+
+
+def _sides(shape: tuple[int, ...]) -> list[int]:
+    return [side for side in shape if side != 1]
+
+
+def _scaled(dtypes: tuple[str, ...], layer: _Layer) -> None:
+    found, name, weight = layer.found, layer.name, layer.weight
+    if weight.dtype == "U8" and len(dtypes) == 1:
+        found.tensors[name] = MappedTensor(dtypes[0], weight.shape, weight, (1, 1), lambda b: b)
+    elif weight.dtype not in dtypes:
+        raise layer.mismatch(f"is {weight.dtype}")
+    blockwise = layer.options["format"].endswith("_blockwise")
+    side = layer.option("group_size", 128, [2**n for n in range(1, 13)]) if blockwise else 0
+    rotation = layer.rotation(8) if weight.dtype == "I8" and layer.options.get("convrot") else 0
+    if f"{name}_scale" in found.tensors or weight.dtype == "I8":
+        block = (side, side) if blockwise else None
+        claim_scaled(found, name, f"{name}_scale", layer.inputs, block, rotation)
+    else:
+        cause = f"it is declared as {layer.options['format']}, but {name}_scale is missing."
+        found.lacks_scale(name, cause)
+
+
+def _nvfp4(block_scale: str, layer_scale: str, layer: _Layer) -> None:
+    if BITS[layer.weight.dtype] > 8 or layer.weight.dtype.startswith("F8"):
+        raise layer.mismatch(f"is {describe(layer.weight)}")
+    tensors = layer.take("weight"), layer.take(block_scale), layer.take(layer_scale)
+    layout = nvfp4_layout(layer.found, layer.name, declared=True)
+    if layout != "comfy":
+        layer.found.oddities["foreign_declaration"].append(layer.name)
+    claim_nvfp4(layer.found, layer.name, tensors, layout, layer.inputs)
+
+
+def _w4a4(layer: _Layer) -> None:
+    layer.claim(W4a4(layer.rotation(4), layer.option("linear_dtype", "int4", ["int4", "int8"])), 2)
+
+
+def _grouped(bits: int, layer: _Layer) -> None:
+    stored = layer.found.stored
+    if f"{layer.name}_correction" in stored:
+        raise layer.mismatch("has a weight_correction, which neither ComfyUI nor weightpress reads")
+    relative = stored.get(f"{layer.name}_s_rel")
+    dtype = "F32" if relative and BITS[relative.dtype] > 8 else "F8_E4M3"
+    group = layer.option("group_size", 16, [4, 8, *range(16, 1025, 16)])
+    codebook = bits == 4 and f"{layer.name}_codebook" in stored
+    layer.claim(Grouped(bits, codebook, layer.rotation(bits), group, dtype), group)
+
+
+STOCK: dict[str, Callable[[_Layer], None]] = {
+    "float8_e4m3fn": partial(_scaled, ("F8_E4M3",)),
+    "float8_e5m2": partial(_scaled, ("F8_E5M2",)),
+    "int8_tensorwise": partial(_scaled, ("I8",)),
+    "mxfp8": lambda layer: layer.claim(Mxfp8(), 32),
+    "nvfp4": partial(_nvfp4, "weight_scale", "weight_scale_2"),
+    "convrot_w4a4": _w4a4,
+    "asym_w4a8_int8": partial(_grouped, 4),
+    "w6a8_int8": partial(_grouped, 6),
+}
+FOREIGN: dict[str, Callable[[_Layer], None]] = {
+    "fp8": partial(_scaled, ("F8_E4M3", "F8_E5M2")),  # ModelOpt
+    "float4_e2m1fn_x2": partial(_nvfp4, "weight_block_scale", "weight_scale"),  # The amax script
+    "float8_e4m3fn_rowwise": partial(_scaled, ("F8_E4M3",)),  # convert-to-quant
+    "float8_e4m3fn_blockwise": partial(_scaled, ("F8_E4M3",)),
+    "int8_blockwise": partial(_scaled, ("I8",)),
+}
+"""What other tools declare, and no ComfyUI loads."""
+
+
+def read_layer(found: Evidence, layer: str, declaration: Any) -> None:
+    name = f"{layer}.weight"
+    options = declaration if isinstance(declaration, dict) else {"format": declaration}
+    if isinstance(options.get("params"), dict):
+        options = options["params"] | options
+    label = options.get("format")
+    read = (STOCK | FOREIGN).get(label) if isinstance(label, str) else None
+    if read is None:
+        for role in ("weight", "weight_scale", "weight_scale_2"):  # No other reader may guess.
+            found.tensors.pop(f"{layer}.{role}", None)
+        cause = f"it is declared as {brief(label)}, a format that weightpress does not read."
+        raise found.error(name, cause, "Convert from the original model.")
+    if name not in found.tensors:
+        raise found.error(name, f"it is declared as {label}, but the checkpoint lacks it.")
+    if label in FOREIGN:
+        found.oddities["foreign_declaration"].append(name)
+    native = False if options.get(FULL_PRECISION) else None
+    read(
+        _Layer(found, name, options, Inputs(found.take_input_scale(f"{layer}.input_scale"), native))
+    )

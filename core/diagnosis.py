@@ -1,0 +1,86 @@
+"""What stock ComfyUI would get wrong in a file as it is stored, and the command that repairs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from . import loader
+from .checkpoint import Checkpoint
+from .conventions.evidence import Evidence
+from .messages import Message, counted
+
+_ODDITIES = {
+    "undeclared": "it has a scale but no declaration that ComfyUI reads, so it loads unscaled",
+    "input_clips": "it has no input scale, so FP8 matmul clips its inputs at the largest code",
+    "zero_scale": "it has a scale of 0, which gives NaN",
+    "header_prefix": "the header declares it under another prefix, so a loader gives garbage",
+    "legacy_not_e4m3": "ComfyUI takes every layer of a legacy file for E4M3, which destroys it",
+    "scaled_16_bit": "it is not quantized but has a scale, so ComfyUI casts it to FP8",
+    "foreign_declaration": "it is declared or laid out in a way that no ComfyUI loads",
+}
+
+
+class Problem(NamedTuple):
+    kind: str
+    message: Message
+    loads: bool = False
+    """Whether the model still loads as it should."""
+
+
+def diagnose(found: Evidence, checkpoint: Checkpoint) -> list[Problem]:
+    problems = list(_unreadable(found))
+    if problems:
+        return problems
+    source, weights = found.container.path, checkpoint.weights
+    faults = list(loader.faults(weights))
+    if foreign := [layer for layer in found.layers.values() if not layer.format.declaration]:
+        cause = f"ComfyUI's stock loaders have no {foreign[0].format.name}"
+        faults.append(
+            loader.Fault("foreign_format", cause, foreign, loader.nearest_format(weights))
+        )
+    problems += [Problem(fault.kind, fault.message(source)) for fault in faults]
+    # One command mends them all: the most thorough that any of them needs.
+    repair = problems[0].message if problems else _conversion(found)
+    for kind, names in _oddities(found).items():
+        more = f" ({counted(len(names), 'layer')})" if len(names) > 1 else ""
+        message = Message(f"{_ODDITIES[kind]}{more}.", "", source, names[0])
+        problems.append(Problem(kind, message, loads=kind == "input_clips"))
+    if len(found.container.members) > 1 or found.container.kind == "gguf":
+        what = "GGUF" if found.container.kind == "gguf" else "shards"
+        problems.append(
+            Problem("container", Message(f"stock loaders cannot open {what}.", "", source))
+        )
+    layout = ("--source-layout", found.layout) if found.layout else ()
+    remedy, command = repair.remedy, repair.command + layout
+    return [
+        p._replace(message=replace(p.message, remedy=remedy, command=command)) for p in problems
+    ]
+
+
+def _conversion(found: Evidence) -> Message:
+    return Message("", "Put it through {convert}.", command=("convert", str(found.container.path)))
+
+
+def _unreadable(found: Evidence) -> Iterator[Problem]:
+    unknown = found.oddities.get("unknown_layout", [])
+    for message in found.problems:
+        if message.tensor not in unknown:
+            yield Problem("unreadable", message)
+        elif message.tensor == unknown[0]:
+            command = *_conversion(found).command, "--source-layout", "LAYOUT"
+            yield Problem("unknown_layout", replace(message, command=command))
+    for message in found.unscaled.values():
+        yield Problem("missing_scale", message)
+
+
+def _oddities(found: Evidence) -> dict[str, list[str]]:
+    named = {kind: list(found.oddities.get(kind, ())) for kind in _ODDITIES}
+    named["undeclared"] += found.oddities.get("unmarked", ())
+    for name, layer in found.layers.items():
+        if found.conventions[name] not in ("comfy", "legacy", "gguf"):
+            named["undeclared"].append(name)
+        elif loader.would_clip(layer) and layer.inputs.native_matmul is None:
+            named["input_clips"].append(name)
+    return {kind: names for kind, names in named.items() if names}

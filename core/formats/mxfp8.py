@@ -1,0 +1,39 @@
+"""MXFP8: value = E4M3 code * 2^(b - 127), with one swizzled byte b for each 32 columns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...kernels.backend import Backend, Scales
+from ...kernels.numbers import E4M3, Array, Loss, byte_table
+from ..dtypes import BYTE_VALUES
+from ..tensors import Shape
+from .base import Arrays, Format, Part, matrix_shape
+from .swizzle import TILE_ROWS, padded_shape, unswizzle
+
+GROUP = 32
+_BLOCK = (1, GROUP)
+
+
+@dataclass(frozen=True)
+class Mxfp8(Format):
+    name = "mxfp8"
+    multiples = (32, GROUP)
+
+    @property
+    def declaration(self) -> dict[str, Any]:
+        return {"format": "mxfp8"}
+
+    def layout(self, shape: Shape) -> dict[str, Part]:
+        rows, columns = matrix_shape(shape)
+        scale = Part("U8", padded_shape(rows, columns // GROUP), TILE_ROWS)
+        return {"weight": Part("F8_E4M3", shape), "weight_scale": scale}
+
+    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+        exponents = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)
+        return backend.decode(parts["weight"], _scales(exponents), byte_table(E4M3.values), out)
+
+
+def _scales(exponents: Array) -> Scales:
+    return Scales(BYTE_VALUES["F8_E8M0"].take(exponents), _BLOCK)

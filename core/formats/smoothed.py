@@ -1,0 +1,44 @@
+"""A layer whose input is multiplied by ``pre_quant_scale``, which equals scaling its columns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...kernels.backend import Backend
+from ...kernels.numbers import Array, Loss
+from ..tensors import Shape
+from .base import Arrays, Format, Part
+from .nvfp4 import Nvfp4
+
+ROLE = "pre_quant_scale"
+
+
+@dataclass(frozen=True)
+class Smoothed(Format):
+    inner: Format
+
+    @property
+    def name(self) -> str:
+        return f"{self.inner.name} with {ROLE}"
+
+    @property
+    def packed(self) -> bool:
+        return self.inner.packed
+
+    @property
+    def declaration(self) -> dict[str, Any] | None:
+        """ComfyUI applies the column scales to NVFP4 layers only."""
+        return self.inner.declaration if isinstance(self.inner, Nvfp4) else None
+
+    def layout(self, shape: Shape) -> dict[str, Part]:
+        return self.inner.layout(shape) | {ROLE: Part("F32", shape[-1:], None)}
+
+    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+        stored = np.empty(out.shape, np.float32)
+        self.inner.decode(parts, stored, backend)
+        with np.errstate(all="ignore"):
+            stored *= parts[ROLE]
+        return backend.cast(stored, out)

@@ -1,0 +1,44 @@
+"""W4A4: the rotated weight in integers from -7 to 7, times a float32 scale per row.
+
+Two codes share a byte, the even column in the low half.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...kernels.backend import Backend, Scales
+from ...kernels.numbers import INT4, Array, Loss, byte_table
+from ..tensors import Shape
+from .base import Arrays, Format, Part
+from .rotation import USUAL_ROTATION, decode_rotated
+
+_TABLE = byte_table(INT4.values, "low_first")
+
+
+@dataclass(frozen=True)
+class W4a4(Format):
+    rotation: int = USUAL_ROTATION
+    linear_dtype: str = "int4"
+    """What ComfyUI rounds the layer's input to."""
+    name = "w4a4"
+    bits = 4
+
+    @property
+    def declaration(self) -> dict[str, Any]:
+        declared = {"format": "convrot_w4a4", "convrot_groupsize": self.rotation}
+        return declared | (
+            {} if self.linear_dtype == "int4" else {"linear_dtype": self.linear_dtype}
+        )
+
+    def layout(self, shape: Shape) -> dict[str, Part]:
+        rows, columns = shape
+        return {"weight": Part("I8", (rows, columns // 2)), "weight_scale": Part("F32", (rows,))}
+
+    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+        codes = parts["weight"].view(np.uint8)
+        scales = Scales(parts["weight_scale"], (1, out.shape[1]))
+        return decode_rotated(codes, scales, _TABLE, self.rotation, out, backend)

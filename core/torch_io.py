@@ -1,0 +1,94 @@
+"""Reading and writing dicts of torch tensors, one tensor at a time and with no mapping."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from .containers import open_container
+from .containers.safetensors import make_header, verify
+from .containers.torch_tensors import TorchTensor, describe, to_torch
+from .files import Reader
+from .messages import PathLike, WeightpressError, brief
+from .staging import staging
+
+Device = torch.device | str | None
+_PIECE = 1 << 24
+
+
+class TensorFile:
+    """The tensors of a file or a set of shards, as they are stored. It keeps no file open."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._members = open_container(path).members
+        self._tensors = {n: t for member in self._members for n, t in member.tensors.items()}
+
+    def __enter__(self) -> TensorFile:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def keys(self) -> list[str]:
+        return list(self._tensors)
+
+    def metadata(self) -> dict[str, str]:
+        return {k: v for member in reversed(self._members) for k, v in member.metadata.items()}
+
+    def get_tensor(
+        self, key: str, device: Device = None, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """``dtype`` applies to floating-point tensors only. An unknown key is a ``KeyError``."""
+        with closing(Reader()) as reader:
+            tensor = to_torch(key, self._tensors[key], reader)
+        return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+
+
+def open_safetensors(path: PathLike) -> TensorFile:
+    """Open a file, or numbered splits given any one of them."""
+    return TensorFile(path)
+
+
+def load_safetensors(
+    path: PathLike, device: Device = "cpu", dtype: torch.dtype | None = None
+) -> dict[str, torch.Tensor]:
+    """Every tensor, each cast and moved before the next is read."""
+    file = TensorFile(path)
+    names = file.keys()
+    return {name: file.get_tensor(name, device, dtype) for name in names}
+
+
+def save_safetensors(
+    tensors: Mapping[str, torch.Tensor],
+    path: PathLike,
+    metadata: Mapping[str, object] | None = None,
+) -> None:
+    """Write tensors of any device and strides. An existing file is replaced once all is written."""
+    final = Path(os.path.abspath(path))
+    for key in [*tensors, *(metadata or ())]:
+        if not isinstance(key, str):
+            cause = f"the key {brief(key)} is not a string."
+            raise WeightpressError(cause, "Name tensors and metadata with strings.", final)
+    for key, value in (metadata or {}).items():
+        if not isinstance(value, str):
+            warnings.warn(f"The metadata {key!r} is no string, and is converted.", stacklevel=2)
+    stored = {name: TorchTensor(*describe(name, t, final), t) for name, t in tensors.items()}
+    if hollow := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
+        raise WeightpressError("it is on the meta device.", "Load its data first.", final, hollow)
+    text = {key: str(value) for key, value in (metadata or {}).items()}
+    header = make_header(((name, t.dtype, t.shape) for name, t in stored.items()), text)
+    with staging(final.parent, header.file_size) as area:
+        with area.create(final) as sink:
+            sink.write(0, header.data)
+            for name, offset in header.offsets.items():
+                size = stored[name].nbytes
+                for start in range(0, size, _PIECE):
+                    piece = stored[name].read(start, min(start + _PIECE, size), Reader())
+                    sink.write(offset + start, piece)
+        verify(area.path_of(final), final, header)
+        area.commit([])
