@@ -28,6 +28,8 @@ class Checkpoint:
     conventions: frozenset[str] = frozenset()
     """Those that it was stored in."""
     target: str = "comfy"
+    base_dtype: str | None = None
+    """What tensors that are not quantized become; None leaves them."""
     label: str = "converted"
     """What the last step made of it, for the output's default name."""
     reasons: Mapping[str, str] = field(default_factory=dict)

@@ -12,11 +12,10 @@ from .dtypes import COMPUTE, FP8_VALUES
 from .families import PRESETS
 from .formats import FALLBACKS, FORMATS
 from .formats.base import Format
-from .formats.plain import Plain
 from .formats.scaled import scale_for
 from .messages import Message, WeightpressError, check_choice, counted, some
 from .patterns import contains, nearest
-from .weights import Encoded, Inputs, Weight
+from .weights import Encoded, Inputs, Weight, unquantized
 
 TARGETS = ("comfy", "any")
 _LABELS = {"fp8": "fp8_scaled", "fp8-e5m2": "fp8_e5m2_scaled"}
@@ -106,7 +105,7 @@ def dequantize(
             reasons[name] = "its scale is missing"
             notes.append(Message("its scale is missing, so it stays FP8.", "", weight.path, name))
         elif weight.format.quantized or weight.layout["weight"].dtype in FP8_VALUES:
-            weights[name] = _encoded(weight, Plain(COMPUTE[dtype]))
+            weights[name] = unquantized(weight, dtype)
         else:
             reasons[name] = "not quantized"
     if len(reasons) == len(weights):
@@ -127,7 +126,6 @@ def apply_choices(
     check_choice("target", target, TARGETS)
     check_choice("base dtype", base_dtype or "bf16", COMPUTE)
     checkpoint.check_scales()
-    base = Plain(COMPUTE[base_dtype or "bf16"])
     weights, reasons, used = dict(checkpoint.weights), {}, Counter[str]()
     for name, weight in weights.items():
         choice = _fitted(name, weight, choices[name], target)
@@ -136,10 +134,17 @@ def apply_choices(
         if choice.format:
             format = FORMATS[choice.format]
             inputs = _inputs(weight, format, choice.input_amax, fp8_matmul)
-            weights[name] = _encoded(weight, format, inputs, choice.amax)
+            weights[name] = Encoded(
+                name=weight.name,
+                shape=weight.shape,
+                format=format,
+                inputs=inputs,
+                source=weight,
+                amax=choice.amax,
+            )
             used[choice.format] += 1
-        elif weight.format.quantized or (base_dtype and weight.floating and weight.format != base):
-            weights[name] = _encoded(weight, base)
+        else:
+            weights[name] = unquantized(weight, base_dtype)
     if not used:
         raise _nothing_to_quantize(checkpoint, reasons)
     if target == "comfy" and (misread := architectures.misread_layers(weights)):
@@ -159,26 +164,13 @@ def apply_choices(
     checkpoint = replace(
         checkpoint, metadata=metadata, target=target, notes=_requantized(checkpoint)
     )
-    return replace(checkpoint, weights=weights, label=label, reasons=reasons)
+    return replace(checkpoint, weights=weights, label=label, reasons=reasons, base_dtype=base_dtype)
 
 
 def _requantized(checkpoint: Checkpoint) -> tuple[Message, ...]:
     formats = sorted({w.format.name for w in checkpoint.weights.values() if w.format.quantized})
     cause = f"The source ({some(formats)}) is decoded and quantized again, which adds to its error."
     return (*checkpoint.notes, Message(cause, advice=True)) if formats else checkpoint.notes
-
-
-def _encoded(
-    source: Weight, format: Format, inputs: Inputs | None = None, amax: float | None = None
-) -> Weight:
-    return Encoded(
-        name=source.name,
-        shape=source.shape,
-        format=format,
-        inputs=inputs or Inputs(),
-        source=source,
-        amax=amax,
-    )
 
 
 def _fitted(name: str, weight: Weight, choice: Choice, target: str) -> Choice:

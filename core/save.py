@@ -45,7 +45,7 @@ def save(
     check_choice("convention", convention, WRITERS)
     checkpoint.check_scales()
     source = checkpoint.container
-    writer = WRITERS[convention](checkpoint.weights, source.path, checkpoint.target)
+    writer = WRITERS[convention](checkpoint)
     checkpoint = replace(checkpoint, reasons={**checkpoint.reasons, **writer.reasons})
     limit = None if shard_size is None else parse_size(shard_size)
     output = plan_output(checkpoint, path, writer, limit)

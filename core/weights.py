@@ -198,6 +198,14 @@ class Encoded(Weight):
             )
 
 
+def unquantized(weight: Weight, dtype: str | None) -> Weight:
+    """In ``dtype``, a key of ``COMPUTE``. With none, BF16 if it is quantized and else unchanged."""
+    plain = Plain(COMPUTE[dtype or "bf16"])
+    if weight.format.quantized or (dtype and weight.floating and weight.format != plain):
+        return Encoded(name=weight.name, shape=weight.shape, format=plain, source=weight)
+    return weight
+
+
 def exact_loss(reference: Array, other: Array) -> Loss:
     """The slow way, for values whose squares overflow float32."""
     wide = reference.astype(np.float64)

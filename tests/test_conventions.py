@@ -171,5 +171,5 @@ def test_overflow_of_fp16_is_an_error(tmp_path, refused):
 
 def test_block_scales_cannot_be_saved_for_comfyui_unchanged(tmp_path):
     path = write(tmp_path / "a.safetensors", FP8 | {f"{NAME}_scale_inv": scales(2, 2)})
-    with pytest.raises(wp.WeightpressError, match=r"cannot load fp8 per 128x128.*quantize\(\)"):
+    with pytest.raises(wp.WeightpressError, match=r"cannot hold fp8 per 128x128.*quantize\(\)"):
         wp.save(wp.load(path))

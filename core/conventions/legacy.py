@@ -7,15 +7,13 @@ musubi-tuner uses the same names, with no marker, for scales per row or per 64 c
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from .. import architectures
 from ..formats import FORMATS
-from ..formats.plain import Plain
 from ..loader import full_precision
 from ..messages import Message
 from ..tensors import BytesTensor, scalar
-from ..weights import Encoded, Inputs, Stored, Weight
+from ..weights import Encoded, Inputs, Stored, Weight, unquantized
 from .comfy import HEADER_KEY
 from .evidence import Evidence
 from .scales import claim_scaled
@@ -63,13 +61,13 @@ class LegacyWriter(Writer):
     name = "legacy"
 
     def adapted(self, name: str, weight: Weight) -> Weight:
-        planned = isinstance(weight, Encoded) and weight.format.quantized
-        if not (planned and self.target == "comfy" and architectures.is_table(name)):
+        at_risk = (
+            self.target == "comfy" and weight.format.quantized and architectures.is_table(name)
+        )
+        if not (at_risk and isinstance(weight, Encoded)):
             return weight
-        assert isinstance(weight, Encoded)
         self.reasons[name] = "old releases ignore an embedding's scale"
-        plain = replace(weight, format=Plain("BF16"), inputs=Inputs(), amax=None)
-        return plain if weight.source.format.quantized else weight.source
+        return unquantized(weight.source, self.base_dtype)
 
     def entries(self) -> list[Entry]:
         slow: dict[str, bool] = {}

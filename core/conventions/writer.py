@@ -5,13 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import loader
 from ..messages import Message, WeightpressError, counted
 from ..tensors import Shape, Tensor
 from ..weights import Weight
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,13 @@ class Writer(ABC):
     """The others need files beside the weights, and so go in a folder by default."""
     takes_bare_parameters = False
 
-    def __init__(self, weights: Mapping[str, Weight], source: Path, target: str) -> None:
-        self.source, self.target = source, target
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.source, self.target = checkpoint.container.path, checkpoint.target
+        self.base_dtype = checkpoint.base_dtype
         self.reasons: dict[str, str] = {}
-        self.weights = {name: self.adapted(name, weight) for name, weight in weights.items()}
+        self.weights = {
+            name: self.adapted(name, weight) for name, weight in checkpoint.weights.items()
+        }
         self.layers = {n: weight for n, weight in self.weights.items() if weight.format.quantized}
 
     def entries(self) -> list[Entry]:
