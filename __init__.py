@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from .core.messages import WeightpressError as WeightpressError
     from .core.plan import convert as convert
     from .core.plan import dequantize as dequantize
-    from .core.plan import quantize as quantize
+    from .core.quantize import quantize as quantize
+    from .core.recipes import save_recipe as save_recipe
     from .core.report import Report as Report
     from .core.save import save as save
     from .core.small_floats import largest_float as largest_float
@@ -43,8 +44,9 @@ _PUBLIC = {
     "dequantize": ".core.plan",
     "inspect": ".core.inspection",
     "load": ".core.checkpoint",
-    "quantize": ".core.plan",
+    "quantize": ".core.quantize",
     "save": ".core.save",
+    "save_recipe": ".core.recipes",
     # These need torch.
     "largest_float": ".core.small_floats",
     "round_to_float": ".core.small_floats",

@@ -13,7 +13,7 @@ from ..core.dtypes import COMPUTE
 from ..core.families import PRESETS
 from ..core.formats import FORMATS
 from ..core.messages import WeightpressError
-from ..core.plan import TARGETS
+from ..core.plan import EFFORTS, TARGETS
 from ..core.sizes import parse_size
 from ..kernels import BACKENDS
 from . import commands
@@ -51,7 +51,8 @@ def _settle(options: argparse.Namespace) -> None:
     options.input = options.input or alias
     if alias and options.run is commands.quantize:
         options.convention = options.convention or "legacy"
-        options.preset = options.preset or "text-encoder"
+        if not (options.preset or options.like or options.recipe):
+            options.preset = "text-encoder"
         options.base_dtype = options.base_dtype or "bf16"
     if alias and options.run is commands.dequantize:
         options.keep_unscaled = True
@@ -61,7 +62,12 @@ def _settle(options: argparse.Namespace) -> None:
 
 
 def _quantize(parser: Parser) -> None:
-    parser.add_argument("--format", choices=FORMATS, default="fp8", help="default: fp8 (E4M3)")
+    parser.add_argument("--format", choices=FORMATS, help="default: fp8 (E4M3)")
+    parser.add_argument(
+        "--effort",
+        choices=EFFORTS,
+        help="best searches for the least error; auto, the default, does so below 8 bits",
+    )
     parser.add_argument(
         "--keep",
         action="append",
@@ -69,7 +75,16 @@ def _quantize(parser: Parser) -> None:
         metavar="PATTERN",
         help="leave layers whose names contain this (* is any text); may be repeated",
     )
-    parser.add_argument("--preset", choices=PRESETS, help="choose the layers by a published list")
+    layers = parser.add_mutually_exclusive_group()
+    layers.add_argument("--preset", choices=PRESETS, help="choose the layers by a published list")
+    layers.add_argument("--like", metavar="FILE", help="take the layer plan of a quantized model")
+    layers.add_argument("--recipe", metavar="FILE", help="patterns and formats, in YAML or JSON")
+    parser.add_argument(
+        "--like-input-scales", action="store_true", help="take its input scales too"
+    )
+    parser.add_argument(
+        "--gpu", metavar="NAME", help="warn if this GPU does not run the result natively"
+    )
     parser.add_argument(
         "--base-dtype",
         "--base_dtype",
@@ -117,6 +132,7 @@ def _source_layout(parser: Parser) -> None:
 def _inspect(parser: Parser) -> None:
     parser.add_argument("input", metavar="IN", help=_INPUT)
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--gpu", metavar="NAME", help="such as 'RTX 3060'; default: this machine's")
     _source_layout(parser)
 
 
@@ -160,6 +176,9 @@ def _writing(parser: Parser, *output_aliases: str) -> None:
     group.add_argument("--overwrite", action="store_true", help="replace an existing output")
     group.add_argument("--dry-run", action="store_true", help="show the plan and write nothing")
     group.add_argument("--report", type=_report, metavar="FILE", help="every figure, as .json")
+    group.add_argument(
+        "--save-recipe", type=Path, metavar="FILE", help="the plan, as .yaml or .json"
+    )
     _running(parser)
 
 

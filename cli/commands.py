@@ -8,33 +8,43 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..core import artefact, inspection, plan
+from ..core.advice import with_gpu_warning
 from ..core.checkpoint import Checkpoint, load
 from ..core.compare import compare as compare_checkpoints
+from ..core.gpus import named_gpu
 from ..core.messages import WeightpressError
+from ..core.quantize import quantize as quantize_checkpoint
+from ..core.recipes import recipe_text
 from ..core.report import Report
 from ..core.save import save
-from ..core.staging import write_file
+from ..core.staging import Sink, write_file
 from ..core.workers import Progress
 from .demo import write_demo_model
 
 
 def quantize(options: Namespace) -> None:
     """Make a model smaller: scaled FP8, unless another format is given."""
-    checkpoint = plan.quantize(
+    checkpoint = quantize_checkpoint(
         _load(options),
         options.format,
+        effort=options.effort,
         keep=options.keep,
+        like=options.like,
+        like_input_scales=options.like_input_scales,
+        recipe=options.recipe,
         preset=options.preset,
         base_dtype=options.base_dtype,
         fp8_matmul=options.fp8_matmul,
         target=options.target,
     )
-    _save(checkpoint, options)
+    _save(
+        with_gpu_warning(checkpoint, named_gpu(options.gpu)) if options.gpu else checkpoint, options
+    )
 
 
 def dequantize(options: Namespace) -> None:
@@ -64,7 +74,7 @@ def convert(options: Namespace) -> None:
 
 def inspect(options: Namespace) -> None:
     """Say what a checkpoint is, and what would go wrong in ComfyUI."""
-    found = inspection.inspect(options.input, source_layout=options.source_layout)
+    found = inspection.inspect(options.input, source_layout=options.source_layout, gpu=options.gpu)
     print(_json(found.to_dict()) if options.json else found.text("cli"))
 
 
@@ -83,7 +93,7 @@ def demo(options: Namespace) -> None:
         model = write_demo_model(Path(folder).absolute() / "demo.safetensors")
         print("Made a small Flux-shaped model of random weights. Quantizing it:\n", flush=True)
         with _progress_bar(quiet=False) as progress:
-            report = save(plan.quantize(load(model)), progress=progress)
+            report = save(quantize_checkpoint(load(model)), progress=progress)
         _show(report, quiet=False)
     print("\nFor a model of your own: weightpress quantize MODEL.safetensors")
 
@@ -94,9 +104,14 @@ def _load(options: Namespace) -> Checkpoint:
 
 def _save(checkpoint: Checkpoint, options: Namespace) -> None:
     with ExitStack() as stack:
-        if options.report:  # Made first, so that a bad path does not cost a whole conversion.
-            _check_report_path(checkpoint, options)
-            sink = stack.enter_context(write_file(options.report))
+        # These are made first, so that a bad path does not cost a whole conversion.
+        if options.save_recipe:
+            recipe = recipe_text(checkpoint, options.save_recipe).encode()
+            stack.enter_context(_extra_file(options.save_recipe, checkpoint, options)).write(
+                0, recipe
+            )
+        if options.report:
+            sink = stack.enter_context(_extra_file(options.report, checkpoint, options))
         with _progress_bar(options.quiet or options.dry_run) as progress:
             report = save(
                 checkpoint,
@@ -115,15 +130,20 @@ def _save(checkpoint: Checkpoint, options: Namespace) -> None:
             sink.write(0, _json(report.to_dict()).encode() + b"\n")
 
 
-def _check_report_path(checkpoint: Checkpoint, options: Namespace) -> None:
-    source, path = checkpoint.container, options.report
-    inputs = [source.index, source.folder and source.folder / "config.json"]
-    inputs += [getattr(options, name, None) for name in ("artefact", "config")]
-    if any(other and os.path.realpath(other) == os.path.realpath(path) for other in inputs):
-        raise WeightpressError("the report would replace an input.", "Change --report.", path)
+def _extra_file(
+    path: Path, checkpoint: Checkpoint, options: Namespace
+) -> AbstractContextManager[Sink]:
+    source = checkpoint.container
+    taken = [source.index, source.folder and source.folder / "config.json"]
+    taken += [file.path for file in source.files]
+    taken += [getattr(options, name, None) for name in ("artefact", "config", "like", "recipe")]
+    taken += [options.output, options.save_recipe if path is options.report else None]
+    if any(other and os.path.realpath(other) == os.path.realpath(path) for other in taken):
+        raise WeightpressError("this job uses that file already.", "Choose another name.", path)
     if path.exists() and not options.overwrite:
-        remedy = "Change --report, or replace it with {overwrite}."
+        remedy = "Choose another name, or replace it with {overwrite}."
         raise WeightpressError("it exists already.", remedy, path)
+    return write_file(path.absolute())
 
 
 def _show(report: Report, quiet: bool) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from .families import segments
+from .families import Family, segments
 from .weights import Weight
 
 SMALLEST_SIDE = 256
@@ -84,6 +84,19 @@ def why_unloadable(name: str, weight: Weight) -> str | None:
     return "split when it is loaded" if _SPLIT_ON_LOAD.search(name) else None
 
 
+def why_unfit(name: str, weight: Weight, target: str, named: bool) -> str | None:
+    """Why a tensor that was asked for, by its name or by a pattern, cannot be quantized."""
+    if not is_matrix(weight) or not name.endswith(".weight"):
+        return "not the weight of a linear layer"
+    if not named and is_table(name):
+        return "an embedding or position table"
+    if target != "comfy":
+        return None
+    if named:
+        return "ComfyUI would ignore its scale" if ignores_scale(name, weight) else None
+    return why_unloadable(name, weight)
+
+
 def why_kept(name: str, weight: Weight) -> str | None:
     """The rule for any model: quantize the large linear layers of its numbered blocks."""
     if reason := why_unloadable(name, weight):
@@ -93,6 +106,46 @@ def why_kept(name: str, weight: Weight) -> str | None:
     if not _in_block(name):
         return "outside the repeated blocks"
     return f"a side under {SMALLEST_SIDE}" if min(weight.shape) < SMALLEST_SIDE else None
+
+
+_MODULATION = segments(r"\w*modulation\w*|\w+_mod|adaln\w*|norm1?(_context)?\.linear")
+_WRITES_BACK = re.compile(
+    r"\.(o|wo|w2|out|o_proj|out_proj|to_out(\.0)?|to_add_out|\w*attn2?\.proj|down_proj|fc2|linear2"
+    r"|layer2|output_proj|(\w*mlp|ffn|net)\.2)\.weight$"
+)
+_DEEP = 8
+"""The fewest blocks of a stack in which the outer ones are given more bits."""
+
+
+def model_rule(weights: Mapping[str, Weight], family: Family | None) -> dict[str, str | None]:
+    """Why each tensor is kept, or None: the rule for any model, refined by its family's."""
+    bundle = next((p for p in LOADER_PREFIXES[:2] if any(n.startswith(p) for n in weights)), "")
+    reasons = {name: why_kept(name, weight) for name, weight in weights.items()}
+    for name in [name for name, reason in reasons.items() if not reason]:
+        if not name.startswith(bundle):
+            reasons[name] = "part of another model in the file"
+        elif family and family.kept and family.kept.search(name):
+            reasons[name] = f"{family.name} needs it in 16 bits"
+    return reasons
+
+
+def sensitive_layers(layers: Collection[str]) -> dict[str, str]:
+    """Why each of these layers should have 8 bits in a model that otherwise has fewer."""
+    places = {name: match for name in layers if (match := re.match(r"(.*?)\.(\d{1,9})\.", name))}
+    depths: dict[str, int] = {}
+    for stack, number in (match.groups() for match in places.values()):
+        depths[stack] = max(depths.get(stack, 0), int(number) + 1)
+    found = {}
+    for name, match in places.items():
+        depth = depths[match[1]]
+        from_end = min(int(match[2]), depth - 1 - int(match[2]))
+        if _MODULATION.search(name):
+            found[name] = "modulation needs 8 bits"
+        elif depth >= _DEEP and from_end == 0:
+            found[name] = "the first and last blocks need 8 bits"
+        elif from_end < depth // _DEEP and _WRITES_BACK.search(name):
+            found[name] = "output projections near either end need 8 bits"
+    return found
 
 
 def _in_block(name: str) -> bool:
@@ -131,7 +184,7 @@ def _is_small_t5(weights: Mapping[str, Weight]) -> bool:
     )
 
 
-_RENAMED = "has diffusers names. ComfyUI renames its layers and fuses q, k and v, and drops scales"
+_RENAMED = "has diffusers names, and ComfyUI drops the scales as it renames and fuses its layers"
 HAZARDS = (
     Hazard(
         "is a CLIP text encoder, and ComfyUI's loader for those ignores scales",

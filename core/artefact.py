@@ -16,7 +16,7 @@ from .checkpoint import Checkpoint
 from .documents import parse_yaml, read_json, read_text
 from .messages import Message, PathLike, WeightpressError, brief, counted, some
 from .patterns import nearest
-from .plan import Choice, apply_choices
+from .plan import Choice, Settings, apply_choices
 from .prefixes import align
 
 DTYPES = {
@@ -77,7 +77,7 @@ def apply_amax(
             format = config.format_of(layer)
             defaulted += format is None
             choices[name] = Choice(format or "fp8", "", weight_amax[layer], input_amax.get(layer))
-    result = apply_choices(checkpoint, choices, fp8_matmul, target)
+    result = apply_choices(checkpoint, choices, Settings(fp8_matmul, target))
     notes = [*result.notes, *config.notes]
     if defaulted:
         notes.append(Message(f"No dtype is set for {counted(defaulted, 'layer')}: using FP8 E4M3."))

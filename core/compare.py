@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from ..kernels.numbers import Loss
 from .checkpoint import Checkpoint
+from .diffusers import to_comfy_names
 from .messages import WeightpressError, counted, some
 from .prefixes import align
 from .report import table
@@ -69,9 +70,14 @@ class Comparison:
 def compare(
     a: Checkpoint, b: Checkpoint, *, backend: str = "auto", progress: Progress | None = None
 ) -> Comparison:
-    """Decode both and measure ``b`` against ``a``. Their names may differ by a prefix."""
+    """Decode both and measure ``b`` against ``a``. Prefixes and diffusers names are allowed."""
     a.check_scales()
     b.check_scales()
+    ours, theirs = to_comfy_names(a.weights), to_comfy_names(b.weights)
+    if ours and not theirs:
+        a = replace(a, weights=ours.weights)
+    elif theirs and not ours:
+        b = replace(b, weights=theirs.weights)
     names = align(a.weights, b.weights)
     if not names:
         cause = f"it shares no tensor name with {a.container.path.name}."

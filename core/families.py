@@ -69,6 +69,10 @@ FAMILIES = (
 """The first that matches wins, so a family stands before the one that it descends from."""
 
 
+def without_prefix(name: str) -> str:
+    return name.removeprefix(next(filter(name.startswith, PREFIXES), ""))
+
+
 def family_of(names: Collection[str]) -> Family | None:
     for family in FAMILIES:
         starts = tuple(prefix + family.tell_by for prefix in ("", *PREFIXES))

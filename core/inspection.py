@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from .advice import choice_lines, format_choices
 from .checkpoint import Checkpoint, assemble
 from .containers import open_container
 from .conventions import read_layers
 from .conventions.comfy import HEADER_KEY
 from .diagnosis import Problem, diagnose
 from .families import family_of
+from .gpus import installed_gpu, named_gpu
 from .messages import Audience, Message, PathLike, command_line, counted, some
 from .report import table
 from .sizes import format_size
@@ -61,6 +63,7 @@ class Inspection:
         if facts["native_gpus"]:
             rows.append(("Native on", f"{facts['native_gpus']}; other GPUs decode as they go"))
         rows.append(("Metadata", some(facts["metadata"], _SHOWN) or "none"))
+        rows += [("Choices", line) for line in choice_lines(facts["choices"], facts["gpu"])]
         rows += [("Notes", note.without_folder().text(audience)) for note in self.notes]
         messages = [problem.message for problem in self.problems]
         for message in messages[:_SHOWN]:
@@ -77,8 +80,14 @@ class Inspection:
         return self.text("python")
 
 
-def inspect(path: PathLike, *, source_layout: str | None = None) -> Inspection:
-    """Describe a checkpoint. Layers that cannot be decoded are listed, not raised."""
+def inspect(
+    path: PathLike, *, source_layout: str | None = None, gpu: str | None = None
+) -> Inspection:
+    """Describe a checkpoint. Layers that cannot be decoded are listed, not raised.
+
+    ``gpu`` names the card to judge the formats for, by default the one in this machine.
+    """
+    card = named_gpu(gpu) if gpu else installed_gpu()
     found = read_layers(open_container(path), source_layout)
     checkpoint, container = assemble(found), found.container
     sizes, counts = Counter[str](), Counter[str]()
@@ -101,6 +110,8 @@ def inspect(path: PathLike, *, source_layout: str | None = None) -> Inspection:
         },
         "oldest_comfyui": _oldest(checkpoint, needs) if all(p.loads for p in problems) else None,
         "native_gpus": needs and gpus_from(needs.capability),
+        "gpu": card and card.name,
+        "choices": [] if found.problems else format_choices(checkpoint, card),
         "metadata": dict(checkpoint.metadata),
     }
     return Inspection(container.path, facts, problems, checkpoint.notes)
@@ -118,5 +129,5 @@ def _releases(oldest: str | None) -> str:
         return "no stock release loads it correctly as it is"
     if oldest == "any":
         return "any release that knows the architecture"
-    older = "convert --convention legacy serves those, for FP8"
-    return f"{oldest} or newer; before 0.3.68 it loads as garbage ({older})"
+    releases = f"a release {oldest}" if oldest.startswith("after") else f"{oldest} or newer"
+    return f"{releases}; before 0.3.68 it loads as garbage (the legacy convention serves those)"

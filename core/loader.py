@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import architectures
+from . import architectures, diffusers
 from .formats import FORMATS
 from .formats.scaled import Scaled
 from .messages import Message, counted
@@ -54,7 +54,9 @@ def faults(weights: Mapping[str, Weight]) -> Iterator[Fault]:
     layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
     if misread := architectures.misread_layers(weights):
         hazard, names = misread
-        yield Fault(hazard.kind, f"this model {hazard.cause}", [layers[n] for n in names], None)
+        renamed = diffusers.to_comfy_names(weights)
+        format = nearest_format(renamed.weights) if renamed else None
+        yield Fault(hazard.kind, f"this model {hazard.cause}", [layers[n] for n in names], format)
         return
     found = defaultdict(list)
     for name, layer in layers.items():

@@ -35,9 +35,15 @@ TERMS = {
         "DequantizeToBF16 with keep_unscaled on",
         "dequantize(keep_unscaled=True)",
     ),
-    "quantize": Term("`weightpress quantize`", "the QuantizeFP8Scaled node", "quantize()"),
+    "quantize": Term(
+        "`weightpress quantize`", "the QuantizeFP8Scaled or WeightpressQuantize node", "quantize()"
+    ),
     "dequantize": Term("`weightpress dequantize`", "the DequantizeToBF16 node", "dequantize()"),
     "convert": Term("`weightpress convert`", "the SaveSafetensors node", "convert()"),
+    "like": Term("--like", "the like input", "like="),
+    "like_input_scales": Term(
+        "--like-input-scales", "the like_input_scales input", "like_input_scales=True"
+    ),
     "convention": Term("--convention", "the convention input", "convention="),
     "source_layout": Term("--source-layout", "the source_layout input", "source_layout="),
     "apply_amax": Term("`weightpress apply-amax`", "the ApplyAmaxArtefact node", "apply_amax()"),

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from . import architectures
 from .checkpoint import CONVERTED, Checkpoint
 from .dtypes import COMPUTE, FP8_VALUES
-from .families import PRESETS
 from .formats import FALLBACKS, FORMATS
 from .formats.base import Format
-from .formats.scaled import scale_for
+from .formats.scaled import Scaled, scale_for
 from .messages import Message, WeightpressError, check_choice, counted, some
-from .patterns import contains, nearest
 from .weights import Encoded, Inputs, Weight, unquantized
 
 TARGETS = ("comfy", "any")
-_LABELS = {"fp8": "fp8_scaled", "fp8-e5m2": "fp8_e5m2_scaled"}
+EFFORTS = ("auto", "fast", "best")
 
 
 @dataclass(frozen=True)
@@ -29,51 +27,20 @@ class Choice:
     reason: str = ""
     amax: float | None = None
     input_amax: float | None = None
+    full_precision: bool = False
 
 
-def quantize(
-    checkpoint: Checkpoint,
-    format: str = "fp8",
-    *,
-    keep: str | Iterable[str] = (),
-    preset: str | None = None,
-    base_dtype: str | None = None,
-    fp8_matmul: bool = False,
-    target: str = "comfy",
-) -> Checkpoint:
-    """Quantize the large linear layers of the model's repeated blocks.
+@dataclass(frozen=True)
+class Settings:
+    fp8_matmul: bool = False
+    target: str = "comfy"
+    effort: str = "fast"
+    base_dtype: str | None = None
 
-    ``keep`` leaves out the layers whose names contain a pattern, ``preset`` chooses the layers by
-    a published list instead, and ``base_dtype`` casts the other floating-point tensors.
-    ``fp8_matmul`` lets ComfyUI use
-    FP8 matmul on layers with no input scale, which clips large inputs. ``target="any"`` allows
-    models that ComfyUI's loaders would misread.
-    """
-    check_choice("format", format, FORMATS)
-    check_choice("preset", preset or "all", PRESETS)
-    choices = {}
-    for name, weight in checkpoint.weights.items():
-        if preset:
-            reason = _why_kept_by(preset, name, weight, target)
-        else:
-            reason = architectures.why_kept(name, weight)
-        choices[name] = Choice(None, reason) if reason else Choice(format)
-    for pattern in [keep] if isinstance(keep, str) else keep:
-        matches = [name for name in choices if contains(name, pattern)]
-        if not matches:
-            cause = f"the keep pattern '{pattern}' matches no tensor. {nearest(pattern, choices)}"
-            raise WeightpressError(cause, "Correct it in {keep}.", checkpoint.container.path)
-        kept = Choice(None, f"matches '{pattern}'")
-        choices |= {name: kept for name in matches if choices[name].format}
-    return apply_choices(checkpoint, choices, fp8_matmul, target, base_dtype)
-
-
-def _why_kept_by(preset: str, name: str, weight: Weight, target: str) -> str | None:
-    if not architectures.is_matrix(weight):
-        return "not a matrix"
-    if word := next((word for word in PRESETS[preset] if word in name), None):
-        return f"the preset keeps '{word}'"
-    return architectures.why_unloadable(name, weight) if target == "comfy" else None
+    def __post_init__(self) -> None:
+        check_choice("target", self.target, TARGETS)
+        check_choice("effort", self.effort, EFFORTS)
+        check_choice("base dtype", self.base_dtype or "bf16", COMPUTE)
 
 
 def convert(
@@ -116,55 +83,58 @@ def dequantize(
 
 
 def apply_choices(
-    checkpoint: Checkpoint,
-    choices: Mapping[str, Choice],
-    fp8_matmul: bool,
-    target: str,
-    base_dtype: str | None = None,
+    checkpoint: Checkpoint, choices: Mapping[str, Choice], how: Settings
 ) -> Checkpoint:
     """Carry out a choice for every tensor, as far as the formats and the loader allow."""
-    check_choice("target", target, TARGETS)
-    check_choice("base dtype", base_dtype or "bf16", COMPUTE)
     checkpoint.check_scales()
     weights, reasons, used = dict(checkpoint.weights), {}, Counter[str]()
     for name, weight in weights.items():
-        choice = _fitted(name, weight, choices[name], target)
+        choice = fitted(name, weight, choices[name], how.target)
         if choice.reason:
             reasons[name] = choice.reason
+        weights[name] = _chosen(weight, choice, how)
         if choice.format:
-            format = FORMATS[choice.format]
-            inputs = _inputs(weight, format, choice.input_amax, fp8_matmul)
-            weights[name] = Encoded(
-                name=weight.name,
-                shape=weight.shape,
-                format=format,
-                inputs=inputs,
-                source=weight,
-                amax=choice.amax,
-            )
-            used[choice.format] += 1
-        else:
-            weights[name] = unquantized(weight, base_dtype)
+            used[choices[name].format or choice.format] += weight.matrix[0] * weight.matrix[1]
     if not used:
         raise _nothing_to_quantize(checkpoint, reasons)
-    if target == "comfy" and (misread := architectures.misread_layers(weights)):
+    if how.target == "comfy" and (misread := architectures.misread_layers(weights)):
         raise WeightpressError(
             f"this model {misread[0].cause}, so the result would load as noise.",
             "Use it unquantized or in ComfyUI's own layout; for another reader, set {target_any}.",
             checkpoint.container.path,
             misread[1][0],
         )
-    commonest = used.most_common(1)[0][0]
-    label = _LABELS.get(commonest, commonest.replace("-", "_"))
-    metadata = {
-        key: value
-        for key, value in checkpoint.metadata.items()
-        if key != CONVERTED or not value.startswith("fp8_to_")
-    }
-    checkpoint = replace(
-        checkpoint, metadata=metadata, target=target, notes=_requantized(checkpoint)
+    commonest, stamp = used.most_common(1)[0][0], checkpoint.metadata.get(CONVERTED, "")
+    stale = CONVERTED if stamp.startswith("fp8_to_") else None
+    return replace(
+        checkpoint,
+        weights=weights,
+        metadata={key: value for key, value in checkpoint.metadata.items() if key != stale},
+        target=how.target,
+        base_dtype=how.base_dtype,
+        label=label_of(commonest),
+        reasons=reasons,
+        notes=_requantized(checkpoint),
     )
-    return replace(checkpoint, weights=weights, label=label, reasons=reasons, base_dtype=base_dtype)
+
+
+def label_of(format: str) -> str:
+    return format.replace("-", "_") + "_scaled" * format.startswith("fp8")
+
+
+def _chosen(weight: Weight, choice: Choice, how: Settings) -> Weight:
+    if choice.format is None:
+        return unquantized(weight, how.base_dtype)
+    format = FORMATS[choice.format].for_width(weight.matrix[1])
+    return Encoded(
+        name=weight.name,
+        shape=weight.shape,
+        format=format,
+        inputs=_inputs(weight, format, choice, how.fp8_matmul),
+        source=weight,
+        amax=choice.amax,
+        best=format.best_by_default if how.effort == "auto" else how.effort == "best",
+    )
 
 
 def _requantized(checkpoint: Checkpoint) -> tuple[Message, ...]:
@@ -173,7 +143,7 @@ def _requantized(checkpoint: Checkpoint) -> tuple[Message, ...]:
     return (*checkpoint.notes, Message(cause, advice=True)) if formats else checkpoint.notes
 
 
-def _fitted(name: str, weight: Weight, choice: Choice, target: str) -> Choice:
+def fitted(name: str, weight: Weight, choice: Choice, target: str) -> Choice:
     """The choice, in the next wider format for as long as the layer cannot take it."""
     while choice.format and (obstacle := _obstacle(name, weight, choice.format, target)):
         choice = replace(choice, format=FALLBACKS[choice.format], reason=obstacle)
@@ -191,21 +161,21 @@ def _obstacle(name: str, weight: Weight, format_name: str, target: str) -> str |
         return f"{format_name} needs a multiple of {rows} rows"
     if format.packed and architectures.detector_reads(name):
         return f"ComfyUI detects the model by its width, which {format_name} would change"
-    if format.packed and architectures.is_table(name):
+    if not isinstance(format, Scaled) and architectures.is_table(name):
         return f"ComfyUI loads no embedding in {format_name}"
     return None
 
 
-def _inputs(source: Weight, format: Format, amax: float | None, fp8_matmul: bool) -> Inputs:
+def _inputs(source: Weight, format: Format, choice: Choice, fp8_matmul: bool) -> Inputs:
     """Input scales of a quantized source describe the model, not the format: they carry over."""
     if not format.input_range:
         return Inputs()
-    native = True if fp8_matmul else None
-    if amax:
-        return Inputs(float(scale_for(amax, format.input_range)), native)
+    native = True if fp8_matmul else False if choice.full_precision else None
+    if choice.input_amax:
+        return Inputs(float(scale_for(choice.input_amax, format.input_range)), native)
     if source.inputs.scale and source.format.input_range:
         scale = source.inputs.scale * source.format.input_range / format.input_range
-        return Inputs(scale, native or source.inputs.native_matmul)
+        return Inputs(scale, source.inputs.native_matmul if native is None else native)
     return Inputs(None, native)
 
 

@@ -38,6 +38,7 @@ class Report:
     output_bytes: int
     tensors: Sequence[TensorReport]
     notes: Sequence[Message]
+    architecture: str | None
     seconds: float = 0.0
     backend: str | None = None
     """None after a dry run."""
@@ -56,6 +57,7 @@ class Report:
             "input": self.input.name,
             "output": self.output.name,
             "files": [file.name for file in self.files],
+            "architecture": self.architecture,
             "input_bytes": self.input_bytes,
             "output_bytes": self.output_bytes,
             "seconds": self.seconds,
@@ -69,11 +71,14 @@ class Report:
     def summary(self) -> str:
         """The figures, without the warnings."""
         sizes = f"{format_size(self.input_bytes)} -> {format_size(self.output_bytes)}"
+        sizes += "" if self.backend else f", exactly {self.output_bytes:,} bytes"
         several = f" ({len(self.files)} files)" if len(self.files) > 1 else ""
         rows = [
             ("Wrote" if self.backend else "Would write", f"{self.output}{several}"),
             ("Size", f"{sizes} ({self.output_bytes / max(self.input_bytes, 1):.1%})"),
         ]
+        if self.architecture:
+            rows.append(("Model", self.architecture))
         if self.backend:
             rows.append(("Time", f"{self.seconds:.1f} s, backend {self.backend}"))
         if self.worst and self.error is not None:

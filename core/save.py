@@ -12,6 +12,7 @@ from .checkpoint import Checkpoint
 from .containers.safetensors import verify
 from .conventions import WRITERS
 from .conventions.writer import Entry
+from .families import family_of
 from .messages import Message, PathLike, check_choice, counted, explained
 from .output import Output, check_destination, plan_output
 from .report import Report, TensorReport
@@ -94,6 +95,7 @@ def _report(
         output_bytes=output.size,
         tensors=[_tensor_report(checkpoint, entry, measured) for entry in entries],
         notes=notes + _clipped(entries, measured),
+        architecture=family.name if (family := family_of(checkpoint.weights)) else None,
         error=total.relative if measured else None,
     )
 

@@ -45,8 +45,14 @@ def support_of(formats: Iterable[Format]) -> Support | None:
 
 def release_name(release: Release) -> str:
     if release > NEWEST_TESTED:
-        return f"a release after {release_name(NEWEST_TESTED)}"
+        return f"after {release_name(NEWEST_TESTED)}"
     return ".".join(map(str, release))
+
+
+def release_phrase(release: Release) -> str:
+    if release > NEWEST_TESTED:
+        return f"a ComfyUI release {release_name(release)}"
+    return f"ComfyUI {release_name(release)} or newer"
 
 
 def gpus_from(capability: Release) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +13,13 @@ import numpy as np
 
 from ..kernels.numbers import Array, Loss, widen
 from .dtypes import COMPUTE, FLOATS, NUMPY
-from .formats.base import Arrays, Format, Part, matrix_shape
+from .formats.base import Arrays, Format, Part, Tuning, matrix_shape
 from .formats.plain import Plain
 from .messages import WeightpressError
 from .tensors import Shape, Tensor
 from .workers import Worker
+
+_SAMPLE_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ class Encoded(Weight):
     source: Weight
     amax: float | None = None
     """Sets the scale, in place of the measured one."""
+    best: bool = False
 
     @property
     def path(self) -> Path | None:
@@ -143,7 +146,9 @@ class Encoded(Weight):
 
     def encode(self, rows: range, worker: Worker) -> tuple[Arrays, Loss]:
         """Those rows in stored form, and what this step lost."""
-        amax = self.measured_amax(worker) if self.format.needs_amax else math.nan
+        amax = self.measured_amax(worker) if self.format.needs_amax else None
+        codebook = self._codebook(worker) if self.best and self.format.fits_codebook else None
+        tuning = Tuning(self.best, self.amax or amax, codebook)
         parts = {}
         for role, part in self.layout.items():
             start, stop, stripes = part.span(rows, self.matrix[0])
@@ -154,7 +159,7 @@ class Encoded(Weight):
             else:
                 values = self.source.values(rows, worker)
                 with np.errstate(all="ignore"):  # The loss shows it, and the error names the place.
-                    loss = self.format.encode(values, self.amax or amax, parts, worker.backend)
+                    loss = self.format.encode(values, tuning, parts, worker.backend)
             return parts, loss if loss.finite else self._explain(rows, parts, worker)
 
     def measured_amax(self, worker: Worker) -> float:
@@ -168,6 +173,23 @@ class Encoded(Weight):
         elements = worker.backend.chunk_elements
         return worker.scan(self.source, lambda: self.source.chunks(elements), peak, max)
 
+    def _codebook(self, worker: Worker) -> Array | None:
+        def layer() -> Iterator[Array]:
+            for rows in self.source.chunks(worker.backend.chunk_elements):
+                with worker.borrowing():
+                    yield self.source.values(rows, worker)
+
+        def middle() -> list[range]:
+            chunks = self.source.chunks(_SAMPLE_ELEMENTS)
+            return [chunks[(len(chunks) - 1) // 2]]
+
+        def fit(rows: range) -> Array | None:
+            with np.errstate(all="ignore"):
+                sample = self.source.values(rows, worker)
+                return self.format.fit_codebook(sample, layer(), worker.backend)
+
+        return worker.scan((self, "codebook"), middle, fit, lambda fitted: fitted[0])
+
     def _explain(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
         """Name the value that made the loss infinite, or sum huge ones again in float64."""
         exact = self.source.float32(rows, worker)
@@ -180,7 +202,8 @@ class Encoded(Weight):
         self._check_source(exact, rows)
         if not np.isfinite(rounded).all():
             cause = f"it holds {np.abs(exact).max():g}, which is too large for {self.format.name}."
-            raise WeightpressError(cause, "Choose bf16 or fp32 instead.", self.path, self.name)
+            remedy = "Name it in {keep}." if self.format.quantized else "Choose bf16 or fp32."
+            raise WeightpressError(cause, remedy, self.path, self.name)
         return exact_loss(exact, rounded)
 
     def _check_source(self, values: Array, rows: range) -> None:

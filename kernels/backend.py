@@ -20,12 +20,26 @@ class Scales:
     block: Block
 
 
+@dataclass(frozen=True)
+class Levels:
+    """Codes whose values are INT8 levels, with one set of levels for each group of columns.
+
+    Midpoints between integers are multiples of a half, so floor(2 * value / row scale), cut to
+    -256..255, settles the nearest level. Each row of ``table`` holds, for those 512 cases in order,
+    level * 256 + code as int16. ``picks`` (uint8) says which row each group takes.
+    """
+
+    row_scales: Array
+    picks: Array
+    table: Array
+
+
 class Backend(ABC):
     """Arithmetic on 2-D, C-contiguous, non-empty arrays, safe to call from several threads.
 
     Every backend writes the same bytes: it computes in float32 with IEEE division and no fused
-    multiply-add, and rounds to nearest, ties to even. Only the sums in a ``Loss`` may differ, in
-    their last digits.
+    multiply-add, and rounds to nearest, ties to even. Only sums of squares may differ, in their
+    last digits.
     """
 
     name: str
@@ -51,6 +65,18 @@ class Backend(ABC):
         self, values: Values, scales: Scales, element: Element, packing: Packing, out: Array
     ) -> Loss:
         """Write the code nearest to value / scale, saturating. A zero scale gives zeros."""
+
+    @abstractmethod
+    def errors(self, values: Values, scales: Scales, element: Element) -> Array:
+        """The squared error that ``encode`` would make in each block, for blocks of one row."""
+
+    @abstractmethod
+    def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
+        """Write the code of the nearest level, one a byte."""
+
+    @abstractmethod
+    def level_errors(self, values: Values, levels: Levels) -> Array:
+        """The squared error that ``encode_levels`` would make in each group."""
 
     @abstractmethod
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .backend import Backend, Scales, Values
+from .backend import Backend, Levels, Scales, Values
 from .numbers import (
     BF16,
     E4M3,
@@ -50,20 +50,26 @@ class TorchBackend(Backend):
         self, values: Values, scales: Scales, element: Element, packing: Packing, out: Array
     ) -> Loss:
         x = self.resident(values).float()
-        scale = self._spread(scales, x.shape)
-        quotient = torch.where(scale > 0, x.abs() / scale, 0)
-        quotient = quotient.nan_to_num(element.largest).clamp(max=element.largest)
-        if isinstance(element, Integer):
-            codes = (quotient.round().copysign(x).int() % 2**element.bits).to(torch.uint8)
-        else:
-            sign = x.signbit().to(torch.uint8) << (element.bits - 1)
-            codes = self._nearest(quotient, element) | sign
-        loss = _loss(x, self.resident(element.values)[codes.int()] * scale)
+        codes, rounded = self._round(x, scales, element)
         if packing != "byte":
             even, odd = codes[:, 0::2], codes[:, 1::2]
             codes = even << 4 | odd if packing == "high_first" else odd << 4 | even
         shared_tensor(out).copy_(codes)
-        return loss
+        return _loss(x, rounded)
+
+    def errors(self, values: Values, scales: Scales, element: Element) -> Array:
+        x = self.resident(values).float()
+        return _by_group(x, self._round(x, scales, element)[1], scales.grid.shape[1])
+
+    def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
+        x = self.resident(values).float()
+        codes, rounded = self._nearest_levels(x, levels)
+        shared_tensor(out).copy_(codes)
+        return _loss(x, rounded)
+
+    def level_errors(self, values: Values, levels: Levels) -> Array:
+        x = self.resident(values).float()
+        return _by_group(x, self._nearest_levels(x, levels)[1], levels.picks.shape[1])
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         x = self.resident(table)[self.resident(codes).int()].flatten(1)
@@ -85,6 +91,25 @@ class TorchBackend(Backend):
 
     def distance(self, reference: Array, other: Array) -> Loss:
         return _loss(self.resident(reference), self.resident(other))
+
+    def _round(self, x: Tensor, scales: Scales, element: Element) -> tuple[Tensor, Tensor]:
+        """The codes, and the values that they stand for."""
+        scale = self._spread(scales, x.shape)
+        quotient = torch.where(scale > 0, x.abs() / scale, 0)
+        quotient = quotient.nan_to_num(element.largest).clamp(max=element.largest)
+        if isinstance(element, Integer):
+            codes = (quotient.round().copysign(x).int() % 2**element.bits).to(torch.uint8)
+        else:
+            sign = x.signbit().to(torch.uint8) << (element.bits - 1)
+            codes = self._nearest(quotient, element) | sign
+        return codes, self.resident(element.values)[codes.int()] * scale
+
+    def _nearest_levels(self, x: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:
+        scale, picks = self.resident(levels.row_scales), self.resident(levels.picks).int()
+        halves = (x / scale * 2).nan_to_num(255).clamp(-256, 255).floor().int()
+        picks = picks.repeat_interleave(x.shape[1] // picks.shape[1], 1)
+        words = self.resident(levels.table)[picks, halves + 256]
+        return (words & 0xFF).to(torch.uint8), (words >> 8) * scale
 
     def _nearest(self, magnitude: Tensor, element: SmallFloat) -> Tensor:
         if element in _TORCH_FP8:
@@ -110,6 +135,10 @@ def shared_tensor(array: Array) -> Tensor:
     if array.dtype == BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def _by_group(exact: Tensor, rounded: Tensor, groups: int) -> Array:
+    return (rounded - exact).square().reshape(len(exact), groups, -1).sum(2).cpu().numpy()
 
 
 def _loss(exact: Tensor, rounded: Tensor) -> Loss:

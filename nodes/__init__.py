@@ -2,6 +2,7 @@
 
 from .convert import ApplyAmaxArtefact, DequantizeToBF16, QuantizeFP8Scaled
 from .load import LoadCheckpointFP8
+from .quantize import WeightpressQuantize
 from .save import SaveSafetensors
 
 _NODES = {
@@ -10,6 +11,7 @@ _NODES = {
     QuantizeFP8Scaled: "Quantize to Scaled FP8",
     ApplyAmaxArtefact: "Apply Amax Artefact",
     SaveSafetensors: "Save Safetensors",
+    WeightpressQuantize: "Quantize (weightpress)",
 }
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _NODES.items()}

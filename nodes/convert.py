@@ -7,11 +7,12 @@ from ..core.checkpoint import Checkpoint
 from ..core.dtypes import COMPUTE
 from ..core.families import PRESETS
 from ..core.messages import WeightpressError
-from ..core.plan import TARGETS, dequantize, quantize
+from ..core.plan import TARGETS, dequantize
+from ..core.quantize import quantize
 from . import folders
 from .base import CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, switch, text
 
-_NONE, _UNCHANGED = "none", "unchanged"
+NONE, _UNCHANGED = "none", "unchanged"
 KEEP = text(
     "Layers to leave unquantized: one pattern a line, or separated by commas. A pattern matches "
     "any name that contains it, and * stands for any text.",
@@ -27,7 +28,7 @@ LOADER_INPUTS = {
     ),
 }
 LAYER_INPUTS = {
-    "preset": choice([_NONE, *PRESETS], "Choose the layers by a published list, not by the rule."),
+    "preset": choice([NONE, *PRESETS], "Choose the layers by a published list, not by the rule."),
     "base_dtype": choice([_UNCHANGED, *COMPUTE], "Cast the tensors that are not quantized."),
 }
 
@@ -80,7 +81,7 @@ class QuantizeFP8Scaled(Node):
         keep: str = "",
         fp8_matmul: bool = False,
         target: str = "comfy",
-        preset: str = _NONE,
+        preset: str = NONE,
         base_dtype: str = _UNCHANGED,
     ) -> tuple[Checkpoint]:
         with graph_errors():
@@ -88,7 +89,7 @@ class QuantizeFP8Scaled(Node):
                 checkpoint,
                 format,
                 keep=patterns(keep),
-                preset=None if preset == _NONE else preset,
+                preset=None if preset == NONE else preset,
                 base_dtype=None if base_dtype == _UNCHANGED else base_dtype,
                 fp8_matmul=fp8_matmul,
                 target=target,
@@ -105,7 +106,7 @@ class ApplyAmaxArtefact(Node):
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
         where = "from models/weightpress or output/weightpress"
-        configs = [_NONE, *folders.documents(".yaml", ".yml")]
+        configs = [NONE, *folders.documents(".yaml", ".yml")]
         return {
             "required": {
                 "checkpoint": CHECKPOINT_INPUT,
@@ -122,26 +123,26 @@ class ApplyAmaxArtefact(Node):
 
     @classmethod
     def IS_CHANGED(
-        cls, artefact: str | None = None, config: str | None = _NONE, **_: object
+        cls, artefact: str | None = None, config: str | None = NONE, **_: object
     ) -> str | float:
         if not isinstance(artefact, str) or not isinstance(config, str):
             return float("nan")
-        names = [artefact] if config == _NONE else [artefact, config]
+        names = [artefact] if config == NONE else [artefact, config]
         return folders.stamp(map(folders.find_document, names))
 
     def run(
         self,
         checkpoint: Checkpoint,
         artefact: str,
-        config: str = _NONE,
+        config: str = NONE,
         config_text: str = "",
         fp8_matmul: bool = False,
         target: str = "comfy",
     ) -> tuple[Checkpoint]:
         with graph_errors():
-            if config != _NONE and config_text.strip():
+            if config != NONE and config_text.strip():
                 raise WeightpressError("Both config and config_text are set.", "Clear one.")
             pasted = parse_config(config_text, "config_text")
-            chosen = pasted if config == _NONE else folders.find_document(config)
+            chosen = pasted if config == NONE else folders.find_document(config)
             path = folders.find_document(artefact)
             return (apply_amax(checkpoint, path, chosen, fp8_matmul=fp8_matmul, target=target),)

@@ -17,9 +17,11 @@ from ..core.containers import shards
 from ..core.conventions import WRITERS
 from ..core.messages import Message, WeightpressError, brief, check_choice, explained
 from ..core.output import default_name
+from ..core.recipes import recipe_text
 from ..core.save import save
+from ..core.staging import write_file
 from ..kernels import BACKENDS
-from . import folders
+from . import folders, host
 from .base import (
     CHECKPOINT_INPUT,
     InputTypes,
@@ -71,6 +73,7 @@ class SaveSafetensors(Node):
                     "comfy is for today's ComfyUI, legacy also for releases before 0.3.68. "
                     "deepseek and sidecar are for other tools, and are saved as a folder.",
                 ),
+                "save_recipe": switch("Also write the layer plan to output/weightpress, to share."),
             },
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
@@ -102,12 +105,16 @@ class SaveSafetensors(Node):
         shard_size: str = "",
         backend: str = _AUTO,
         convention: str = "comfy",
+        save_recipe: bool = False,
         unique_id: str | None = None,
     ) -> dict[str, Any]:
         with graph_errors():
             check_choice("convention", convention, WRITERS)
             suffix = _SUFFIX if WRITERS[convention].for_comfyui else ""
             path, notes = _destination(checkpoint, filename, folder, overwrite, suffix)
+            notes += host.unloadable(checkpoint) if convention == "comfy" else []
+            recipe = folders.recipe_path(path.stem)
+            plan = recipe_text(checkpoint, recipe).encode() if save_recipe else b""
             report = save(
                 checkpoint,
                 path,
@@ -117,6 +124,10 @@ class SaveSafetensors(Node):
                 backend=backend,
                 progress=progress_bar(),
             )
+            if save_recipe:
+                with write_file(recipe) as sink:
+                    sink.write(0, plan)
+                notes.append(Message(f"The recipe is output/weightpress/{recipe.name}."))
         self._saved[unique_id, filename, folder] = report.files
         summary = replace(report, notes=[*report.notes, *notes]).text("graph")
         logging.info("weightpress:\n%s", summary)

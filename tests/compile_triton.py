@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from weightpress.kernels.gpu import OPTIONS, TILE, encode_constants, programs
-from weightpress.kernels.numbers import E2M1, E4M3, E5M2
+from weightpress.kernels.numbers import E2M1, E4M3, E5M2, INT4
 
 TARGETS = [GPUTarget("cuda", sm, 32) for sm in (75, 86, 89, 90, 120)]
 TARGETS.append(GPUTarget("hip", "gfx1100", 32))
@@ -16,10 +16,14 @@ VARIANTS = [
     (programs.encode, {"values": "*i16", "out": "*u8"}, encode_constants(E4M3, "byte")),
     (programs.encode, {"values": "*fp16", "out": "*u8"}, encode_constants(E5M2, "byte")),
     (programs.encode, {"values": "*fp32", "out": "*u8"}, encode_constants(E2M1, "high_first")),
+    (programs.encode, {"values": "*fp32", "out": "*u8"}, encode_constants(INT4, "low_first")),
+    (programs.encode_levels, {"values": "*fp32", "out": "*u8"}, {"GROUP": 16}),
+    (programs.rotate, {"values": "*i16", "out": "*fp32"}, {"PASSES": 4}),
     (programs.decode, {"codes": "*u8", "out": "*i16"}, {"PER_BYTE": 1}),
     (programs.decode, {"codes": "*u8", "out": "*fp16"}, {"PER_BYTE": 2}),
 ]
 TYPES = dict.fromkeys(["grid", "sums", "table"], "*fp32") | {"count": "i64"}
+TYPES |= {"picks": "*u8", "levels": "*i16"}
 
 found = {}
 for target in TARGETS:

@@ -11,6 +11,7 @@ from ..architectures import LOADER_PREFIXES
 from ..documents import parse_json
 from ..loader import full_precision
 from ..messages import Message
+from ..support import NEWEST_TESTED, TENSOR_DECLARATIONS, gpus_from, release_phrase, support_of
 from ..tensors import BytesTensor, Tensor, scalar
 from ..weights import Weight
 from .declared import FULL_PRECISION, read_layer
@@ -81,7 +82,13 @@ class ComfyWriter(Writer):
         return {HEADER_KEY: header} if layers else {}
 
     def notes(self) -> list[Message]:
-        return matmul_notes(self.layers)
+        needs = support_of({layer.format for layer in self.layers.values()})
+        notes = matmul_notes(self.layers)
+        if needs and needs.since > TENSOR_DECLARATIONS:
+            release, gpus = release_phrase(needs.since), gpus_from(needs.capability)
+            cause = f"It needs {release}, and runs natively on {gpus}."
+            notes.append(Message(cause, advice=needs.since <= NEWEST_TESTED))
+        return notes
 
     @cached_property
     def _declarations(self) -> dict[str, dict[str, Any]]:

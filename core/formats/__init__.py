@@ -1,15 +1,32 @@
 """How codes and scales become numbers."""
 
 from .base import Format
+from .grouped import Grouped
+from .mxfp8 import Mxfp8
 from .nvfp4 import Nvfp4
-from .scaled import Scaled
+from .rotation import USUAL_ROTATION
+from .scaled import PER_ROW, Scaled
+from .w4a4 import W4a4
 
 FORMATS: dict[str, Format] = {
     "fp8": Scaled("F8_E4M3"),
     "fp8-e5m2": Scaled("F8_E5M2"),
+    "int8": Scaled("I8", PER_ROW),
+    "int8-convrot": Scaled("I8", PER_ROW, USUAL_ROTATION),
+    "mxfp8": Mxfp8(),
     "nvfp4": Nvfp4(),
+    "w4a8": Grouped(bits=4, codebook=True),
+    "w4a4": W4a4(),
+    "w6a8": Grouped(bits=6),
 }
 """The formats that can be asked for."""
 
-FALLBACKS = {"nvfp4": "fp8"}
-"""The next wider format, for a layer that cannot take the one asked for."""
+FALLBACKS = {
+    "int8-convrot": "int8",
+    "mxfp8": "fp8",
+    "nvfp4": "fp8",
+    "w4a8": "int8-convrot",
+    "w4a4": "int8-convrot",
+    "w6a8": "int8-convrot",
+}
+"""The next wider format that the same GPUs run, for a layer that cannot take the one asked for."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,16 @@ class Part:
         return first * size, last * size, last - first
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """What is settled for a whole layer before its rows are encoded."""
+
+    best: bool = False
+    """Whether to search for the scales with the least error."""
+    amax: float | None = None
+    codebook: Array | None = None
+
+
 class Format(ABC):
     """Roles are named as ComfyUI names the tensors: ``weight``, ``weight_scale`` and so on."""
 
@@ -51,6 +62,9 @@ class Format(ABC):
     """What the numbers of rows and of columns must be multiples of."""
     needs_amax = False
     """Whether encoding needs the layer's largest magnitude first."""
+    best_by_default = False
+    """Whether searching gains so much that it is worth its time."""
+    fits_codebook = False
     input_range: float | None = None
     """What an ``input_scale`` of 1 can hold, where the native matmul takes such a scale."""
 
@@ -74,7 +88,15 @@ class Format(ABC):
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         """Fill ``out`` with the values; the loss is that of rounding to its dtype."""
 
-    def encode(self, values: Array, amax: float, parts: Arrays, backend: Backend) -> Loss:
+    def for_width(self, columns: int) -> Format:
+        """The variant for a layer of this width, which is a multiple of ``multiples[1]``."""
+        return self
+
+    def fit_codebook(self, sample: Array, layer: Iterable[Array], backend: Backend) -> Array | None:
+        """A codebook better than the usual one. ``layer`` gives all rows, and is read lazily."""
+        return None
+
+    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
         """Fill ``parts``. Formats that are only read leave this out."""
         raise NotImplementedError(f"{self.name} is only read")
 

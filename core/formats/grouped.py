@@ -8,16 +8,28 @@ the first column is in the lowest bits.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ...kernels.backend import Backend, Scales
+from ...kernels.backend import Backend, Levels, Scales, Values
 from ...kernels.numbers import E4M3, INT8, Array, Loss, byte_table
 from ..tensors import Shape
-from .base import Arrays, Format, Part
-from .rotation import USUAL_ROTATION, decode_rotated
+from .base import Arrays, Format, Part, Tuning
+from .rotation import USUAL_ROTATION, decode_rotated, rotation_for
+from .scaled import scale_for
+from .search import least_error, neighbours
+
+_HALF = np.array([0.0504, 0.1534, 0.2607, 0.374, 0.4987, 0.6357, 0.7954, 0.985], np.float32)
+CODEBOOK = np.concatenate([-_HALF[::-1], _HALF])
+"""Fitted to groups of 16 Gaussian values, which is what rotation makes of nearly any layer."""
+_STEPS = {4: (-2, -1, 1, 2, 3), 6: (-1, 1, 2, 3)}
+_FITTING_ROUNDS = 3
+_WORTHWHILE = 0.96
+"""The share of the sample's squared error below which a layer gets a codebook of its own."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,15 @@ class Grouped(Format):
     rotation: int = USUAL_ROTATION
     group: int = 16
     scale_dtype: str = "F8_E4M3"
+    best_by_default = True
+
+    @property
+    def multiples(self) -> tuple[int, int]:  # type: ignore[override]
+        return 1, 16 if self.bits == 4 else 32
+
+    @property
+    def fits_codebook(self) -> bool:  # type: ignore[override]
+        return self.codebook
 
     @property
     def name(self) -> str:
@@ -44,6 +65,61 @@ class Grouped(Format):
             "weight_s_rel": Part(self.scale_dtype, (rows, columns // self.group)),
             "weight_s_channel": Part("F32", (rows,)),
         } | ({"weight_codebook": Part("F32", (16,), None)} if self.codebook else {})
+
+    def for_width(self, columns: int) -> Format:
+        return replace(self, rotation=rotation_for(columns))
+
+    def fit_codebook(self, sample: Array, layer: Iterable[Array], backend: Backend) -> Array | None:
+        rotated, fitted, errors = backend.rotate(sample, self.rotation), CODEBOOK, []
+        exact = np.empty(sample.shape, np.float32)
+        backend.cast(rotated, exact)
+        for _ in range(_FITTING_ROUNDS):  # Lloyd's steps: each level moves to its values' mean.
+            levels, codes, loss = self._encode(rotated, fitted, True, backend)
+            errors.append((loss.error, fitted))
+            steps = (E4M3.values.take(levels.picks) * levels.row_scales.astype("f8")).repeat(
+                self.group, 1
+            )
+            sums, weights = (
+                np.bincount(codes.ravel(), (steps * x).ravel(), 16) for x in (exact, steps)
+            )
+            fitted = np.sort(np.where(weights > 0, sums / weights, fitted)).astype(np.float32)
+        error, fitted = min(errors, key=lambda tried: tried[0])
+        if not error < _WORTHWHILE * errors[0][0]:
+            return None
+        gain = 0.0  # The sample may mislead, so the whole layer decides.
+        for rows in (backend.rotate(values, self.rotation) for values in layer):
+            gain += self._encode(rows, CODEBOOK, True, backend)[2].error
+            gain -= self._encode(rows, fitted, True, backend)[2].error
+        return fitted if gain > 0 else None
+
+    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
+        codebook = _uniform(self.bits)
+        if self.codebook:
+            codebook = CODEBOOK if tuning.codebook is None else tuning.codebook
+            parts["weight_codebook"][:] = codebook
+        rotated = backend.rotate(values, self.rotation)
+        levels, codes, loss = self._encode(rotated, codebook, tuning.best, backend)
+        parts["weight_s_rel"][:], parts["weight_s_channel"][:] = levels.picks, levels.row_scales
+        _pack(codes, parts["weight"].view(np.uint8))
+        return loss
+
+    def _encode(
+        self, rotated: Values, codebook: Array, best: bool, backend: Backend
+    ) -> tuple[Levels, Array, Loss]:
+        peaks, table = backend.peaks(rotated, (1, self.group)), _table(codebook.tobytes())
+        rows = scale_for(peaks.max(1, keepdims=True), INT8.largest)
+        # A codebook spans about -1 to 1. The uniform levels reach 31, and fit best a little short.
+        reach = Scales(rows * np.float32(1 if self.codebook else 30.25), (1, peaks.shape[1]))
+        picks, codes = np.empty(peaks.shape, np.uint8), np.empty(rotated.shape, np.uint8)
+        backend.encode(peaks, reach, E4M3, "byte", picks)
+        if best:
+            picks = least_error(
+                picks,
+                neighbours(picks, _STEPS[self.bits]),
+                lambda tried: backend.level_errors(rotated, Levels(rows, tried, table)),
+            )
+        levels = Levels(rows, picks, table)
+        return levels, codes, backend.encode_levels(rotated, levels, codes)
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         codes, relative = parts["weight"].view(np.uint8), parts["weight_s_rel"]
@@ -64,6 +140,26 @@ class Grouped(Format):
 
 def _uniform(bits: int) -> Array:
     return np.arange(-(1 << (bits - 1)), 1 << (bits - 1), dtype=np.float32)
+
+
+@lru_cache(maxsize=16)
+def _table(codebook: bytes) -> Array:
+    """For every group scale, the nearest level and its code: see ``Levels``."""
+    values, scales = np.frombuffer(codebook, np.float32), np.nan_to_num(E4M3.values[:128, None])
+    levels = np.clip(np.rint(values * scales), -INT8.largest, INT8.largest).astype(np.int16)
+    halves = np.arange(-256, 256)
+    codes = np.stack([np.searchsorted(row[1:] + row[:-1], halves, "right") for row in levels])
+    return (np.take_along_axis(levels, codes, 1) * 256 + codes).astype(np.int16)
+
+
+def _pack(codes: Array, out: Array) -> None:
+    pairs: Array = codes.view(np.uint16)
+    split = pairs.shape[1]
+    if out.shape[1] > split:
+        # One multiplication gathers the top two bits of four bytes in a word's top byte.
+        out[:, split:] = (codes.view(np.uint32) & 0x30303030) * np.uint32(0x104104) >> 24
+        pairs = pairs & 0x0F0F
+    out[:, :split] = pairs | pairs >> 4
 
 
 def _unpack_six(packed: Array) -> Array:

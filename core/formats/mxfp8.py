@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import E4M3, Array, Loss, byte_table
 from ..dtypes import BYTE_VALUES
 from ..tensors import Shape
-from .base import Arrays, Format, Part, matrix_shape
-from .swizzle import TILE_ROWS, padded_shape, unswizzle
+from .base import Arrays, Format, Part, Tuning, matrix_shape
+from .search import least_error
+from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 32
 _BLOCK = (1, GROUP)
@@ -29,6 +32,20 @@ class Mxfp8(Format):
         rows, columns = matrix_shape(shape)
         scale = Part("U8", padded_shape(rows, columns // GROUP), TILE_ROWS)
         return {"weight": Part("F8_E4M3", shape), "weight_scale": scale}
+
+    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
+        resident = backend.resident(values)
+        # The least b with peak <= 448 * 2^(b-127). 448 is 1.75 * 2^8, so a mantissa above 1.75
+        # must carry into the exponent.
+        carried = (backend.peaks(resident, _BLOCK).view(np.uint32) + 0x1FFFFF) >> 23
+        exponents = (np.maximum(carried, 8) - 8).astype(np.uint8)
+        if tuning.best:
+            lower = [np.maximum(exponents, 1) - 1]
+            exponents = least_error(
+                exponents, lower, lambda b: backend.errors(resident, _scales(b), E4M3)
+            )
+        parts["weight_scale"][:] = swizzle(exponents)
+        return backend.encode(resident, _scales(exponents), E4M3, "byte", parts["weight"])
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         exponents = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)

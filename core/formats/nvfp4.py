@@ -13,13 +13,16 @@ import numpy as np
 from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
 from ..tensors import Shape
-from .base import Arrays, Format, Part, matrix_shape
+from .base import Arrays, Format, Part, Tuning, matrix_shape
 from .scaled import scale_for
+from .search import least_error, neighbours
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 16
 _BLOCK = (1, GROUP)
 _RANGE = E4M3.largest * E2M1.largest
+_STEPS = (-2, -1, 1, 2, 3, 4, 5, 6)
+"""Up to where a block's largest value meets the code for 4, and not that for 6."""
 _TABLE = byte_table(E2M1.values, "high_first")
 
 
@@ -28,7 +31,7 @@ class Nvfp4(Format):
     name = "nvfp4"
     bits = 4
     multiples = (16, GROUP)  # The native matmul would pad other heights, and no file records that.
-    needs_amax = True
+    needs_amax = best_by_default = True
     input_range = _RANGE
 
     @property
@@ -43,12 +46,18 @@ class Nvfp4(Format):
             "weight_scale_2": Part("F32", (), None),
         }
 
-    def encode(self, values: Array, amax: float, parts: Arrays, backend: Backend) -> Loss:
+    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
         layer_scale, resident = parts["weight_scale_2"], backend.resident(values)
-        layer_scale[:] = scale_for(amax, _RANGE)
+        layer_scale[:] = scale_for(tuning.amax or 0, _RANGE)
         wanted = backend.peaks(resident, _BLOCK) / np.float32(E2M1.largest)
         codes = np.empty(wanted.shape, np.uint8)
         backend.encode(wanted, Scales(layer_scale, wanted.shape), E4M3, "byte", codes)
+        if tuning.best:
+
+            def errors(codes: Array) -> Array:
+                return backend.errors(resident, _scales(codes, layer_scale), E2M1)
+
+            codes = least_error(codes, neighbours(codes, _STEPS), errors)
         parts["weight_scale"][:] = swizzle(codes)
         scales = _scales(codes, layer_scale)
         return backend.encode(resident, scales, E2M1, "high_first", parts["weight"])

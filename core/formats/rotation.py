@@ -11,6 +11,10 @@ USUAL_ROTATION = 256
 ROTATIONS = (4, 16, 64, 256, 1024, 4096)
 
 
+def rotation_for(columns: int) -> int:
+    return next(size for size in (USUAL_ROTATION, 64, 16) if not columns % size)
+
+
 def rotated(values: Array, rotation: int, backend: Backend) -> Values:
     return backend.rotate(values, rotation) if rotation else backend.resident(values)
 

@@ -5,8 +5,7 @@ value = code * scale, and scale = largest magnitude / largest code.
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,9 @@ from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import E4M3, E5M2, INT8, Array, Block, Element, Loss, byte_table, grid_shape
 from ..dtypes import CODE_VALUES
 from ..tensors import Shape
-from .base import Arrays, Format, Part, matrix_shape
-from .rotation import decode_rotated, rotated
+from .base import Arrays, Format, Part, Tuning, matrix_shape
+from .rotation import decode_rotated, rotated, rotation_for
+from .search import clipped_rows
 
 WHOLE = 0
 """As a side of a block: all the rows, or all the columns."""
@@ -24,6 +24,7 @@ PER_TENSOR, PER_ROW = (WHOLE, WHOLE), (1, WHOLE)
 
 _ELEMENTS: dict[str, Element] = {"F8_E4M3": E4M3, "F8_E5M2": E5M2, "I8": INT8}
 _NAMES = {"F8_E4M3": "fp8", "F8_E5M2": "fp8-e5m2", "I8": "int8"}
+_CLIPPING = (0.99, 0.98, 0.97, 0.955, 0.94, 0.92, 0.9)
 _LABELS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 
@@ -65,6 +66,13 @@ class Scaled(Format):
     def input_range(self) -> float | None:  # type: ignore[override]
         return _ELEMENTS[self.dtype].largest if self.dtype in _LABELS else None
 
+    @property
+    def multiples(self) -> tuple[int, int]:  # type: ignore[override]
+        return 1, 16 if self.rotation else 1
+
+    def for_width(self, columns: int) -> Format:
+        return replace(self, rotation=rotation_for(columns)) if self.rotation else self
+
     def layout(self, shape: Shape) -> dict[str, Part]:
         matrix = matrix_shape(shape)
         grid: Shape = () if self.block == PER_TENSOR else grid_shape(matrix, self._block(matrix))
@@ -73,11 +81,13 @@ class Scaled(Format):
         scale = Part("F32", grid, self.block[0] or None)
         return {"weight": Part(self.dtype, shape), "weight_scale": scale}
 
-    def encode(self, values: Array, amax: float, parts: Arrays, backend: Backend) -> Loss:
+    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
         element, block = _ELEMENTS[self.dtype], self._block(values.shape)
         resident, grid = rotated(values, self.rotation, backend), parts["weight_scale"]
-        peaks = backend.peaks(resident, block) if math.isnan(amax) else amax
+        peaks = backend.peaks(resident, block) if tuning.amax is None else tuning.amax
         grid[:] = scale_for(peaks, element.largest)
+        if tuning.best and self.dtype == "I8":  # Floats lose the same at any scale.
+            grid[:] = clipped_rows(resident, grid, element, _CLIPPING, backend)
         codes = parts["weight"].view(np.uint8)
         return backend.encode(resident, Scales(grid, block), element, "byte", codes)
 

@@ -5,7 +5,7 @@ Two codes share a byte, the even column in the low half.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,12 @@ import numpy as np
 from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import INT4, Array, Loss, byte_table
 from ..tensors import Shape
-from .base import Arrays, Format, Part
-from .rotation import USUAL_ROTATION, decode_rotated
+from .base import Arrays, Format, Part, Tuning
+from .rotation import USUAL_ROTATION, decode_rotated, rotation_for
+from .scaled import scale_for
+from .search import clipped_rows
 
+_CLIPPING = (0.9, 0.8, 0.73, 0.67, 0.62, 0.57, 0.52)
 _TABLE = byte_table(INT4.values, "low_first")
 
 
@@ -26,6 +29,8 @@ class W4a4(Format):
     """What ComfyUI rounds the layer's input to."""
     name = "w4a4"
     bits = 4
+    multiples = (1, 64)
+    best_by_default = True
 
     @property
     def declaration(self) -> dict[str, Any]:
@@ -37,6 +42,17 @@ class W4a4(Format):
     def layout(self, shape: Shape) -> dict[str, Part]:
         rows, columns = shape
         return {"weight": Part("I8", (rows, columns // 2)), "weight_scale": Part("F32", (rows,))}
+
+    def for_width(self, columns: int) -> Format:
+        return replace(self, rotation=rotation_for(columns))
+
+    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
+        resident, block = backend.rotate(values, self.rotation), (1, values.shape[1])
+        grid, codes = parts["weight_scale"], parts["weight"].view(np.uint8)
+        grid[:] = scale_for(backend.peaks(resident, block), INT4.largest)
+        if tuning.best:
+            grid[:] = clipped_rows(resident, grid, INT4, _CLIPPING, backend)
+        return backend.encode(resident, Scales(grid, block), INT4, "low_first", codes)
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         codes = parts["weight"].view(np.uint8)

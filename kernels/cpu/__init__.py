@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 
-from ..backend import Backend, Scales, Values
+from ..backend import Backend, Levels, Scales, Values
 from ..numbers import Array, Block, Element, Integer, Loss, Packing, grid_shape
 from . import loops
 
@@ -23,23 +23,30 @@ class NumbaBackend(Backend):
 
     def peaks(self, values: Values, block: Block) -> Array:
         grid = np.zeros(grid_shape(values.shape, block), np.float32)
-        loops.peaks(_typed(values), block, grid.view(np.int32))
+        loops.peaks(_typed(values), block, np.empty(values.shape[1], np.int32), grid.view(np.int32))
         return grid
 
     def encode(
         self, values: Values, scales: Scales, element: Element, packing: Packing, out: Array
     ) -> Loss:
-        constants = (
-            np.int32(23 - element.mantissa_bits),
-            np.int32(element.smallest_normal_bits),
-            np.float32(element.largest),
-            np.uint8(1 << (element.bits - 1)),
-            (4, 0) if packing == "high_first" else (0, 4),
-        )
         mask = np.uint8(2**element.bits - 1) if isinstance(element, Integer) else None
-        scratch = np.empty(values.shape[1], np.float32), np.empty(values.shape[1], np.uint8)
+        spread, pairs = np.empty(values.shape[1], np.float32), np.empty(out.shape[1], np.uint16)
+        scratch = spread, pairs.view(np.uint8), packing == "high_first"
         grid = scales.grid, scales.block
-        return Loss(*loops.encode(_typed(values), grid, constants, mask, scratch, out))
+        return Loss(*loops.encode(_typed(values), grid, _constants(element), mask, scratch, out))
+
+    def errors(self, values: Values, scales: Scales, element: Element) -> Array:
+        out, scratch = np.empty_like(scales.grid), np.empty(values.shape[1], np.float32)
+        loops.errors(_typed(values), scales.grid, _constants(element), scratch, out)
+        return out
+
+    def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
+        return _levels(values, levels, out, np.empty((0, 0), np.float32))
+
+    def level_errors(self, values: Values, levels: Levels) -> Array:
+        out = np.empty(levels.picks.shape, np.float32)
+        _levels(values, levels, np.empty((0, 0), np.uint8), out)
+        return out
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         words = table.view(f"u{4 * table.shape[1]}").ravel()
@@ -47,8 +54,10 @@ class NumbaBackend(Backend):
         return Loss(*loops.decode(codes, (scales.grid, scales.block), words, scratch, _typed(out)))
 
     def rotate(self, values: Values, group: int) -> Array:
-        out, scratch = np.empty(values.shape, np.float32), np.empty(values.shape[1], np.float32)
-        loops.rotate(_typed(values), group.bit_length() // 2, scratch, out)
+        if values.shape[1] % group:  # The loop checks no bounds.
+            raise ValueError(f"{values.shape[1]} columns are not whole runs of {group}")
+        out = np.empty(values.shape, np.float32)
+        loops.rotate(_typed(values), group, out)
         return out
 
     def cast(self, values: Values, out: Array) -> Loss:
@@ -60,3 +69,18 @@ class NumbaBackend(Backend):
 
 def _typed(values: Array) -> Array:
     return values.view(np.int16) if values.dtype == np.float16 else values
+
+
+def _constants(element: Element) -> loops.Element:
+    return (
+        np.int32(23 - element.mantissa_bits),
+        np.int32(element.smallest_normal_bits),
+        np.float32(element.largest),
+        np.uint8(1 << (element.bits - 1)),
+    )
+
+
+def _levels(values: Array, levels: Levels, codes: Array, errors: Array) -> Loss:
+    tables = levels.row_scales, levels.picks, levels.table.ravel()
+    scratch = np.empty((2, values.shape[1]), np.int32)
+    return Loss(*loops.levels(_typed(values), tables, scratch, codes, errors))

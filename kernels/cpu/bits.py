@@ -52,6 +52,7 @@ def use_widest_vectors(typing_context: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         # llvmlite's own add() knows no attributes with values.
         set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        set.add(builder.function.attributes, '"min-legal-vector-width"="512"')
         return context.get_dummy_value()
 
     return types.none(), emit

@@ -6,69 +6,108 @@ long vector loop serves every block size. Sums run in float32 along a row and in
 
 from __future__ import annotations
 
+from typing import Any
+
 from numpy import float32 as f32
+from numpy import floor
 from numpy import int32 as i32
 from numpy import uint8 as u8
+from numpy import uint16 as u16
+from numpy import uint32 as u32
 
 from ..numbers import Array, Block
 from .bits import MAGNITUDE, add_square, bits_of, load, round_magnitude, store, use_widest_vectors
 from .jit import helper, kernel
+from .vectors import LANES, fill, largest, mix_4, mix_16, mix_across, sum_of_squares
 
 Sums = tuple[float, float]
-
-
-@helper
-def _fill_runs(scales: Array, width: int, out: Array) -> None:
-    for run in range(out.size // width):
-        scale, columns = scales[run], out[run * width :]
-        for column in range(width):
-            columns[column] = scale
+Element = tuple[i32, i32, f32, u8]
+"""The mantissa bits dropped, the smallest normal's bits, the largest value and the sign bit."""
 
 
 @helper
 def _spread(scales: Array, width: int, out: Array) -> None:
-    # A literal width lets the compiler turn a short run into a few vector stores.
-    if width == 16:
-        _fill_runs(scales, 16, out)
-    elif width == 32:
-        _fill_runs(scales, 32, out)
+    whole = out.size // width
+    if width == LANES:
+        for run in range(whole):
+            fill(out, run * LANES, scales[run])
+    elif width % LANES == 0:
+        for run in range(whole):
+            for at in range(run * width, (run + 1) * width, LANES):
+                fill(out, at, scales[run])
     else:
-        _fill_runs(scales, width, out)
-    for column in range(out.size - out.size % width, out.size):
-        out[column] = scales[scales.size - 1]
+        for run in range(whole):
+            scale, columns = scales[run], out[run * width :]
+            for column in range(width):
+                columns[column] = scale
+    for column in range(whole * width, out.size):
+        out[column] = scales[whole]
 
 
 @helper
-def _peak(values: Array, count: int, peak: i32) -> i32:
-    # Magnitudes order as their bits do, with NaN above infinity.
-    for column in range(count):
-        peak = max(peak, i32(bits_of(load(values[column])) & MAGNITUDE))
-    return peak
+def _magnitude(value: Any) -> i32:
+    """Magnitudes order as their bits do, with NaN above infinity."""
+    return i32(bits_of(load(value)) & MAGNITUDE)
+
+
+@helper
+def _sum_squares(line: Array, out: Array) -> None:
+    width = line.size // out.size
+    if width == LANES:
+        for run in range(out.size):
+            out[run] = sum_of_squares(line, run * LANES)
+        return
+    for run in range(out.size):
+        total, rest = f32(0), line[run * width :]
+        for column in range(width):
+            total = add_square(total, rest[column])
+        out[run] = total
+
+
+@helper
+def _nearest(value: f32, scale: f32, element: Element) -> tuple[i32, f32]:
+    """The code of the magnitude, and the error."""
+    quotient = abs(value) / scale
+    quotient = quotient if quotient < element[2] else element[2]
+    code, rounded = round_magnitude(quotient if scale > 0 else f32(0), element[0], element[1])
+    return code, rounded * scale - abs(value)
 
 
 @kernel
-def peaks(values: Array, block: Block, out: Array) -> None:
+def peaks(values: Array, block: Block, scratch: Array, out: Array) -> None:
     """``out`` is the zeroed grid, viewed as int32."""
     use_widest_vectors()
     width = block[1]
+    short = width in (LANES, 2 * LANES) and values.shape[1] % width == 0
     for row in range(values.shape[0]):
         line, grid = values[row], out[row // block[0]]
+        if short:
+            for column in range(line.size):
+                scratch[column] = _magnitude(line[column])
+            for run in range(grid.size):
+                peak = max(grid[run], largest(scratch, run * width))
+                grid[run] = (
+                    peak if width == LANES else max(peak, largest(scratch, run * width + LANES))
+                )
+            continue
         for run in range(grid.size):
-            rest = line[run * width :]
-            grid[run] = _peak(rest, min(width, rest.size), grid[run])
+            peak, columns = grid[run], line[run * width : (run + 1) * width]
+            for column in range(columns.size):
+                peak = max(peak, _magnitude(columns[column]))
+            grid[run] = peak
 
 
 @kernel
 def encode(
     values: Array,
     scales: tuple[Array, Block],
-    element: tuple[i32, i32, f32, u8, tuple[int, int]],
+    element: Element,
     integer_mask: u8 | None,
-    scratch: tuple[Array, Array],
+    scratch: tuple[Array, Array, bool],
     out: Array,
 ) -> Sums:
-    (grid, block), (spread, unpacked) = scales, scratch
-    dropped_bits, smallest_normal, largest, sign_bit, shifts = element
+    (grid, block), (spread, unpacked, high_first) = scales, scratch
+    sign_bit, pairs = element[3], unpacked.view(u16)
     packed = out.shape[1] < values.shape[1]
     use_widest_vectors()
     error = signal = 0.0
@@ -79,22 +118,65 @@ def encode(
         codes = unpacked if packed else target
         row_error = row_signal = f32(0)
         for column in range(line.size):
-            value, scale = load(line[column]), spread[column]
-            quotient = abs(value) / scale
-            quotient = quotient if quotient < largest else largest
-            quotient = quotient if scale > 0 else f32(0)
-            code, rounded = round_magnitude(quotient, dropped_bits, smallest_normal)
+            value = load(line[column])
+            code, difference = _nearest(value, spread[column], element)
             negative = i32(bits_of(value) >> 31)
             if integer_mask is None:  # Settled when compiling.
                 codes[column] = u8(code | (negative & sign_bit))
             else:
                 codes[column] = u8(((code ^ negative) - negative) & integer_mask)
-            row_error = add_square(row_error, rounded * scale - abs(value))
+            row_error = add_square(row_error, difference)
             row_signal = add_square(row_signal, value)
-        if packed:
-            even, odd = u8(1 << shifts[0]), u8(1 << shifts[1])
+        if packed and high_first:
             for pair in range(target.size):
-                target[pair] = codes[2 * pair] * even | codes[2 * pair + 1] * odd
+                target[pair] = u8(u16(pairs[pair] << 4) | u16(pairs[pair] >> 8))
+        elif packed:
+            for pair in range(target.size):
+                target[pair] = u8(pairs[pair] | u16(pairs[pair] >> 4))
+        error += float(row_error)
+        signal += float(row_signal)
+    return error, signal
+
+
+@kernel
+def errors(values: Array, grid: Array, element: Element, scratch: Array, out: Array) -> None:
+    use_widest_vectors()
+    for row in range(values.shape[0]):
+        line = values[row]
+        _spread(grid[row], line.size // grid.shape[1], scratch)
+        for column in range(line.size):
+            scratch[column] = _nearest(load(line[column]), scratch[column], element)[1]
+        _sum_squares(scratch, out[row])
+
+
+@kernel
+def levels(
+    values: Array, tables: tuple[Array, Array, Array], scratch: Array, codes: Array, out: Array
+) -> Sums:
+    """Fills ``codes``, or if that has no rows, ``out`` with each group's squared error."""
+    use_widest_vectors()
+    (row_scales, picks, table), places, words = tables, scratch[0], scratch[1]
+    differences, error, signal = places.view(f32), 0.0, 0.0
+    for row in range(values.shape[0]):
+        line, scale = values[row], row_scales[row, 0]
+        _spread(picks[row], line.size // picks.shape[1], places)
+        for column in range(line.size):
+            halves = load(line[column]) / scale * f32(2)
+            halves = max(halves if halves < 255 else f32(255), f32(-256))
+            places[column] = i32(i32(places[column] << 9) + i32(floor(halves)) + 256)
+        for column in range(line.size):
+            words[column] = table[u32(places[column])]
+        row_error = row_signal = f32(0)
+        for column in range(line.size):
+            value = load(line[column])
+            differences[column] = difference = f32(i32(words[column] >> 8)) * scale - value
+            row_error, row_signal = add_square(row_error, difference), add_square(row_signal, value)
+        if codes.size:
+            target = codes[row]
+            for column in range(line.size):
+                target[column] = u8(words[column])
+        else:
+            _sum_squares(differences, out[row])
         error += float(row_error)
         signal += float(row_signal)
     return error, signal
@@ -128,33 +210,25 @@ def decode(
     return error, signal
 
 
-@helper
-def _butterflies(source: Array, target: Array, quarter: int) -> None:
-    """One pass. It moves the digit that it mixed to the top, so every pass is this same loop."""
-    for run in range(source.size // (4 * quarter)):
-        x, y = source[4 * quarter * run :], target[4 * quarter * run :]
-        y1, y2, y3 = y[quarter:], y[2 * quarter :], y[3 * quarter :]
-        for at in range(quarter):
-            a, b, c, d = x[4 * at], x[4 * at + 1], x[4 * at + 2], x[4 * at + 3]
-            y[at], y1[at] = (a + b + (c - d)) * f32(0.5), (a + b - (c - d)) * f32(0.5)
-            y2[at], y3[at] = (c + d + (a - b)) * f32(0.5), (c + d - (a - b)) * f32(0.5)
-
-
 @kernel
-def rotate(values: Array, passes: int, scratch: Array, out: Array) -> None:
+def rotate(values: Array, group: int, out: Array) -> None:
     use_widest_vectors()
-    quarter = 1 << (2 * passes - 2)
     for row in range(values.shape[0]):
-        source, target = (out[row], scratch) if passes % 2 else (scratch, out[row])
-        line = values[row]
+        line, target = values[row], out[row]
         for column in range(line.size):
             target[column] = load(line[column])
-        for _ in range(passes):
-            source, target = target, source
-            if quarter == 64:  # As a literal, the usual length is unrolled.
-                _butterflies(source, target, 64)
-            else:
-                _butterflies(source, target, quarter)
+        if group == 4:
+            for at in range(0, line.size, 4):
+                mix_4(target, at)
+            continue
+        for at in range(0, line.size, LANES):
+            mix_16(target, at)
+        stride = LANES
+        while stride < group:
+            for start in range(0, line.size, 4 * stride):
+                for vector in range(stride // LANES):
+                    mix_across(target, start + vector * LANES, stride)
+            stride *= 4
 
 
 _RUN = 4096

@@ -1,6 +1,6 @@
 """The Triton backend: moves arrays to the GPU and launches the kernels.
 
-Reductions and casts are single torch operations already, and are inherited.
+Reductions, casts and the error sums of searches are inherited, and run in torch on the GPU.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend import Scales, Values
+from ..backend import Levels, Scales, Values
 from ..numbers import E4M3, Array, Element, Integer, Loss, Packing
 from ..reference import TorchBackend, shared_tensor
 from . import programs
@@ -42,6 +42,12 @@ class TritonBackend(TorchBackend):
     ) -> Loss:
         constants = encode_constants(element, packing)
         return self._launch(programs.encode, self.resident(values), scales, out, constants)
+
+    def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
+        tables = {"picks": self.resident(levels.picks), "levels": self.resident(levels.table)}
+        constants = tables | {"GROUP": out.shape[1] // levels.picks.shape[1]}
+        rows = Scales(levels.row_scales, (1, out.shape[1]))
+        return self._launch(programs.encode_levels, self.resident(values), rows, out, constants)
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         constants = {"table": self.resident(table), "PER_BYTE": table.shape[1]}

@@ -145,3 +145,33 @@ def rotate(
         # The digit that was mixed moves to the top, so that the next is lowest.
         x = tl.reshape(tl.permute(tl.join(even, odd), [0, 2, 3, 1]), [TILE]) * 0.5
     tl.store(out + places, x, mask=places < count)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def encode_levels(
+    values: tl.tensor,
+    grid: tl.tensor,
+    out: tl.tensor,
+    sums: tl.tensor,
+    count: tl.int64,
+    columns: tl.int32,
+    block_rows: tl.int32,
+    block_columns: tl.int32,
+    picks: tl.tensor,
+    levels: tl.tensor,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    places = _places(TILE)
+    inside = places < count
+    value = _widen(tl.load(values + places, mask=inside, other=0))
+    scale = _scales(grid, places, inside, columns, block_rows, block_columns)
+    halves = tl.div_rn(value, tl.where(inside, scale, 1.0)) * 2
+    halves = tl.maximum(tl.where(halves < 255, halves, 255.0), -256.0)
+    whole = halves.to(tl.int32)  # A GPU's floor may take a negative subnormal for zero.
+    whole -= (whole.to(tl.float32) > halves).to(tl.int32)
+    pick = tl.load(picks + places // GROUP, mask=inside, other=0).to(tl.int32)
+    word = tl.load(levels + pick * 512 + whole + 256).to(tl.int32)
+    tl.store(out + places, (word & 0xFF).to(tl.uint8), mask=inside)
+    difference = (word >> 8).to(tl.float32) * scale - value
+    _store_sums(sums, difference * difference, value * value)

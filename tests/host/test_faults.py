@@ -69,12 +69,7 @@ def test_inputs_clip(comfy, run):
 
 def test_diffusers_names(comfy, run):
     comfy.make("flux")
-    comfy.run(
-        probe=(
-            "ProbeToDiffusers",
-            {"source": "tiny_flux.safetensors", "name": "diffusers.safetensors"},
-        )
-    )
+    comfy.run(probe=("ProbeDiffusers", {"family": "flux", "name": "diffusers.safetensors"}))
     source = comfy.models / "diffusers.safetensors"
     expected = comfy.sample(source.name)[0]
     tensors = faulty_files.quantized(read(source), "transformer_blocks.0.attn.to_out.0")

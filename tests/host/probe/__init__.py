@@ -11,6 +11,8 @@ import folder_paths
 import torch
 from safetensors.torch import load_file, save_file
 
+from . import families
+
 WIDTH = 256
 PROBES = {
     "flux": {
@@ -111,16 +113,27 @@ def ProbeClipNorm(clip, layer):
     return {"ui": {"norm": [weight.float().norm().item()]}}
 
 
-@node({"source": TEXT, "name": TEXT}, output=True)
-def ProbeToDiffusers(source, name):
-    """The tiny Flux under diffusers' names, by ComfyUI's own table read backwards."""
-    tensors, renamed = load_file(folder_paths.get_full_path("diffusion_models", source)), {}
-    tensors = {key.replace("_norm.scale", "_norm.weight"): value for key, value in tensors.items()}
-    config = {"depth": 1, "depth_single_blocks": 1, "hidden_size": WIDTH}
-    for theirs, target in comfy.utils.flux_to_diffusers(config).items():
-        key, span, *swap = (target, None) if isinstance(target, str) else target
-        if key in tensors and not any(n in theirs for n in ("linear_in", "linear_out", "qkv_mlp")):
-            value = tensors[key].narrow(*span) if span else tensors[key]
-            renamed[theirs] = (swap[0](value) if swap else value).clone()
-    save_file(renamed, os.path.join(folder_paths.models_dir, "diffusion_models", name))
+@node({"family": TEXT, "name": TEXT}, output=True)
+def ProbeDiffusers(family, name):
+    """A model under diffusers' names, and in the output folder what the loader renames it to."""
+    tensors = families.with_diffusers_names(family, folder_paths.models_dir)
+    save_file(tensors, os.path.join(folder_paths.models_dir, "diffusion_models", name))
+    renamed = comfy.model_detection.convert_diffusers_mmdit(tensors)
+    save_file(renamed, os.path.join(folder_paths.get_output_directory(), name))
     return {}
+
+
+@node({"family": TEXT}, output=True)
+def ProbeShapes(family):
+    return {"ui": {"json": [json.dumps(families.shapes(family))]}}
+
+
+@node({"shapes": TEXT}, output=True)
+def ProbeDetect(shapes):
+    tensors = {
+        name: torch.empty(shape, device="meta") for name, shape in json.loads(shapes).items()
+    }
+    found = comfy.sd.detect_te_model(tensors) or comfy.model_detection.detect_unet_config(
+        tensors, ""
+    )
+    return {"ui": {"json": [repr(found)]}}

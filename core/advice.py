@@ -1,0 +1,79 @@
+"""Help with choosing a format: the size of each, and whether a GPU multiplies in it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from . import architectures
+from .checkpoint import Checkpoint
+from .diffusers import to_comfy_names
+from .families import family_of
+from .formats import FALLBACKS, FORMATS
+from .gpus import Gpu
+from .messages import Message
+from .plan import Choice, fitted
+from .sizes import format_size
+from .support import gpus_from, release_name, support_of
+from .weights import unquantized
+
+
+def format_choices(checkpoint: Checkpoint, gpu: Gpu | None) -> list[dict[str, Any]]:
+    """Each format under the rule. The sizes leave out the header and the declarations."""
+    weights = (to_comfy_names(checkpoint.weights) or checkpoint).weights
+    reasons = architectures.model_rule(weights, family_of(weights))
+    layers = [name for name, reason in reasons.items() if not reason]
+    kept = sum(unquantized(weights[name], None).nbytes for name, why in reasons.items() if why)
+    sensitive, alike = architectures.sensitive_layers(layers), defaultdict(list)
+    for name in layers:  # Thousands of layers come in a few kinds.
+        alike[weights[name].shape, name in sensitive, architectures.detector_reads(name)].append(
+            name
+        )
+    choices = []
+    for label, format in FORMATS.items() if layers else ():
+        size = kept
+        for (shape, spared, _), names in alike.items():
+            wanted = Choice(FALLBACKS[label] if spared and format.packed else label)
+            chosen = FORMATS[fitted(names[0], weights[names[0]], wanted, "comfy").format or label]
+            size += len(names) * sum(part.nbytes for part in chosen.layout(shape).values())
+        needs = support_of([format])
+        assert needs
+        choices.append(
+            {
+                "format": label,
+                "bytes": size,
+                "native": gpu and gpu.capability >= needs.capability,
+                "native_gpus": gpus_from(needs.capability),
+                "oldest_comfyui": release_name(needs.since),
+            }
+        )
+    return choices
+
+
+def choice_lines(choices: Sequence[Mapping[str, Any]], gpu: str | None) -> list[str]:
+    lines = []
+    for choice in choices:
+        native = f"native on {gpu if choice['native'] else choice['native_gpus']}"
+        native = f"not native on {gpu}" if choice["native"] is False else native
+        size = format_size(choice["bytes"])
+        lines.append(
+            f"{choice['format']:13}{size:>10}  {native}; ComfyUI {choice['oldest_comfyui']}"
+        )
+    return lines
+
+
+def with_gpu_warning(checkpoint: Checkpoint, gpu: Gpu | None) -> Checkpoint:
+    slow = sorted(
+        format.name
+        for format in {weight.format for weight in checkpoint.weights.values()}
+        if gpu and (needs := support_of([format])) and gpu.capability < needs.capability
+    )
+    if not gpu or not slow:
+        return checkpoint
+    cause = f"{gpu.name} does not run {', '.join(slow)} natively."
+    return replace(
+        checkpoint,
+        notes=(*checkpoint.notes, Message(cause, "It saves memory there, but not time.")),
+    )

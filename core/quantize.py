@@ -1,0 +1,126 @@
+"""Choosing each layer's format: by the rule, a preset, a recipe or another file's example."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from . import architectures
+from .checkpoint import Checkpoint
+from .diffusers import to_comfy_names
+from .families import PRESETS, family_of
+from .formats import FALLBACKS, FORMATS
+from .like import choices_like
+from .messages import Message, PathLike, WeightpressError, check_choice
+from .patterns import contains, nearest
+from .plan import Choice, Settings, apply_choices, label_of
+from .recipes import KEEP, Recipe, read_recipe
+from .weights import Weight
+
+
+def quantize(
+    checkpoint: Checkpoint,
+    format: str | None = None,
+    *,
+    effort: str | None = None,
+    keep: str | Iterable[str] = (),
+    preset: str | None = None,
+    like: Checkpoint | PathLike | None = None,
+    like_input_scales: bool = False,
+    recipe: Recipe | PathLike | None = None,
+    base_dtype: str | None = None,
+    fp8_matmul: bool = False,
+    target: str = "comfy",
+) -> Checkpoint:
+    """Quantize the large linear layers of the model's repeated blocks, by default to FP8.
+
+    One of ``preset``, ``like`` and ``recipe`` may choose the layers instead, and ``keep`` leaves
+    out those whose names contain a pattern. ``effort`` is ``fast``, ``best``, or ``auto``, which
+    is ``best`` below 8 bits. ``base_dtype`` casts the other floating-point tensors.
+    ``fp8_matmul`` lets ComfyUI use FP8 matmul on layers with no input scale, which clips large
+    inputs. ``target="any"`` allows models that ComfyUI would misread, and renames nothing.
+    """
+    if sum(source is not None for source in (preset, like, recipe)) > 1:
+        raise WeightpressError(
+            "Only one of a preset, a like model and a recipe can choose the layers."
+        )
+    if like_input_scales and like is None:
+        raise WeightpressError(
+            "There is no model to take input scales from.", "Give one in {like}."
+        )
+    check_choice("format", format or "fp8", FORMATS)
+    if not isinstance(recipe, Recipe):
+        recipe = read_recipe(recipe) if recipe else Recipe()
+    how = Settings(fp8_matmul, target, effort or recipe.effort or "auto", base_dtype)
+    checkpoint.check_scales()
+    checkpoint, old_names = _renamed(checkpoint) if target == "comfy" else (checkpoint, {})
+    default = format or recipe.format or "fp8"
+    if like is not None:
+        choices, notes = choices_like(checkpoint, like, format, like_input_scales, target)
+    elif preset:
+        choices, notes = _by_preset(checkpoint.weights, preset, default, target), []
+    else:
+        choices = by_rule(checkpoint.weights, default) | recipe.choices(checkpoint, target)
+        unknown = default != KEEP and family_of(checkpoint.weights) is None
+        notes = [
+            Message("The architecture is unknown, so it got the rule for any model.", advice=True)
+        ] * unknown
+    for pattern in [keep] if isinstance(keep, str) else keep:
+        choices |= _kept(checkpoint, choices, pattern, old_names)
+    result = apply_choices(replace(checkpoint, notes=(*checkpoint.notes, *notes)), choices, how)
+    return replace(result, label=label_of(format)) if format else result
+
+
+def by_rule(weights: Mapping[str, Weight], format: str) -> dict[str, Choice]:
+    if format == KEEP:
+        return dict.fromkeys(weights, Choice(None, "not in the recipe"))
+    reasons = architectures.model_rule(weights, family_of(weights))
+    choices = {name: Choice(None, why) if why else Choice(format) for name, why in reasons.items()}
+    if FORMATS[format].packed:
+        sensitive = architectures.sensitive_layers(
+            [name for name, why in reasons.items() if not why]
+        )
+        choices |= {name: Choice(FALLBACKS[format], why) for name, why in sensitive.items()}
+    return choices
+
+
+def _by_preset(
+    weights: Mapping[str, Weight], preset: str, format: str, target: str
+) -> dict[str, Choice]:
+    check_choice("preset", preset, PRESETS)
+    choices = {}
+    for name, weight in weights.items():
+        reason = architectures.why_unloadable(name, weight) if target == "comfy" else None
+        if not architectures.is_matrix(weight):
+            reason = "not a matrix"
+        elif word := next((word for word in PRESETS[preset] if word in name), None):
+            reason = f"the preset keeps '{word}'"
+        choices[name] = Choice(None, reason) if reason else Choice(format)
+    return choices
+
+
+def _kept(
+    checkpoint: Checkpoint,
+    choices: Mapping[str, Choice],
+    pattern: str,
+    old_names: Mapping[str, Sequence[str]],
+) -> dict[str, Choice]:
+    matches = [
+        name
+        for name in choices
+        if any(contains(known, pattern) for known in (name, *old_names.get(name, ())))
+    ]
+    if not matches:
+        cause = f"the keep pattern '{pattern}' matches no tensor. {nearest(pattern, choices)}"
+        raise WeightpressError(cause, "Correct it in {keep}.", checkpoint.container.path)
+    return {name: Choice(None, f"matches '{pattern}'") for name in matches if choices[name].format}
+
+
+def _renamed(checkpoint: Checkpoint) -> tuple[Checkpoint, Mapping[str, Sequence[str]]]:
+    renamed = to_comfy_names(checkpoint.weights)
+    if renamed is None:
+        return checkpoint, {}
+    cause = "The layers had diffusers names. They now have ComfyUI's, with q, k and v fused."
+    note = Message(cause, "For another reader, set {target_any}.", advice=True)
+    notes = (*checkpoint.notes, note)
+    return replace(checkpoint, weights=renamed.weights, notes=notes), renamed.sources

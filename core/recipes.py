@@ -1,0 +1,126 @@
+"""Recipes: small YAML or JSON files that say which layers get which format."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from . import architectures
+from .checkpoint import Checkpoint
+from .documents import parse_yaml, read_text
+from .families import without_prefix
+from .formats import FORMATS
+from .like import format_name
+from .messages import PathLike, WeightpressError, brief
+from .patterns import contains, nearest
+from .plan import EFFORTS, Choice
+from .staging import write_file
+from .weights import Encoded
+
+VERSION = 1
+KEEP = "keep"
+_KEYS = ("version", "format", "effort", "layers")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    format: str | None = None
+    """For the layers that the rule picks and no entry matches."""
+    effort: str | None = None
+    layers: Mapping[str, str] = field(default_factory=dict)
+    file: PathLike | None = None
+
+    def choices(self, checkpoint: Checkpoint, target: str) -> dict[str, Choice]:
+        """A weight's whole name wins over any pattern; of patterns, the first that matches."""
+        names = {form: name for name in checkpoint.weights for form in (without_prefix(name), name)}
+        choices = {
+            names[key]: self._choice(checkpoint, names[key], format, target, named=True)
+            for key, format in self.layers.items()
+            if key in names
+        }
+        for pattern, format in self.layers.items():
+            if pattern in names:
+                continue
+            matches = [name for name in checkpoint.weights if contains(name, pattern)]
+            if not matches:
+                model, offer = checkpoint.container.path.name, nearest(pattern, checkpoint.weights)
+                cause = f"the recipe's '{pattern}' matches no tensor of {model}. {offer}"
+                raise WeightpressError(cause, "Correct it, or use this model's recipe.", self.file)
+            for name in matches:
+                choices.setdefault(
+                    name, self._choice(checkpoint, name, format, target, named=False)
+                )
+        return choices
+
+    def _choice(
+        self, checkpoint: Checkpoint, name: str, format: str, target: str, named: bool
+    ) -> Choice:
+        if format == KEEP:
+            return Choice(None, "kept by the recipe")
+        reason = architectures.why_unfit(name, checkpoint.weights[name], target, named)
+        return Choice(None, reason) if reason else Choice(format)
+
+
+def read_recipe(path: PathLike) -> Recipe:
+    return parse_recipe(read_text(Path(path)), path)
+
+
+def parse_recipe(text: str, file: PathLike | None) -> Recipe:
+    def one_of(what: str, value: Any, choices: Collection[str]) -> str:
+        word = value.strip().lower() if isinstance(value, str) else f"(a {type(value).__name__})"
+        if word not in choices:
+            cause = f"the recipe's {what} {brief(word)} is unknown. Choose {', '.join(choices)}."
+            raise WeightpressError(cause, "", file)
+        return word
+
+    document = {one_of("key", k, _KEYS): v for k, v in parse_yaml(text, "the recipe", file).items()}
+    if not document:
+        raise WeightpressError("the recipe is empty.", "Give it a format, or layers.", file)
+    if document.get("version", "1") not in (f"{VERSION}", f"{VERSION}.0"):
+        raise WeightpressError(
+            f"the recipe's version is not {VERSION}.", "Update weightpress.", file
+        )
+    layers, formats = document.get("layers") or {}, [*FORMATS, KEEP]
+    if not isinstance(layers, dict) or not all(key.strip() for key in layers):
+        raise WeightpressError(
+            "the recipe's layers are not lines of 'pattern: format'.", "Correct them.", file
+        )
+    return Recipe(
+        one_of("format", document["format"], formats) if "format" in document else None,
+        one_of("effort", document["effort"], EFFORTS) if "effort" in document else None,
+        {key.strip(): one_of("format", value, formats) for key, value in layers.items()},
+        file,
+    )
+
+
+def recipe_text(checkpoint: Checkpoint, path: Path) -> str:
+    """Every quantized layer by name, as JSON if ``path`` ends so and else as YAML."""
+    import yaml
+
+    layers, searched = {}, set()
+    for name, weight in checkpoint.weights.items():
+        if weight.format.quantized and (format := format_name(weight)) in FORMATS:
+            layers[without_prefix(name)] = format
+            if isinstance(weight, Encoded) and weight.best != weight.format.best_by_default:
+                searched.add("best" if weight.best else "fast")
+    if not layers:
+        raise WeightpressError(
+            "no layer has a format that a recipe can name.", "Use {quantize}.", path
+        )
+    effort = searched.pop() if searched else "auto"
+    document = {"version": VERSION, "format": KEEP, "effort": effort, "layers": layers}
+    if path.suffix.lower() == ".json":
+        return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+    return yaml.safe_dump(document, sort_keys=False)
+
+
+def save_recipe(checkpoint: Checkpoint, path: PathLike) -> None:
+    """Write a checkpoint's layer plan for ``quantize(recipe=)``. An existing file is replaced."""
+    final = Path(os.path.abspath(path))
+    text = recipe_text(checkpoint, final).encode()
+    with write_file(final) as sink:
+        sink.write(0, text)

@@ -1,0 +1,35 @@
+"""What the running ComfyUI, and its GPU, can do."""
+
+from __future__ import annotations
+
+from ..core.checkpoint import Checkpoint
+from ..core.gpus import Gpu
+from ..core.messages import Message
+from ..core.support import release_phrase, support_of
+
+
+def gpu() -> Gpu | None:
+    """The NVIDIA GPU that ComfyUI samples on."""
+    import comfy.model_management
+    import torch
+
+    device = comfy.model_management.get_torch_device()
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    return Gpu(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
+
+
+def unloadable(checkpoint: Checkpoint) -> list[Message]:
+    """A warning for each of the checkpoint's formats that this ComfyUI does not have."""
+    try:
+        from comfy.quant_ops import QUANT_ALGOS as known
+    except ImportError:
+        known = {}
+    causes = {
+        f"This ComfyUI cannot load {format.name}: that needs {release_phrase(needs.since)}."
+        for format in {weight.format for weight in checkpoint.weights.values()}
+        if format.declaration and format.declaration["format"] not in known
+        if (needs := support_of([format]))
+    }
+    remedy = "Update it, choose another format, or for FP8 set {convention} to legacy."
+    return [Message(cause, remedy) for cause in sorted(causes)]

@@ -1,0 +1,146 @@
+"""Every format, and every family, in the stock loader."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from comfy_server import WorkflowFailed, conversion
+from helpers import decoded, noise, read, relative_error, write
+
+import weightpress as wp
+from weightpress.core.families import family_of
+from weightpress.core.tensors import FilledTensor
+from weightpress.core.weights import Stored
+
+LABELS = {
+    "fp8": "float8_e4m3fn",
+    "fp8-e5m2": "float8_e5m2",
+    "int8": "int8_tensorwise",
+    "int8-convrot": "int8_tensorwise",
+    "mxfp8": "mxfp8",
+    "nvfp4": "nvfp4",
+    "w4a8": "asym_w4a8_int8",
+    "w4a4": "convrot_w4a4",
+}
+LAYERS = {"flux": "single_blocks.0.linear1", "wan": "blocks.0.ffn.0"}
+
+
+def quantizing(**inputs):
+    return "WeightpressQuantize", {"format": "auto", "effort": "auto"} | inputs
+
+
+@pytest.mark.parametrize("format", LABELS)
+@pytest.mark.parametrize("family", LAYERS)
+def test_loads_samples_and_takes_a_lora(comfy, family, format):
+    source, name, layer = comfy.make(family), f"{family}_{format}.safetensors", LAYERS[family]
+    outputs = comfy.run(**conversion(source.name, quantizing(format=format), filename=name))
+    assert "cannot load" not in outputs["save"]["text"][0]
+    latent, weights, layers = comfy.sample(name)
+    assert layers[f"{layer}.weight"][0] == LABELS[format]
+    for key, ours in decoded(comfy.models / name).items():
+        theirs = weights[key.replace("_norm.scale", "_norm.weight")]
+        torch.testing.assert_close(theirs, ours.float(), rtol=0, atol=2e-7)  # It rotates by matmul.
+    plain = comfy.sample(source.name)[0]
+    assert 0 < relative_error(latent, plain) < 0.2
+
+    rows, columns = weights[f"{layer}.weight"].shape
+    up, down = noise(rows, 4) * 20, noise(4, columns, seed=1) * 20
+    lora = {
+        f"diffusion_model.{layer}.lora_up.weight": up,
+        f"diffusion_model.{layer}.lora_down.weight": down,
+    }
+    if not (path := comfy.base / "models" / "loras" / f"{family}.safetensors").exists():
+        write(path, lora)
+    loader = (
+        "LoraLoaderModelOnly",
+        {"model": ["loader", 0], "lora_name": path.name, "strength_model": 1},
+    )
+    patched, expected = (comfy.sample(model, lora=loader)[0] for model in (name, source.name))
+    assert relative_error(patched - latent, expected - plain) < 0.5
+
+
+def test_a_format_that_the_host_lacks_names_the_release(comfy, old_comfy):
+    for host, format, release in (
+        (comfy, "w6a8", "release after 0.33"),
+        (old_comfy, "int8", "0.27"),
+    ):
+        outputs = host.run(**conversion(host.make("wan").name, quantizing(format=format)))
+        for node in ("step0", "save"):
+            assert f"cannot load {format}" in outputs[node]["text"][0]
+            assert release in outputs[node]["text"][0]
+        assert "native on RTX 50" in outputs["step0"]["text"][0]
+
+
+def test_like_and_recipes_in_the_graph(comfy):
+    source, recipe = comfy.make("wan").name, "format: int8\nlayers: {ffn: nvfp4}"
+    comfy.run(**conversion(source, quantizing(recipe_text=recipe), filename="a", save_recipe=True))
+    comfy.run(**conversion(source, quantizing(recipe="a.yaml"), filename="b"))
+    example = "LoadCheckpointFP8", {"ckpt_name": "diffusion_models/a.safetensors"}
+    comfy.run(example=example, **conversion(source, quantizing(like=["example", 0]), filename="c"))
+    assert len({(comfy.models / f"{name}.safetensors").read_bytes() for name in "abc"}) == 1
+    assert read(comfy.models / "a.safetensors")["blocks.0.ffn.0.weight"].dtype == torch.uint8
+    with pytest.raises(WorkflowFailed, match=r"recipe_text: .*'fp3' is unknown"):
+        comfy.run(**conversion(source, quantizing(recipe_text="format: fp3")))
+
+
+@pytest.mark.parametrize("family", ["flux", "sd3", "z-image"])
+def test_diffusers_names_become_what_the_loader_makes_of_them(comfy, family):
+    name = f"diffusers_{family}.safetensors"
+    comfy.make("flux")
+    comfy.run(probe=("ProbeDiffusers", {"family": family, "name": name}))
+    theirs = read(comfy.base / "output" / name)
+    planned = wp.quantize(wp.load(comfy.models / name), "int8")
+    output = wp.save(planned).output
+    ours = {key.replace("_norm.scale", "_norm.weight"): t for key, t in decoded(output).items()}
+    assert ours.keys() == theirs.keys()
+    assert max(relative_error(ours[key], theirs[key]) for key in ours) < 0.01
+    if family == "flux":
+        assert relative_error(comfy.sample(output.name)[0], comfy.sample(name)[0]) < 0.02
+
+
+FAMILIES = [
+    "Flux.1",
+    "Flux.2",
+    "Chroma",
+    "SD3",
+    "SDXL",
+    "SD1.5",
+    "Wan",
+    "HunyuanVideo",
+    "Qwen-Image",
+    "Z-Image",
+    "Lumina",
+    "LTX",
+    "HiDream",
+    "Cosmos",
+    "Anima",
+    "T5",
+    "Llama",
+    "Qwen3",
+    "Gemma",
+    "Mistral",
+]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_detector_sees_a_4_bit_model_as_it_sees_the_source(comfy, model, family):
+    """On the real model's names and shapes, with no weights."""
+    shapes = json.loads(comfy.run(probe=("ProbeShapes", {"family": family}))["probe"]["json"][0])
+    zeros = {name: FilledTensor("BF16", tuple(shape), b"\0") for name, shape in shapes.items()}
+    source = replace(wp.load(model), weights={n: Stored.plain(n, t) for n, t in zeros.items()})
+
+    def detected(shapes):
+        return comfy.run(probe=("ProbeDetect", {"shapes": json.dumps(shapes)}))["probe"]["json"][0]
+
+    expected = detected(shapes)
+    assert expected != "None"
+    for format in ("nvfp4", "w4a4", "w4a8"):
+        for preset in (None, "all"):
+            planned = wp.quantize(source, format, preset=preset)
+            stored = {
+                name: weight.layout["weight"].shape for name, weight in planned.weights.items()
+            }
+            assert sum(list(stored[name]) != shapes[name] for name in shapes) >= 2
+            assert detected(stored) == expected
+    assert family.replace("Qwen3", "Qwen") in family_of(shapes).name
