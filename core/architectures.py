@@ -119,7 +119,9 @@ _DEEP = 8
 
 def model_rule(weights: Mapping[str, Weight], family: Family | None) -> dict[str, str | None]:
     """Why each tensor is kept, or None: the rule for any model, refined by its family's."""
-    bundle = next((p for p in LOADER_PREFIXES[:2] if any(n.startswith(p) for n in weights)), "")
+    # With more than five such names, the loader takes only those for the model.
+    bundles = (p for p in LOADER_PREFIXES if sum(name.startswith(p) for name in weights) > 5)
+    bundle = next(bundles, "")
     reasons = {name: why_kept(name, weight) for name, weight in weights.items()}
     for name in [name for name, reason in reasons.items() if not reason]:
         if not name.startswith(bundle):

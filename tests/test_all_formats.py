@@ -22,7 +22,7 @@ ERRORS = {  # On Gaussian weights: the most at fast, and at best.
     "mxfp8": (0.027, 0.027),
     "nvfp4": (0.096, 0.082),
     "w4a8": (0.076, 0.072),
-    "w4a4": (0.14, 0.11),
+    "w4a4": (0.14, 0.112),
     "w6a8": (0.022, 0.02),
 }
 

@@ -15,7 +15,7 @@ LABELS = {E4M3: "float8_e4m3fn", E5M2: "float8_e5m2"}
 
 def quantized(tmp_path, weight, format, backend):
     source = wp.load(write(tmp_path / "in.safetensors", {NAME: weight}))
-    return wp.save(wp.quantize(source, format), backend=backend)
+    return wp.save(wp.quantize(source, format, effort="fast"), backend=backend)
 
 
 @pytest.mark.parametrize(("format", "error"), [("fp8", 0.027), ("fp8-e5m2", 0.053)])

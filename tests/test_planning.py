@@ -80,6 +80,7 @@ def test_all_in_one_file_changes_only_the_models_layers(tmp_path):
     )
     tensors = {f"{name}.weight": noise(256, 256) for name in others.split()}
     tensors |= {"model.diffusion_model.input_blocks.1.0.in_layers.2.weight": noise(256, 256, 3, 3)}
+    tensors |= {f"model.diffusion_model.out.{n}.bias": noise(4) for n in range(4)}
     tensors |= {"v_pred": torch.zeros(0), "spiece_model": torch.arange(200, dtype=torch.uint8)}
     layer = "model.diffusion_model.input_blocks.4.1.transformer_blocks.0.attn1.to_q"
     path = write(tmp_path / "m.safetensors", tensors | {f"{layer}.weight": noise(256, 256)})

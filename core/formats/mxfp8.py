@@ -37,10 +37,12 @@ class Mxfp8(Format):
         resident = backend.resident(values)
         # The least b with peak <= 448 * 2^(b-127). 448 is 1.75 * 2^8, so a mantissa above 1.75
         # must carry into the exponent.
-        carried = (backend.peaks(resident, _BLOCK).view(np.uint32) + 0x1FFFFF) >> 23
-        exponents = (np.maximum(carried, 8) - 8).astype(np.uint8)
+        peaks = backend.peaks(resident, _BLOCK)
+        carried = (peaks.view(np.uint32) + 0x1FFFFF) >> 23
+        # comfy-kitchen reads b = 0 as a scale of zero, so only blocks of zeros get that.
+        exponents = (np.maximum(carried, 9) - 8).astype(np.uint8) * (peaks != 0)
         if tuning.best:
-            lower = [np.maximum(exponents, 1) - 1]
+            lower = [np.maximum(exponents, 2) - 1]
             exponents = least_error(
                 exponents, lower, lambda b: backend.errors(resident, _scales(b), E4M3)
             )

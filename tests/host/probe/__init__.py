@@ -9,7 +9,7 @@ import comfy.sd
 import comfy.utils
 import folder_paths
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from . import families
 
