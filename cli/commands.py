@@ -8,7 +8,8 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,12 @@ from ..core.advice import with_gpu_warning
 from ..core.checkpoint import Checkpoint, load
 from ..core.compare import compare as compare_checkpoints
 from ..core.gpus import named_gpu
-from ..core.messages import WeightpressError
+from ..core.messages import PathLike, WeightpressError, explained
 from ..core.quantize import quantize as quantize_checkpoint
 from ..core.recipes import recipe_text
 from ..core.report import Report
 from ..core.save import save
-from ..core.staging import Sink, write_file
+from ..core.staging import write_file
 from ..core.workers import Progress
 from .demo import write_demo_model
 
@@ -103,47 +104,51 @@ def _load(options: Namespace) -> Checkpoint:
 
 
 def _save(checkpoint: Checkpoint, options: Namespace) -> None:
+    run = partial(
+        save,
+        checkpoint,
+        options.output,
+        convention=options.convention,
+        shard_size=options.shard_size,
+        overwrite=options.overwrite,
+        backend=options.backend,
+    )
+    extras = [path for path in (options.report, options.save_recipe) if path]
+    if extras:
+        _check_extras(extras, [*_inputs(checkpoint, options), *run(dry_run=True).files], options)
+    # These are begun first, so that a bad path does not cost a whole conversion.
     with ExitStack() as stack:
-        # These are made first, so that a bad path does not cost a whole conversion.
+        sinks = {path: stack.enter_context(write_file(path.absolute())) for path in extras}
         if options.save_recipe:
-            recipe = recipe_text(checkpoint, options.save_recipe).encode()
-            stack.enter_context(_extra_file(options.save_recipe, checkpoint, options)).write(
-                0, recipe
+            sinks[options.save_recipe].write(
+                0, recipe_text(checkpoint, options.save_recipe).encode()
             )
-        if options.report:
-            sink = stack.enter_context(_extra_file(options.report, checkpoint, options))
         with _progress_bar(options.quiet or options.dry_run) as progress:
-            report = save(
-                checkpoint,
-                options.output,
-                convention=options.convention,
-                shard_size=options.shard_size,
-                overwrite=options.overwrite,
-                backend=options.backend,
-                dry_run=options.dry_run,
-                progress=progress,
-            )
-        _show(report, options.quiet)
-        if options.dry_run or getattr(options, "debug", False):
-            print(f"\n{report.listing()}")
+            report = run(dry_run=options.dry_run, progress=progress)
         if options.report:
-            sink.write(0, _json(report.to_dict()).encode() + b"\n")
+            sinks[options.report].write(0, _json(report.to_dict()).encode() + b"\n")
+    _show(report, options.quiet)
+    if options.dry_run or getattr(options, "debug", False):
+        print(f"\n{report.listing()}")
 
 
-def _extra_file(
-    path: Path, checkpoint: Checkpoint, options: Namespace
-) -> AbstractContextManager[Sink]:
+def _inputs(checkpoint: Checkpoint, options: Namespace) -> list[PathLike]:
     source = checkpoint.container
-    taken = [source.index, source.folder and source.folder / "config.json"]
-    taken += [file.path for file in source.files]
-    taken += [getattr(options, name, None) for name in ("artefact", "config", "like", "recipe")]
-    taken += [options.output, options.save_recipe if path is options.report else None]
-    if any(other and os.path.realpath(other) == os.path.realpath(path) for other in taken):
-        raise WeightpressError("this job uses that file already.", "Choose another name.", path)
-    if path.exists() and not options.overwrite:
-        remedy = "Choose another name, or replace it with {overwrite}."
-        raise WeightpressError("it exists already.", remedy, path)
-    return write_file(path.absolute())
+    paths = [source.index, source.folder and source.folder / "config.json"]
+    paths += [getattr(options, name, None) for name in ("artefact", "config", "like", "recipe")]
+    return [*filter(None, paths), *(file.path for file in source.files)]
+
+
+def _check_extras(extras: list[Path], used: list[PathLike], options: Namespace) -> None:
+    taken = {os.path.normcase(os.path.realpath(path)) for path in used}
+    for path in extras:
+        if (real := os.path.normcase(os.path.realpath(path))) in taken:
+            raise WeightpressError("this job uses that file already.", "Choose another name.", path)
+        taken.add(real)
+        with explained("written", path):
+            if path.exists() and not options.overwrite:
+                remedy = "Choose another name, or replace it with {overwrite}."
+                raise WeightpressError("it exists already.", remedy, path)
 
 
 def _show(report: Report, quiet: bool) -> None:

@@ -22,6 +22,7 @@ def _shapes() -> dict[str, Shape]:
         linears[f"single_blocks.{block}.linear2"] = (w, 5 * w)
         linears[f"single_blocks.{block}.modulation.lin"] = (3 * w, w)
     shapes: dict[str, Shape] = {f"{name}.weight": shape for name, shape in linears.items()}
+    shapes["double_blocks.0.img_attn.norm.key_norm.scale"] = (128,)
     return shapes | {f"{name}.bias": shape[:1] for name, shape in linears.items()}
 
 

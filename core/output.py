@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from .checkpoint import CONVERTED, Checkpoint
-from .containers import MODELOPT_CONFIG, shards, side_files, stem_of
+from .containers import MODELOPT_CONFIG, STANDARD_STEMS, shards, side_files, sidecar_owners, stem_of
 from .containers.base import Container
 from .containers.safetensors import SUFFIXES, Header, make_header
 from .conventions.writer import Entry, Writer
-from .messages import PathLike, WeightpressError, explained
+from .documents import read_json
+from .messages import PathLike, WeightpressError, explained, some
 
 _FALSE_METADATA = re.compile(
     r"_quantization_metadata|quantization_config|total_size|modelspec\.hash_.*|sshs_.*_hash",
@@ -64,10 +65,26 @@ class Output:
         found = {path for path in ours if os.path.lexists(path)}
         for path in self.folder.iterdir() if in_folder or len(self.files) > 1 else ():
             whole = shards.set_name(path.name)
-            stale = in_folder and path.name in (*side_files.SIDECARS, MODELOPT_CONFIG)
+            stale = in_folder and path.name == MODELOPT_CONFIG
             if stale or (whole in sets and (in_folder or whole != path.name)):
                 found.add(path)
+        found |= {path for path in self._sidecars() if self._supersedes(path, sets)}
         return sorted(found, key=lambda path: (not shards.is_index(path.name), path))
+
+    def _sidecars(self) -> list[Path]:
+        return [
+            self.folder / name for name in side_files.SIDECARS if (self.folder / name).is_file()
+        ]
+
+    def _supersedes(self, sidecar: Path, sets: set[str]) -> bool:
+        """Scales go with the weights that they belong to, and never before them."""
+        owners = sidecar_owners(sidecar)
+        if not owners - sets:
+            return bool(owners) or stem_of(self.files[0].path) in STANDARD_STEMS
+        if self.scales:
+            cause = f"it holds the scales of {some(sorted(owners - sets))}."
+            raise WeightpressError(cause, "Choose another folder with {output}.", sidecar)
+        return False
 
 
 def _default_path(checkpoint: Checkpoint, writer: Writer) -> Path:
@@ -198,12 +215,13 @@ def _companions(
                 wanted = _COMPANION.fullmatch(path.name) and not _NO_COMPANION.fullmatch(path.name)
                 if wanted and path.is_file() and path.stat().st_size <= _LARGEST_COMPANION:
                     found[folder / path.name] = path
-    config = {key: value for key, value in source.config.items() if key != "quantization_config"}
-    config |= added
-    if config != source.config and (config or folder / "config.json" in found):
-        found[folder / "config.json"] = _json(config)
-    elif added:
-        found.setdefault(folder / "config.json", _json(config))
+    path, before = folder / "config.json", source.config
+    with explained("read", path):
+        if path not in found:  # One that is there already must not describe earlier weights.
+            before = read_json(path, "the config") if path.is_file() else {}
+    config = {key: value for key, value in before.items() if key != "quantization_config"}
+    if {**config, **added} != before:
+        found[path] = _json({**config, **added})
     return found
 
 

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
+OldNames = Mapping[str, Sequence[str]]
+"""For a tensor that was renamed or fused, the names that it had in the file."""
 _MOST_CANDIDATES = 5000
 
 
-def contains(name: str, pattern: str) -> bool:
+def matching(names: Iterable[str], pattern: str, old_names: OldNames) -> list[str]:
+    return [
+        n for n in names if any(_contains(known, pattern) for known in (n, *old_names.get(n, ())))
+    ]
+
+
+def _contains(name: str, pattern: str) -> bool:
     """Whether ``name`` contains ``pattern``, in which ``*`` stands for any text."""
     at = 0
     for piece in pattern.split("*"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from . import architectures
@@ -12,7 +12,7 @@ from .families import PRESETS, family_of
 from .formats import FALLBACKS, FORMATS
 from .like import choices_like
 from .messages import Message, PathLike, WeightpressError, check_choice
-from .patterns import contains, nearest
+from .patterns import OldNames, matching, nearest
 from .plan import Choice, Settings, apply_choices, label_of
 from .recipes import KEEP, Recipe, read_recipe
 from .weights import Weight
@@ -60,7 +60,9 @@ def quantize(
     elif preset:
         choices, notes = _by_preset(checkpoint.weights, preset, default, target), []
     else:
-        choices = by_rule(checkpoint.weights, default) | recipe.choices(checkpoint, target)
+        choices = by_rule(checkpoint.weights, default) | recipe.choices(
+            checkpoint, target, old_names
+        )
         unknown = default != KEEP and family_of(checkpoint.weights) is None
         notes = [
             Message("The architecture is unknown, so it got the rule for any model.", advice=True)
@@ -103,20 +105,16 @@ def _kept(
     checkpoint: Checkpoint,
     choices: Mapping[str, Choice],
     pattern: str,
-    old_names: Mapping[str, Sequence[str]],
+    old_names: OldNames,
 ) -> dict[str, Choice]:
-    matches = [
-        name
-        for name in choices
-        if any(contains(known, pattern) for known in (name, *old_names.get(name, ())))
-    ]
+    matches = matching(choices, pattern, old_names)
     if not matches:
         cause = f"the keep pattern '{pattern}' matches no tensor. {nearest(pattern, choices)}"
         raise WeightpressError(cause, "Correct it in {keep}.", checkpoint.container.path)
     return {name: Choice(None, f"matches '{pattern}'") for name in matches if choices[name].format}
 
 
-def _renamed(checkpoint: Checkpoint) -> tuple[Checkpoint, Mapping[str, Sequence[str]]]:
+def _renamed(checkpoint: Checkpoint) -> tuple[Checkpoint, OldNames]:
     renamed = to_comfy_names(checkpoint.weights)
     if renamed is None:
         return checkpoint, {}

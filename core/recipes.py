@@ -16,7 +16,7 @@ from .families import without_prefix
 from .formats import FORMATS
 from .like import format_name
 from .messages import PathLike, WeightpressError, brief
-from .patterns import contains, nearest
+from .patterns import OldNames, matching, nearest
 from .plan import EFFORTS, Choice
 from .staging import write_file
 from .weights import Encoded
@@ -34,7 +34,9 @@ class Recipe:
     layers: Mapping[str, str] = field(default_factory=dict)
     file: PathLike | None = None
 
-    def choices(self, checkpoint: Checkpoint, target: str) -> dict[str, Choice]:
+    def choices(
+        self, checkpoint: Checkpoint, target: str, old_names: OldNames
+    ) -> dict[str, Choice]:
         """A weight's whole name wins over any pattern; of patterns, the first that matches."""
         names = {form: name for name in checkpoint.weights for form in (without_prefix(name), name)}
         choices = {
@@ -45,7 +47,7 @@ class Recipe:
         for pattern, format in self.layers.items():
             if pattern in names:
                 continue
-            matches = [name for name in checkpoint.weights if contains(name, pattern)]
+            matches = matching(checkpoint.weights, pattern, old_names)
             if not matches:
                 model, offer = checkpoint.container.path.name, nearest(pattern, checkpoint.weights)
                 cause = f"the recipe's '{pattern}' matches no tensor of {model}. {offer}"

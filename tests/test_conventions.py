@@ -143,7 +143,12 @@ BAD = {
     "_scale_inv, is missing": FP8 | {"b.weight": codes(4, 4), "b.weight_scale_inv": scales(1, 1)},
     "fp8_scales.safetensors": {NAME: scaled(noise(256, 256))[0]},
     "holds codes (I8": {NAME: torch.ones(256, 256, dtype=torch.int8)},
-    "found NaN at [0, 0]": DECLARED | {f"{NAME}_scale": ONE * float("nan")},
+    "its weight_scale is nan": DECLARED | {f"{NAME}_scale": ONE * float("nan")},
+    "found NaN at [0, 0]": DECLARED
+    | {NAME: (ONE / 0 * 0).repeat(256, 256).to(E4M3), f"{NAME}_scale": ONE},
+    "so it was scaled": {NAME: codes(256, 256)},
+    "its scale is not here": FP8
+    | {"b.weight": codes(4, 4), "b.scale_weight": ONE, "c.weight": noise(4, 4).to(E4M3)},
 }
 
 

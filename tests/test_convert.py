@@ -193,3 +193,54 @@ def test_sidecar_files(model, tmp_path, run):
     assert raw(read(folder / "fp8_scales.safetensors")[f"{NAME}_scale"]) == raw(scale)
     assert run("quantize", model, "-o", folder, "--overwrite")[0] == 0
     assert not (folder / "fp8_scales.safetensors").exists()
+
+
+def test_another_models_sidecar_is_never_replaced(model, tmp_path, run, refused):
+    folder = tmp_path / "out"
+    assert run("quantize", model, "--convention", "sidecar", "-o", folder / "a.safetensors")[0] == 0
+    flags = "--convention", "sidecar", "-o", folder / "b.safetensors", "--overwrite"
+    assert "holds the scales of a.safetensors" in refused("quantize", model, *flags)
+    assert run("quantize", model, "-o", folder, "--overwrite")[0] == 0
+    for name in ("a.safetensors", "model.safetensors"):
+        assert wp.compare(wp.load(model), wp.load(folder / name)).error < 0.03
+
+
+def test_what_described_the_old_weights_goes_with_them(model, tmp_path, run):
+    run("quantize", model, "--convention", "sidecar", "-o", tmp_path / "s")
+    assert run("convert", model, "-o", tmp_path / "s" / "model.safetensors", "--overwrite")[0] == 0
+    assert not (tmp_path / "s" / "fp8_scales.safetensors").exists()
+    run("quantize", model, "--convention", "deepseek", "-o", tmp_path / "d")
+    assert run("quantize", model, "-o", tmp_path / "d", "--overwrite")[0] == 0
+    assert json.loads((tmp_path / "d" / "config.json").read_text()) == {}
+
+
+def test_an_earlier_output_does_not_hide_the_sidecar(tmp_path, run):
+    codes, scale = scaled(noise(8, 8))
+    path = write(tmp_path / "hy.safetensors", {NAME: codes})
+    write(tmp_path / "fp8_scales.safetensors", {f"{NAME}_scale": scale})
+    assert run("dequantize", path)[0] == run("dequantize", path, "--dtype", "fp32")[0] == 0
+    assert torch.equal(read(tmp_path / "hy_fp32.safetensors")[NAME], codes.float() * scale)
+
+
+@pytest.mark.parametrize("convention", ["deepseek", "sidecar"])
+def test_losing_input_scales_is_a_warning(model, tmp_path, run, convention):
+    amax = {"img_in.weight_quantizer": 1, "img_in.input_quantizer": 9}
+    artefact = write_json(tmp_path / "a.json", {"amax_values": amax})
+    warnings = run("apply-amax", model, "--artefact", artefact, "--convention", convention)[2]
+    assert "has no input scales" in warnings
+
+
+def test_deepseek_leaves_no_fp8_without_a_scale(tmp_path):
+    plain = {name: tensor.to(E4M3) for name, tensor in block_model().items()}
+    source = wp.load(write(tmp_path / "m.safetensors", plain))
+    result = decoded(wp.save(wp.quantize(source), convention="deepseek").output)
+    assert torch.equal(result["img_in.weight"].float(), plain["img_in.weight"].float())
+
+
+def test_a_report_or_a_recipe_cannot_replace_an_output(model, tmp_path, refused):
+    flags = ["-o", tmp_path / "o", "--convention", "deepseek", "--overwrite"]
+    for flag, name in (("--report", "config.json"), ("--save-recipe", "model.safetensors")):
+        assert "uses that file" in refused("quantize", model, *flags, flag, tmp_path / "o" / name)
+    assert "cannot be written" in refused(
+        "quantize", model, "--report", tmp_path / f"{'x' * 300}.json"
+    )

@@ -220,6 +220,8 @@ def test_diffusers_layers_are_fused_and_keep_answers_to_their_old_names(tmp_path
         result["final_layer.adaLN_modulation.1.weight"],
         tensors["norm_out.linear.weight"].roll(136, 0),
     )
+    recipe = write_json(tmp_path / "r.json", {"layers": {"to_q": "keep"}})
+    assert plan_of(wp.quantize(source, recipe=recipe)) == {"single_blocks.0.linear2": "fp8"}
     foreign = wp.load(wp.save(wp.quantize(source, "nvfp4", target="any")).output)
     assert f"{block}.attn.to_q.weight" in foreign.weights
     mended = wp.quantize(foreign, "int8")

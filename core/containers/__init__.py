@@ -113,6 +113,15 @@ def _side_scales(weights: Path, own_folder: Path | None) -> Member | None:
     return None
 
 
+def sidecar_owners(sidecar: Path) -> set[str]:
+    """The checkpoints beside a file of scales that would be read with it."""
+    paths = (sidecar.with_name(name) for name in _checkpoints_in(sidecar.parent))
+    found = {path: _side_scales(path, _own_folder(path, path)) for path in paths}
+    return {
+        shards.set_name(p.name) for p, side in found.items() if side and side.file.path == sidecar
+    }
+
+
 def _names_other(sidecar: Path, owner: str | None) -> bool:
     return owner in [shards.set_name(name) for name in _checkpoints_in(sidecar.parent)]
 
@@ -150,4 +159,7 @@ def _own_folder(path: Path, main: Path) -> Path | None:
     if path.is_dir() or stem_of(main) in STANDARD_STEMS:
         return main.parent
     described = any((main.parent / name).is_file() for name in DESCRIPTIONS)
-    return main.parent if described and len(_checkpoints_in(main.parent)) == 1 else None
+    # What was converted from it lies beside it as X_bf16 and so on, and does not count.
+    ours = f"{stem_of(main)}_"
+    alone = described and sum(not n.startswith(ours) for n in _checkpoints_in(main.parent)) == 1
+    return main.parent if alone else None

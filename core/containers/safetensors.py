@@ -129,7 +129,11 @@ def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end + size)}
         starts[name] = end
         end += size
-    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    try:
+        text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        cause = f"A name or metadata is not Unicode: {brief(error.object[error.start :], 40)}."
+        raise WeightpressError(cause, "Change it.") from None
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     if len(text) > LARGEST_HEADER:
         cause = "The output's header would pass the format's limit of 100 MB."

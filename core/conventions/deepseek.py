@@ -15,10 +15,11 @@ import numpy as np
 from ...kernels.numbers import Block, grid_shape
 from ..dtypes import CODE_VALUES, FP8_VALUES
 from ..formats import FORMATS
+from ..formats.plain import Plain
 from ..formats.scaled import Scaled
 from ..messages import DOWNLOAD_AGAIN, WeightpressError, brief
 from ..tensors import MappedTensor
-from ..weights import Inputs, Stored, Weight
+from ..weights import Inputs, Stored, Weight, unquantized
 from .evidence import Evidence
 from .fp4 import MXFP4, claim_mxfp4, unpacked_shape
 from .scales import USUAL_BLOCK, claim_scaled
@@ -91,6 +92,8 @@ class DeepseekWriter(Writer):
 
     def adapted(self, name: str, weight: Weight) -> Weight:
         """A planned layer gets a scale per block; a stored one repeats its scale in each."""
+        if isinstance(weight.format, Plain) and weight.format.dtype in FP8_VALUES:
+            return unquantized(weight, "bf16")  # Readers take FP8 with no scale for damage.
         if weight.format != FORMATS["fp8"] or len(weight.shape) != 2:
             return weight
         if not isinstance(weight, Stored):

@@ -121,7 +121,12 @@ class Evidence:
     def _unzeroed(self, layer: Stored) -> Stored:
         """A layer with a scale of 0 is all zeros, though its codes are 0 / 0."""
         for role, part in layer.layout.items():
-            if not part.shape and self.numbers(layer.name, layer.tensors[role])[0] == 0:
+            scale = (
+                1 if part.shape or part.stripe else self.numbers(layer.name, layer.tensors[role])[0]
+            )
+            if not math.isfinite(scale):
+                raise self.error(layer.name, f"its {role} is {scale}.")
+            if scale == 0:
                 self.oddities["zero_scale"].append(layer.name)
                 zeros: dict[str, Tensor] = {
                     other: FilledTensor(part.dtype, part.shape, b"\0", layer.path)

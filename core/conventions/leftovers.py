@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...kernels.numbers import Array
+from ..architectures import is_table
 from ..dtypes import FP8_VALUES
 from ..files import Reader
 from ..tensors import Tensor
@@ -35,31 +37,51 @@ def check(found: Evidence) -> None:
 
 
 def _check_bare_fp8(found: Evidence) -> None:
-    """Plain FP8 is fine, unless it fills the whole range: then it was scaled."""
+    """Plain FP8 is fine, unless it is as large as codes are: then it was scaled."""
     bare = {
         name: tensor
         for name, tensor in found.tensors.items()
         if tensor.dtype in FP8_VALUES and len(tensor.shape) >= 2 and tensor.nbytes
     }
+    # A real table or layer can be that large, so in a file with no scales most have to be.
     probes = sorted(bare.values(), key=lambda tensor: tensor.nbytes)[:_PROBES]
-    lost = 2 * sum(_fills_range(tensor, found.reader) for tensor in probes) > len(probes)
+    votes = sum(_like_codes(t, found.reader) or _reaches_limit(t, found.reader) for t in probes)
     for name, tensor in bare.items():
-        if lost:
+        alone = found.layers and not is_table(name) and _like_codes(tensor, found.reader)
+        if alone or 2 * votes > len(probes):
             cause = (
                 f"it fills the range of {tensor.dtype}, so it was scaled, but its scale is not "
-                "here. Look for a file such as fp8_scales.safetensors or *_map.pt."
+                "here. Look for a file such as fp8_scales.safetensors or *_map.pt, and put it "
+                "with these weights in a folder of their own."
             )
             found.lacks_scale(name, cause)
 
 
-def _fills_range(tensor: Tensor, reader: Reader) -> bool:
-    magnitudes = np.nan_to_num(FP8_VALUES[tensor.dtype][:128])
+def _unsigned_codes(tensor: Tensor, start: int, count: int, reader: Reader) -> Array:
+    with reader.borrowing():
+        codes = tensor.read(start, min(start + count, tensor.nbytes), reader)
+        return codes & 0x7F
 
-    def peak(start: int, count: int) -> float:
-        with reader.borrowing():
-            codes = tensor.read(start, min(start + count, tensor.nbytes), reader)
-            return float(magnitudes[(codes & 0x7F).max()] / magnitudes.max())
 
-    if peak(tensor.nbytes // 2, _SAMPLE_BYTES) < 1 / 128 and tensor.nbytes > _SCAN_BYTES:
+def _sample(tensor: Tensor, reader: Reader) -> Array:
+    start = max(tensor.nbytes - _SAMPLE_BYTES, 0) // 2
+    return np.nan_to_num(FP8_VALUES[tensor.dtype])[
+        _unsigned_codes(tensor, start, _SAMPLE_BYTES, reader)
+    ]
+
+
+def _like_codes(tensor: Tensor, reader: Reader) -> bool:
+    """Weights are mostly below 1. Codes are mostly above 8, also when a scale left headroom."""
+    return bool(
+        np.count_nonzero(_sample(tensor, reader) >= 8) > min(tensor.nbytes, _SAMPLE_BYTES) / 2
+    )
+
+
+def _reaches_limit(tensor: Tensor, reader: Reader) -> bool:
+    limit = int(np.nanargmax(FP8_VALUES[tensor.dtype]))
+    if tensor.nbytes > _SCAN_BYTES and _sample(tensor, reader).max() < 3:
         return False  # The size of real weights: no need to read on.
-    return any(peak(start, _SCAN_BYTES) == 1 for start in range(0, tensor.nbytes, _SCAN_BYTES))
+    starts = range(0, tensor.nbytes, _SCAN_BYTES)
+    return any(
+        _unsigned_codes(tensor, start, _SCAN_BYTES, reader).max() == limit for start in starts
+    )

@@ -90,7 +90,9 @@ class Writer(ABC):
         return {}
 
     def notes(self) -> list[Message]:
-        return []
+        count = sum(bool(layer.inputs.scale) for layer in self.layers.values())
+        cause = f"The {self.name} convention has no input scales, so {count} are dropped."
+        return [Message(cause, "To keep them, set {convention} to comfy.")] if count else []
 
     def cannot_hold(self, name: str, what: str) -> WeightpressError:
         layer = self.layers[name]

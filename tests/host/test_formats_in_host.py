@@ -38,9 +38,11 @@ def test_loads_samples_and_takes_a_lora(comfy, family, format):
     assert "cannot load" not in outputs["save"]["text"][0]
     latent, weights, layers = comfy.sample(name)
     assert layers[f"{layer}.weight"][0] == LABELS[format]
+    # ComfyUI undoes a rotation with a float32 matmul, which sums in another order.
+    tolerance = 1e-6 if format in ("int8-convrot", "w4a8", "w4a4") else 0
     for key, ours in decoded(comfy.models / name).items():
         theirs = weights[key.replace("_norm.scale", "_norm.weight")]
-        torch.testing.assert_close(theirs, ours.float(), rtol=0, atol=2e-7)  # It rotates by matmul.
+        torch.testing.assert_close(theirs, ours.float(), rtol=0, atol=tolerance)
     plain = comfy.sample(source.name)[0]
     assert 0 < relative_error(latent, plain) < 0.2
 
