@@ -45,7 +45,7 @@ class Backend(ABC):
     name: str
     device = "cpu"
     threads = 1
-    chunk_elements = 1 << 19
+    chunk_elements = 1 << 20
     """How many values to pass in one call."""
 
     @property

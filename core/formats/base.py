@@ -8,8 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ...kernels.backend import Backend
-from ...kernels.numbers import Array, Loss
+import numpy as np
+
+from ...kernels.backend import Backend, Scales
+from ...kernels.numbers import Array, Loss, byte_table
 from ..dtypes import byte_count
 from ..tensors import Shape
 
@@ -99,6 +101,18 @@ class Format(ABC):
     def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
         """Fill ``parts``. Formats that are only read leave this out."""
         raise NotImplementedError(f"{self.name} is only read")
+
+
+def byte_scales(codes: Array, values: Array, factor: Array, group: int, backend: Backend) -> Scales:
+    """Scales stored as one byte for each ``group`` columns: ``values[byte] * factor``."""
+    grid = np.empty(codes.shape, np.float32)
+    backend.decode(
+        np.ascontiguousarray(codes),
+        Scales(factor, (len(grid), grid.shape[1])),
+        byte_table(values),
+        grid,
+    )
+    return Scales(grid, (1, group))
 
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:

@@ -153,13 +153,17 @@ def _table(codebook: bytes) -> Array:
 
 
 def _pack(codes: Array, out: Array) -> None:
+    """``codes`` is used up."""
     pairs: Array = codes.view(np.uint16)
     split = pairs.shape[1]
     if out.shape[1] > split:
         # One multiplication gathers the top two bits of four bytes in a word's top byte.
-        out[:, split:] = (codes.view(np.uint32) & 0x30303030) * np.uint32(0x104104) >> 24
-        pairs = pairs & 0x0F0F
-    out[:, :split] = pairs | pairs >> 4
+        top = codes.view(np.uint32) & 0x30303030
+        top *= 0x104104
+        np.right_shift(top, 24, out=out[:, split:], casting="unsafe")
+        pairs &= 0x0F0F
+    pairs *= 0x110  # Likewise, the two low halves.
+    np.right_shift(pairs, 8, out=out[:, :split], casting="unsafe")
 
 
 def _unpack_six(packed: Array) -> Array:

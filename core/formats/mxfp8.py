@@ -11,7 +11,7 @@ from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import E4M3, Array, Loss, byte_table
 from ..dtypes import BYTE_VALUES
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Tuning, matrix_shape
+from .base import Arrays, Format, Part, Tuning, byte_scales, matrix_shape
 from .search import least_error
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
@@ -44,15 +44,18 @@ class Mxfp8(Format):
         if tuning.best:
             lower = [np.maximum(exponents, 2) - 1]
             exponents = least_error(
-                exponents, lower, lambda b: backend.errors(resident, _scales(b), E4M3)
+                exponents, lower, lambda b: backend.errors(resident, _scales(b, backend), E4M3)
             )
         parts["weight_scale"][:] = swizzle(exponents)
-        return backend.encode(resident, _scales(exponents), E4M3, "byte", parts["weight"])
+        return backend.encode(resident, _scales(exponents, backend), E4M3, "byte", parts["weight"])
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         exponents = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)
-        return backend.decode(parts["weight"], _scales(exponents), byte_table(E4M3.values), out)
+        return backend.decode(
+            parts["weight"], _scales(exponents, backend), byte_table(E4M3.values), out
+        )
 
 
-def _scales(exponents: Array) -> Scales:
-    return Scales(BYTE_VALUES["F8_E8M0"].take(exponents), _BLOCK)
+def _scales(exponents: Array, backend: Backend) -> Scales:
+    one = np.ones((1, 1), np.float32)
+    return byte_scales(exponents, BYTE_VALUES["F8_E8M0"], one, GROUP, backend)

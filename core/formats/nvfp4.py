@@ -13,7 +13,7 @@ import numpy as np
 from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Tuning, matrix_shape
+from .base import Arrays, Format, Part, Tuning, byte_scales, matrix_shape
 from .scaled import scale_for
 from .search import least_error, neighbours
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
@@ -55,18 +55,19 @@ class Nvfp4(Format):
         if tuning.best:
 
             def errors(codes: Array) -> Array:
-                return backend.errors(resident, _scales(codes, layer_scale), E2M1)
+                return backend.errors(resident, _scales(codes, layer_scale, backend), E2M1)
 
             codes = least_error(codes, neighbours(codes, _STEPS), errors)
         parts["weight_scale"][:] = swizzle(codes)
-        scales = _scales(codes, layer_scale)
+        scales = _scales(codes, layer_scale, backend)
         return backend.encode(resident, scales, E2M1, "high_first", parts["weight"])
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         codes = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)
-        return backend.decode(parts["weight"], _scales(codes, parts["weight_scale_2"]), _TABLE, out)
+        return backend.decode(
+            parts["weight"], _scales(codes, parts["weight_scale_2"], backend), _TABLE, out
+        )
 
 
-def _scales(codes: Array, layer_scale: Array) -> Scales:
-    with np.errstate(all="ignore"):
-        return Scales((E4M3.values * layer_scale.ravel()).take(codes), _BLOCK)
+def _scales(codes: Array, layer_scale: Array, backend: Backend) -> Scales:
+    return byte_scales(codes, E4M3.values, layer_scale, GROUP, backend)

@@ -9,6 +9,7 @@ import numpy as np
 from ..backend import Backend, Levels, Scales, Values
 from ..numbers import Array, Block, Element, Integer, Loss, Packing, grid_shape
 from . import loops
+from .vectors import PADDING
 
 _MOST_THREADS = 16
 """More would add memory and no speed: the disk is the limit long before."""
@@ -23,7 +24,7 @@ class NumbaBackend(Backend):
 
     def peaks(self, values: Values, block: Block) -> Array:
         grid = np.zeros(grid_shape(values.shape, block), np.float32)
-        loops.peaks(_typed(values), block, np.empty(values.shape[1], np.int32), grid.view(np.int32))
+        loops.peaks(_typed(values), block, _row(values, np.int32), grid.view(np.int32))
         return grid
 
     def encode(
@@ -36,7 +37,7 @@ class NumbaBackend(Backend):
         return Loss(*loops.encode(_typed(values), grid, _constants(element), mask, scratch, out))
 
     def errors(self, values: Values, scales: Scales, element: Element) -> Array:
-        out, scratch = np.empty_like(scales.grid), np.empty(values.shape[1], np.float32)
+        out, scratch = np.empty_like(scales.grid), _row(values, np.float32)
         loops.errors(_typed(values), scales.grid, _constants(element), scratch, out)
         return out
 
@@ -67,6 +68,10 @@ class NumbaBackend(Backend):
         return Loss(*loops.distance(reference.ravel(), other.ravel()))
 
 
+def _row(values: Array, dtype: type[np.generic]) -> Array:
+    return np.zeros(values.shape[1] + PADDING, dtype)[: values.shape[1]]
+
+
 def _typed(values: Array) -> Array:
     return values.view(np.int16) if values.dtype == np.float16 else values
 
@@ -82,5 +87,5 @@ def _constants(element: Element) -> loops.Element:
 
 def _levels(values: Array, levels: Levels, codes: Array, errors: Array) -> Loss:
     tables = levels.row_scales, levels.picks, levels.table.ravel()
-    scratch = np.empty((2, values.shape[1]), np.int32)
+    scratch = _row(values, np.int32), _row(values, np.int16)
     return Loss(*loops.levels(_typed(values), tables, scratch, codes, errors))

@@ -18,7 +18,7 @@ from numpy import uint32 as u32
 from ..numbers import Array, Block
 from .bits import MAGNITUDE, add_square, bits_of, load, round_magnitude, store, use_widest_vectors
 from .jit import helper, kernel
-from .vectors import LANES, fill, largest, mix_4, mix_16, mix_across, sum_of_squares
+from .vectors import LANES, fill, fold_largest, fold_squares, mix_4, mix_16, mix_across
 
 Sums = tuple[float, float]
 Element = tuple[i32, i32, f32, u8]
@@ -54,8 +54,10 @@ def _magnitude(value: Any) -> i32:
 def _sum_squares(line: Array, out: Array) -> None:
     width = line.size // out.size
     if width == LANES:
+        for run in range(0, out.size, LANES):
+            fold_squares(line, run)
         for run in range(out.size):
-            out[run] = sum_of_squares(line, run * LANES)
+            out[run] = line[run]
         return
     for run in range(out.size):
         total, rest = f32(0), line[run * width :]
@@ -84,11 +86,14 @@ def peaks(values: Array, block: Block, scratch: Array, out: Array) -> None:
         if short:
             for column in range(line.size):
                 scratch[column] = _magnitude(line[column])
-            for run in range(grid.size):
-                peak = max(grid[run], largest(scratch, run * width))
-                grid[run] = (
-                    peak if width == LANES else max(peak, largest(scratch, run * width + LANES))
-                )
+            for run in range(0, line.size // LANES, LANES):
+                fold_largest(scratch, run)
+            if width == LANES:
+                for run in range(grid.size):
+                    grid[run] = max(grid[run], scratch[run])
+            else:
+                for run in range(grid.size):
+                    grid[run] = max(grid[run], max(scratch[2 * run], scratch[2 * run + 1]))
             continue
         for run in range(grid.size):
             peak, columns = grid[run], line[run * width : (run + 1) * width]
@@ -151,11 +156,15 @@ def errors(values: Array, grid: Array, element: Element, scratch: Array, out: Ar
 
 @kernel
 def levels(
-    values: Array, tables: tuple[Array, Array, Array], scratch: Array, codes: Array, out: Array
+    values: Array,
+    tables: tuple[Array, Array, Array],
+    scratch: tuple[Array, Array],
+    codes: Array,
+    out: Array,
 ) -> Sums:
     """Fills ``codes``, or if that has no rows, ``out`` with each group's squared error."""
     use_widest_vectors()
-    (row_scales, picks, table), places, words = tables, scratch[0], scratch[1]
+    (row_scales, picks, table), (places, words) = tables, scratch
     differences, error, signal = places.view(f32), 0.0, 0.0
     for row in range(values.shape[0]):
         line, scale = values[row], row_scales[row, 0]

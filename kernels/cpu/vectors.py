@@ -14,6 +14,8 @@ from numba import types
 from numba.extending import intrinsic
 
 LANES = 16
+PADDING = LANES * LANES
+"""How far past its values a fold may read: scratch arrays have this much to spare."""
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, lanes: int = LANES) -> Any:
@@ -23,17 +25,10 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, lanes: 
     return builder.bitcast(builder.gep(data, [arguments[1]]), vector.as_pointer())
 
 
-def _shuffled(builder: Any, vector: Any, order: Iterable[int]) -> Any:
+def _shuffled(builder: Any, vector: Any, order: Iterable[int], second: Any = None) -> Any:
     lanes = list(order)
     mask = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes)
-    return builder.shuffle_vector(vector, vector, mask)
-
-
-def _folded(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    for half in (8, 4, 2, 1):
-        low, high = (_shuffled(builder, vector, range(at, at + half)) for at in (0, half))
-        vector = combine(low, high)
-    return builder.extract_element(vector, ir.IntType(32)(0))
+    return builder.shuffle_vector(vector, vector if second is None else second, mask)
 
 
 @intrinsic
@@ -48,24 +43,32 @@ def fill(typing_context: Any, array: Any, at: Any, value: Any) -> Any:
     return types.none(array, types.intp, array.dtype), emit
 
 
-@intrinsic
-def largest(typing_context: Any, array: Any, at: Any) -> Any:
+def _folder(prepare: Callable[[Any, Any], Any], combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """Reduces each of 16 runs of 16 values, from ``at * 16``, to one value, stored from ``at``."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = builder.load(_address(context, builder, signature, arguments), align=4)
-        return _folded(
-            builder, vector, lambda a, b: builder.select(builder.icmp_signed(">", a, b), a, b)
-        )
+        data, at = arguments
+        first = builder.mul(at, at.type(LANES))
+        places = (builder.add(first, at.type(LANES * run)) for run in range(LANES))
+        addresses = (_address(context, builder, signature, (data, place)) for place in places)
+        vectors = [prepare(builder, builder.load(address, align=4)) for address in addresses]
+        while len(vectors) > 1:  # Each step combines neighbours, and packs two vectors in one.
+            vectors = [
+                combine(
+                    builder, *(_shuffled(builder, a, range(odd, 2 * LANES, 2), b) for odd in (0, 1))
+                )
+                for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+        builder.store(vectors[0], _address(context, builder, signature, arguments), align=4)
+        return context.get_dummy_value()
 
-    return types.int32(array, types.intp), emit
+    return intrinsic(lambda typing_context, array, at: (types.none(array, types.intp), emit))
 
 
-@intrinsic
-def sum_of_squares(typing_context: Any, array: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = builder.load(_address(context, builder, signature, arguments), align=4)
-        return _folded(builder, builder.fmul(vector, vector), builder.fadd)
-
-    return types.float32(array, types.intp), emit
+fold_largest = _folder(
+    lambda _, x: x, lambda make, a, b: make.select(make.icmp_signed(">", a, b), a, b)
+)
+fold_squares = _folder(lambda make, x: make.fmul(x, x), lambda make, a, b: make.fadd(a, b))
 
 
 def _mixer(lanes: int, strides: tuple[int, ...]) -> Any:
