@@ -118,7 +118,7 @@ def plan_output(
         header = make_header(tensors, metadata | writer.metadata(group))
         files.append(WeightFile(folder / name, group, header))
     documents = _companions(source, folder, writer.config()) if in_folder else {}
-    if len(files) > 1 or files[0].path.name != shards.set_name(files[0].path.name) != path.name:
+    if len(files) > 1 or (in_folder and files[0].path.name != stem + SUFFIXES[0]):
         documents[folder / (stem + SUFFIXES[0] + shards.INDEX_SUFFIX)] = _index(files, metadata)
     return Output(
         path, folder, files, documents, _side_file(writer.side_entries(entries), files[0])

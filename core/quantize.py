@@ -40,14 +40,7 @@ def quantize(
     ``fp8_matmul`` lets ComfyUI use FP8 matmul on layers with no input scale, which clips large
     inputs. ``target="any"`` allows models that ComfyUI would misread, and renames nothing.
     """
-    if sum(source is not None for source in (preset, like, recipe)) > 1:
-        raise WeightpressError(
-            "Only one of a preset, a like model and a recipe can choose the layers."
-        )
-    if like_input_scales and like is None:
-        raise WeightpressError(
-            "There is no model to take input scales from.", "Give one in {like}."
-        )
+    _check_sources(preset, like, recipe, like_input_scales)
     check_choice("format", format or "fp8", FORMATS)
     if not isinstance(recipe, Recipe):
         recipe = read_recipe(recipe) if recipe else Recipe()
@@ -60,30 +53,33 @@ def quantize(
     elif preset:
         choices, notes = _by_preset(checkpoint.weights, preset, default, target), []
     else:
-        choices = by_rule(checkpoint.weights, default) | recipe.choices(
-            checkpoint, target, old_names
-        )
-        unknown = default != KEEP and family_of(checkpoint.weights) is None
-        notes = [
-            Message("The architecture is unknown, so it got the rule for any model.", advice=True)
-        ] * unknown
+        choices, notes = _by_rule(checkpoint.weights, default)
+        choices |= recipe.choices(checkpoint, target, old_names)
     for pattern in [keep] if isinstance(keep, str) else keep:
         choices |= _kept(checkpoint, choices, pattern, old_names)
     result = apply_choices(replace(checkpoint, notes=(*checkpoint.notes, *notes)), choices, how)
     return replace(result, label=label_of(format)) if format else result
 
 
-def by_rule(weights: Mapping[str, Weight], format: str) -> dict[str, Choice]:
+def _check_sources(preset: object, like: object, recipe: object, like_input_scales: bool) -> None:
+    if sum(source is not None for source in (preset, like, recipe)) > 1:
+        raise WeightpressError("Only one of preset, like and recipe can choose the layers.")
+    if like_input_scales and like is None:
+        raise WeightpressError("No model gives the input scales.", "Name one in {like}.")
+
+
+def _by_rule(weights: Mapping[str, Weight], format: str) -> tuple[dict[str, Choice], list[Message]]:
     if format == KEEP:
-        return dict.fromkeys(weights, Choice(None, "not in the recipe"))
-    reasons = architectures.model_rule(weights, family_of(weights))
+        return dict.fromkeys(weights, Choice(None, "not in the recipe")), []
+    family = family_of(weights)
+    reasons = architectures.model_rule(weights, family)
     choices = {name: Choice(None, why) if why else Choice(format) for name, why in reasons.items()}
     if FORMATS[format].packed:
-        sensitive = architectures.sensitive_layers(
-            [name for name, why in reasons.items() if not why]
-        )
-        choices |= {name: Choice(FALLBACKS[format], why) for name, why in sensitive.items()}
-    return choices
+        layers = [name for name, why in reasons.items() if not why]
+        for name, why in architectures.sensitive_layers(layers).items():
+            choices[name] = Choice(FALLBACKS[format], why)
+    unknown = Message("The architecture is unknown, so it got the rule for any model.", advice=True)
+    return choices, [] if family else [unknown]
 
 
 def _by_preset(

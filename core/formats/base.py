@@ -105,7 +105,7 @@ class Format(ABC):
 
 def byte_scales(codes: Array, values: Array, factor: Array, group: int, backend: Backend) -> Scales:
     """Scales stored as one byte for each ``group`` columns: ``values[byte] * factor``."""
-    grid = np.empty(codes.shape, np.float32)
+    grid: Array = np.empty(codes.shape, np.float32)
     backend.decode(
         np.ascontiguousarray(codes),
         Scales(factor, (len(grid), grid.shape[1])),
