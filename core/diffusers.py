@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernels.numbers import Array
+from .computed import Computed, is_patched, plain_after, unpatched
 from .files import Reader
-from .formats.base import Arrays
 from .formats.plain import Plain
 from .tensors import Tensor
-from .weights import Stored, Weight, unquantized
+from .weights import Stored, Weight
 from .workers import Worker
 
 
@@ -202,8 +202,9 @@ def _stacked(pieces: Sequence[tuple[Weight, range]]) -> Weight:
             (tensor, range(rows.start * size, rows.stop * size)) for tensor, rows in stored
         )
         return Stored.plain(first.name, _JoinedTensor(stored[0][0].dtype, shape, spans))
-    joined = _JoinedWeight(name=first.name, shape=shape, format=Plain("F32"), pieces=pieces)
-    return unquantized(joined, "bf16")
+    formats = {plain_after(weight.format) for weight, _ in pieces}
+    format = formats.pop() if len(formats) == 1 else Plain("BF16")
+    return _JoinedWeight(name=first.name, shape=shape, format=format, pieces=pieces)
 
 
 def _overlaps(spans: Sequence[range], start: int, stop: int) -> list[tuple[int, range]]:
@@ -231,7 +232,7 @@ class _JoinedTensor(Tensor):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _JoinedWeight(Weight):
+class _JoinedWeight(Computed):
     """Rows of weights that have to be decoded first."""
 
     pieces: Sequence[tuple[Weight, range]]
@@ -240,11 +241,21 @@ class _JoinedWeight(Weight):
     def path(self) -> Path | None:
         return self.pieces[0][0].path
 
-    def parts(self, rows: range, worker: Worker) -> Arrays:
+    @property
+    def patched(self) -> bool:
+        return any(is_patched(weight) for weight, _ in self.pieces)
+
+    def float32(self, rows: range, worker: Worker) -> Array:
+        return self._join(rows, lambda weight, part: weight.float32(part, worker))
+
+    def unpatched(self, rows: range, worker: Worker) -> Array:
+        return self._join(rows, lambda weight, part: unpatched(weight, part, worker))
+
+    def _join(self, rows: range, values: Callable[[Weight, range], Array]) -> Array:
         read = []
         for number, part in _overlaps([span for _, span in self.pieces], rows.start, rows.stop):
             weight = self.pieces[number][0]
             skipped, extra = part.start % weight.row_multiple, -part.stop % weight.row_multiple
             aligned = range(part.start - skipped, min(part.stop + extra, weight.matrix[0]))
-            read.append(weight.float32(aligned, worker)[skipped:][: len(part)])
-        return {"weight": np.concatenate(read)}
+            read.append(values(weight, aligned)[skipped:][: len(part)])
+        return np.concatenate(read)

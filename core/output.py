@@ -32,6 +32,7 @@ class WeightFile:
     path: Path
     entries: Sequence[Entry]
     header: Header
+    metadata: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,8 @@ def _default_path(checkpoint: Checkpoint, writer: Writer) -> Path:
 
 
 def default_name(checkpoint: Checkpoint) -> str:
-    return f"{stem_of(checkpoint.container.path)}_{checkpoint.label}"
+    source = checkpoint.container
+    return "_".join(filter(None, [stem_of(source.path), source.variant, checkpoint.label]))
 
 
 def plan_output(
@@ -115,8 +117,8 @@ def plan_output(
     files = []
     for name, group in groups.items():
         tensors = (tensor for entry in group for tensor in entry.tensors())
-        header = make_header(tensors, metadata | writer.metadata(group))
-        files.append(WeightFile(folder / name, group, header))
+        described = metadata | writer.metadata(group)
+        files.append(WeightFile(folder / name, group, make_header(tensors, described), described))
     documents = _companions(source, folder, writer.config()) if in_folder else {}
     if len(files) > 1 or (in_folder and files[0].path.name != stem + SUFFIXES[0]):
         documents[folder / (stem + SUFFIXES[0] + shards.INDEX_SUFFIX)] = _index(files, metadata)
@@ -127,10 +129,9 @@ def plan_output(
 
 def _side_file(entries: Sequence[Entry], owner: WeightFile) -> WeightFile | None:
     tensors = (tensor for entry in entries for tensor in entry.tensors())
-    header = make_header(tensors, {side_files.OWNER_KEY: side_files.owner_name(owner.path)})
-    return (
-        WeightFile(owner.path.with_name(side_files.SIDECAR), entries, header) if entries else None
-    )
+    metadata = {side_files.OWNER_KEY: side_files.owner_name(owner.path)}
+    path = owner.path.with_name(side_files.SIDECAR)
+    return WeightFile(path, entries, make_header(tensors, metadata), metadata) if entries else None
 
 
 def check_destination(output: Output, source: Container, overwrite: bool) -> list[Path]:
@@ -160,7 +161,7 @@ def _identity(path: Path) -> object:
 
 
 def _stem_in_folder(source: Container) -> str:
-    stem = stem_of(source.index or source.members[0].file.path)
+    stem = stem_of(source.index or (source.members[0].file.path if source.members else source.path))
     keeps_name = _can_mirror(source) or stem == "diffusion_pytorch_model"
     return "model" if stem == "pytorch_model" or not keeps_name else stem
 

@@ -23,8 +23,27 @@ class TensorReport:
     bytes: int
     converted: bool
     error: float | None
-    """Relative L2 error against the source; None where nothing was measured."""
+    """Relative L2 error against the source plus its LoRAs; None where nothing was measured."""
     reason: str
+    lora_survives: float | None = None
+
+
+@dataclass(frozen=True)
+class LoraReport:
+    """What rounding left of the LoRAs and merges. The figures are None after a dry run."""
+
+    tensors: int
+    survives: float | None
+    """The result minus the unpatched source, projected on the change: 1 is all of it."""
+    noise: float | None
+    """The rounding error of those tensors, in multiples of the change."""
+
+    def __str__(self) -> str:
+        changes = f"changes {counted(self.tensors, 'tensor')}"
+        if self.survives is None or self.noise is None:
+            return changes
+        noise = f"the rounding error is {self.noise:.3g} times its size"
+        return f"{changes}; {self.survives:.1%} of it survives, and {noise}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,6 +63,7 @@ class Report:
     """None after a dry run."""
     error: float | None = None
     """Relative L2 error over all converted tensors."""
+    lora: LoraReport | None = None
 
     @property
     def worst(self) -> TensorReport | None:
@@ -64,6 +84,7 @@ class Report:
             "backend": self.backend,
             "error": self.error,
             "worst": self.worst and {"name": self.worst.name, "error": self.worst.error},
+            "lora": self.lora and asdict(self.lora),
             "warnings": [note.without_folder().text("cli") for note in self.notes],
             "tensors": [asdict(tensor) | {"shape": list(tensor.shape)} for tensor in self.tensors],
         }
@@ -84,6 +105,8 @@ class Report:
         if self.worst and self.error is not None:
             worst = f"worst {self.worst.error:.2%} in {self.worst.name}"
             rows.append(("Error", f"{self.error:.2%} overall, {worst}"))
+        if self.lora:
+            rows.append(("LoRA", str(self.lora)))
         rows += [("Converted", line) for line in self._groups(converted=True)]
         rows += [("Kept", line) for line in self._groups(converted=False)]
         return table(rows)

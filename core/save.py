@@ -9,13 +9,14 @@ from pathlib import Path
 
 from ..kernels.numbers import Loss
 from .checkpoint import Checkpoint
+from .computed import Decoded, Survival, is_patched, rounded
 from .containers.safetensors import verify
 from .conventions import WRITERS
-from .conventions.writer import Entry
+from .conventions.writer import Entry, Writer
 from .families import family_of
 from .messages import Message, PathLike, check_choice, counted, explained
 from .output import Output, check_destination, plan_output
-from .report import Report, TensorReport
+from .report import LoraReport, Report, TensorReport
 from .sizes import parse_size
 from .staging import staging
 from .stream import Measured, stream
@@ -24,6 +25,8 @@ from .workers import Pool, Progress
 
 _AMAX_TOLERANCE = 1 + 2**-7
 """An amax measured before the model was rounded to BF16 may be one step too low."""
+_MOSTLY = 0.8
+"""With less of a LoRA left than this, the report warns."""
 
 
 def save(
@@ -43,11 +46,8 @@ def save(
     size, and reads no weights.
     """
     started = time.perf_counter()
-    check_choice("convention", convention, WRITERS)
-    checkpoint.check_scales()
+    checkpoint, writer = prepare(checkpoint, convention)
     source = checkpoint.container
-    writer = WRITERS[convention](checkpoint)
-    checkpoint = replace(checkpoint, reasons={**checkpoint.reasons, **writer.reasons})
     limit = None if shard_size is None else parse_size(shard_size)
     output = plan_output(checkpoint, path, writer, limit)
     check_destination(output, source, overwrite or dry_run)
@@ -57,7 +57,7 @@ def save(
             Message("ComfyUI's stock loaders cannot open shards: they need one file.", advice=True)
         )
     if dry_run:
-        return _report(checkpoint, output, {}, notes)
+        return report_of(checkpoint, output, {}, notes)
     total = sum(entry.nbytes for file in output.all_files for entry in file.entries)
     source.check_unchanged()
     with staging(output.folder, output.size) as area:
@@ -73,8 +73,28 @@ def save(
         pool.tick()
         source.check_unchanged()
         area.commit(check_destination(output, source, overwrite))
-    report = _report(checkpoint, output, measured, notes + pool.notes)
+    report = report_of(checkpoint, output, measured, notes + pool.notes)
     return replace(report, seconds=time.perf_counter() - started, backend=pool.backend.label)
+
+
+def prepare(checkpoint: Checkpoint, convention: str) -> tuple[Checkpoint, Writer]:
+    check_choice("convention", convention, WRITERS)
+    checkpoint.check_scales()
+    weights = {name: rounded(weight) for name, weight in checkpoint.weights.items()}
+    notes = (*checkpoint.notes, *_widened(checkpoint))
+    writer = WRITERS[convention](replace(checkpoint, weights=weights))
+    writer.weights = {name: rounded(weight) for name, weight in writer.weights.items()}
+    reasons = {**checkpoint.reasons, **writer.reasons}
+    return replace(checkpoint, weights=weights, reasons=reasons, notes=notes), writer
+
+
+def _widened(checkpoint: Checkpoint) -> list[Message]:
+    formats = [weight.format for weight in checkpoint.weights.values()]
+    count = sum(isinstance(format, Decoded) for format in formats)
+    if not count or checkpoint.label != Checkpoint.label:
+        return []
+    cause = f"{counted(count, 'quantized layer')} had to be decoded, and will be in BF16."
+    return [Message(cause, "For a small file, put it through {quantize}.")]
 
 
 def _read(path: Path) -> bytes:
@@ -82,11 +102,12 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
 
 
-def _report(
+def report_of(
     checkpoint: Checkpoint, output: Output, measured: Mapping[str, Measured], notes: list[Message]
 ) -> Report:
     entries = [entry for file in output.files for entry in file.entries]
     total = sum((result.loss for result in measured.values()), Loss())
+    lora = _lora_report(entries, measured)
     return Report(
         input=checkpoint.container.path,
         output=output.path,
@@ -94,25 +115,47 @@ def _report(
         input_bytes=checkpoint.container.size,
         output_bytes=output.size,
         tensors=[_tensor_report(checkpoint, entry, measured) for entry in entries],
-        notes=notes + _clipped(entries, measured),
+        notes=notes + _clipped(entries, measured) + _faded(lora),
         architecture=family.name if (family := family_of(checkpoint.weights)) else None,
         error=total.relative if measured else None,
+        lora=lora,
     )
+
+
+def _lora_report(entries: list[Entry], measured: Mapping[str, Measured]) -> LoraReport | None:
+    names = [entry.name for entry in entries if is_patched(entry.weight)]
+    total = sum((measured[name].survival for name in names if name in measured), Survival())
+    return LoraReport(len(names), total.share, total.noise) if names else None
+
+
+def _faded(lora: LoraReport | None) -> list[Message]:
+    if lora is None or lora.survives is None or lora.survives >= _MOSTLY:
+        return []
+    return [
+        Message(
+            f"Only {max(lora.survives, 0):.0%} of the LoRA survives: weights round back to "
+            "the values that they had.",
+            "Start from the unquantized model, choose a format with more bits, or load the LoRA "
+            "beside the model.",
+        )
+    ]
 
 
 def _tensor_report(
     checkpoint: Checkpoint, entry: Entry, measured: Mapping[str, Measured]
 ) -> TensorReport:
     name, weight = entry.name, entry.weight
+    source = weight.original.format
     return TensorReport(
         name=name,
         shape=weight.shape,
-        source_format=weight.original.format.name,
+        source_format=source.was if isinstance(source, Decoded) else source.name,
         format=weight.format.name,
         bytes=entry.nbytes,
         converted=isinstance(weight, Encoded),
         error=measured[name].loss.relative if name in measured else None,
         reason=checkpoint.reasons.get(name, ""),
+        lora_survives=measured[name].survival.share if name in measured else None,
     )
 
 

@@ -6,13 +6,14 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
-from ..kernels.numbers import Loss
+from ..kernels.numbers import Array, Loss
+from .computed import Survival, is_patched, unpatched
 from .containers.safetensors import ALIGNMENT
 from .conventions.writer import Entry
 from .formats.base import Arrays
 from .output import WeightFile
-from .staging import Sink
 from .tensors import Tensor
 from .weights import Encoded, Stored, distance
 from .workers import Pool, Task, Worker
@@ -21,12 +22,17 @@ _COPY_BYTES = 1 << 20
 _HELD_BYTES = 4096
 
 
+class Sink(Protocol):
+    def write(self, offset: int, data: Array | bytes) -> None: ...
+
+
 @dataclass
 class Measured:
     """What encoding one weight showed."""
 
     loss: Loss = field(default_factory=Loss)
     amax: float = 0.0
+    survival: Survival = field(default_factory=Survival)
 
 
 def stream(file: WeightFile, sink: Sink, pool: Pool) -> dict[str, Measured]:
@@ -93,12 +99,17 @@ class _Stream:
 
     def _encode(self, entry: Entry, weight: Encoded, rows: range, worker: Worker) -> None:
         parts, loss = self._write(entry, weight, rows, worker)
-        if weight.source is not weight.original:  # After several steps, what all of them lost.
+        survival = Survival()
+        if weight.source is not weight.original or is_patched(weight):
             result = worker.empty((len(rows), weight.matrix[1]), "f4")
             weight.format.decode(parts, result, worker.backend)
-            loss = distance(weight.original.float32(rows, worker), result, worker)
+            exact = weight.original.float32(rows, worker)
+            loss = distance(exact, result, worker)  # After several steps, what all of them lost.
+            if is_patched(weight):
+                survival = Survival.of(unpatched(weight, rows, worker), exact, result)
         measured = self._measured[entry.name]
         with self._lock:
             measured.loss += loss
+            measured.survival += survival
         if weight.amax and not rows.start:
             measured.amax = weight.measured_amax(worker)

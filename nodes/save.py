@@ -140,7 +140,9 @@ def _destination(
     places = folders.save_folders()
     check_choice("folder", folder, [_AUTO, *places])
     if folder == _AUTO:
-        folder = folders.kind_holding(checkpoint.container.path) or folders.MODEL_KINDS[0]
+        source = checkpoint.container
+        holding = source.loaded.model_kind if source.loaded else folders.kind_holding(source.path)
+        folder = holding or folders.MODEL_KINDS[0]
     kind, base = places[folder]
     stem = re.sub(r"\.safetensors$", "", filename.strip(), flags=re.I) or default_name(checkpoint)
     if not shards.stays_inside(stem) or _NOT_ON_WINDOWS.search(stem) or stem[-1] in "/\\":

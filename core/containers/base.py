@@ -23,6 +23,13 @@ class Member:
 
 
 @dataclass(frozen=True)
+class Loaded:
+    size: int
+    model_kind: str
+    """The kind of model folder whose loader would read it back."""
+
+
+@dataclass(frozen=True)
 class Container:
     kind: str
     path: Path
@@ -34,14 +41,22 @@ class Container:
     config: Mapping[str, Any] = field(default_factory=dict)
     scales: Member | None = None
     """A file of scales beside the weights."""
+    loras: tuple[InputFile, ...] = ()
+    """The files that are merged into it."""
+    variant: str = ""
+    """What sets it apart from the file at ``path``, for the output's default name."""
+    loaded: Loaded | None = None
+    """Set for a model that a host has loaded. It has no members, and ``path`` may not exist."""
 
     @property
     def files(self) -> list[InputFile]:
-        return [member.file for member in (*self.members, self.scales) if member]
+        return [*(member.file for member in (*self.members, self.scales) if member), *self.loras]
 
     @property
     def size(self) -> int:
-        return sum(file.size for file in self.files)
+        if self.loaded:
+            return self.loaded.size
+        return sum(member.file.size for member in (*self.members, self.scales) if member)
 
     def check_unchanged(self) -> None:
         for file in self.files:

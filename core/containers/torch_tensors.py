@@ -64,14 +64,16 @@ class TorchTensor(Tensor):
         return flat.view(torch.uint8).numpy()[start % size :][: stop - start]
 
 
+def empty_tensor(name: str, dtype: str, shape: tuple[int, ...], file: Path | None) -> torch.Tensor:
+    if dtype not in TORCH_DTYPES:
+        cause = f"this version of torch has no dtype for {dtype}."
+        raise WeightpressError(cause, "Update torch.", file, name)
+    stored = (*shape[:-1], shape[-1] // 2) if BITS[dtype] < 8 else shape
+    return torch.empty(stored, dtype=TORCH_DTYPES[dtype])
+
+
 def to_torch(name: str, tensor: Tensor, reader: Reader) -> torch.Tensor:
-    if tensor.dtype not in TORCH_DTYPES:
-        cause = f"this version of torch has no dtype for {tensor.dtype}."
-        raise WeightpressError(cause, "Update torch.", tensor.path, name)
-    dtype, shape = TORCH_DTYPES[tensor.dtype], tensor.shape
-    out = torch.empty(
-        (*shape[:-1], shape[-1] // 2) if BITS[tensor.dtype] < 8 else shape, dtype=dtype
-    )
+    out = empty_tensor(name, tensor.dtype, tensor.shape, tensor.path)
     for start in range(0, tensor.nbytes, _PIECE):
         with reader.borrowing():
             piece = tensor.read(start, min(start + _PIECE, tensor.nbytes), reader)

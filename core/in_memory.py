@@ -1,0 +1,67 @@
+"""Carrying out a conversion into torch tensors, not a file. Importing this imports torch."""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_right
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..kernels.numbers import Array
+from .checkpoint import Checkpoint
+from .containers.torch_tensors import empty_tensor
+from .output import WeightFile, plan_output
+from .report import Report
+from .save import prepare, report_of
+from .stream import stream
+from .workers import Pool, Progress
+
+
+class InMemory(NamedTuple):
+    tensors: dict[str, torch.Tensor]
+    metadata: dict[str, str]
+    report: Report
+
+
+def in_memory(checkpoint: Checkpoint, progress: Progress | None = None) -> InMemory:
+    """The tensors and metadata of the file that ``save`` would write, made by the same code."""
+    started = time.perf_counter()
+    checkpoint, writer = prepare(checkpoint, "comfy")
+    output = plan_output(checkpoint, None, writer, None)
+    (file,) = output.files
+    checkpoint.container.check_unchanged()
+    pool = Pool("auto", sum(entry.nbytes for entry in file.entries), progress)
+    sink = _Tensors(file)
+    measured = stream(file, sink, pool)
+    checkpoint.container.check_unchanged()
+    notes = [*checkpoint.notes, *writer.notes(), *pool.notes]
+    report = report_of(checkpoint, output, measured, notes)
+    report = replace(report, seconds=time.perf_counter() - started, backend=pool.backend.label)
+    return InMemory(sink.tensors, dict(file.metadata), report)
+
+
+class _Tensors:
+    """Takes a file's bytes. Each tensor has its own memory, so a loader can free them in turn."""
+
+    def __init__(self, file: WeightFile) -> None:
+        self.tensors = {
+            name: empty_tensor(name, dtype, shape, entry.weight.path)
+            for entry in file.entries
+            for name, dtype, shape in entry.tensors()
+        }
+        self._bytes = {
+            file.header.offsets[name]: tensor.reshape(-1).view(torch.uint8).numpy()
+            for name, tensor in self.tensors.items()
+            if tensor.numel()
+        }
+        self._starts = sorted(self._bytes)
+
+    def write(self, offset: int, data: Array | bytes) -> None:
+        if not offset:  # The header.
+            return
+        start = self._starts[bisect_right(self._starts, offset) - 1]
+        flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.reshape(-1)
+        self._bytes[start][offset - start :][: flat.nbytes] = flat.view(np.uint8)

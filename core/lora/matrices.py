@@ -1,0 +1,109 @@
+"""What a LoRA adds to a tensor, as a matrix of a row per output channel, made by runs of rows."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...kernels.numbers import Array
+from ..messages import WeightpressError
+from ..weights import Weight
+from ..workers import Worker
+
+_TILE = 32
+"""Products are made in fixed tiles of rows: BLAS rounds differently with the size of a call."""
+
+
+@dataclass(frozen=True)
+class Matrix(ABC):
+    shape: tuple[int, int]
+    path: Path | None
+
+    @abstractmethod
+    def rows(self, rows: range, worker: Worker) -> Array:
+        """Those rows in float32, borrowed from ``worker``. The caller may change them."""
+
+    def whole(self, worker: Worker) -> Array:
+        return self.rows(range(self.shape[0]), worker)
+
+
+@dataclass(frozen=True)
+class Dense(Matrix):
+    weight: Weight
+
+    @classmethod
+    def of(cls, weight: Weight) -> Dense:
+        shape = weight.shape or (1,)
+        return cls((shape[0], math.prod(shape[1:])), weight.path, weight)
+
+    def rows(self, rows: range, worker: Worker) -> Array:
+        each = self.weight.matrix[0] // self.shape[0]
+        values = self.weight.float32(range(rows.start * each, rows.stop * each), worker)
+        if not np.isfinite(values).all():
+            remedy = "The LoRA is damaged: download or train it again."
+            raise WeightpressError("it holds NaN or infinity.", remedy, self.path, self.weight.name)
+        return values.reshape(len(rows), -1)
+
+
+@dataclass(frozen=True)
+class Product(Matrix):
+    up: Matrix
+    down: Matrix
+
+    def rows(self, rows: range, worker: Worker) -> Array:
+        skipped = rows.start % _TILE
+        tiles = range(rows.start - skipped, min(rows.stop + -rows.stop % _TILE, self.shape[0]))
+        out = worker.empty((len(tiles), self.shape[1]), "f4")
+        with worker.borrowing():
+            up, down = self.up.rows(tiles, worker), self.down.whole(worker)
+            for at in range(0, len(tiles), _TILE):
+                np.matmul(up[at : at + _TILE], down, out=out[at : at + _TILE])
+        return out[skipped:][: len(rows)]
+
+
+@dataclass(frozen=True)
+class Kernel(Matrix):
+    """A convolution of ``rank`` channels after a 1x1 one that goes down to them, as one."""
+
+    middle: Matrix
+    down: Matrix
+
+    def rows(self, rows: range, worker: Worker) -> Array:
+        middle = self.middle.rows(rows, worker).reshape(len(rows), self.down.shape[0], -1)
+        joined: Array = np.matmul(self.down.whole(worker).T, middle)
+        return joined.reshape(len(rows), -1)
+
+
+@dataclass(frozen=True)
+class Hadamard(Matrix):
+    first: Matrix
+    second: Matrix
+
+    def rows(self, rows: range, worker: Worker) -> Array:
+        out = self.first.rows(rows, worker)
+        with worker.borrowing():
+            out *= self.second.rows(rows, worker)
+        return out
+
+
+@dataclass(frozen=True)
+class Kronecker(Matrix):
+    outer: Matrix
+    inner: Matrix
+
+    def rows(self, rows: range, worker: Worker) -> Array:
+        height, width = self.inner.shape
+        out = worker.empty((len(rows), self.outer.shape[1], width), "f4")
+        for block in range(rows.start // height, -(-rows.stop // height)):
+            top = block * height
+            start, stop = max(rows.start, top), min(rows.stop, top + height)
+            with worker.borrowing():
+                factors = self.outer.rows(range(block, block + 1), worker)
+                inner = self.inner.rows(range(start - top, stop - top), worker)
+                place = out[start - rows.start : stop - rows.start]
+                np.multiply(factors[:, :, None], inner[:, None, :], out=place)
+        return out.reshape(len(rows), -1)

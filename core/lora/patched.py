@@ -1,0 +1,63 @@
+"""A weight with changes added to some or all of its output channels."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...kernels.numbers import Array
+from ..computed import Computed, unpatched
+from ..weights import Weight
+from ..workers import Worker
+from .matrices import Matrix
+
+
+class Patch(NamedTuple):
+    matrix: Matrix
+    factor: float
+    channels: range
+    """Where it goes, along the weight's first axis."""
+    first: int
+    """The row of ``matrix`` for the first of those."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Patched(Computed):
+    source: Weight
+    patches: tuple[Patch, ...]
+
+    @property
+    def patched(self) -> bool:
+        return True
+
+    @property
+    def path(self) -> Path | None:
+        return self.source.path
+
+    @property
+    def row_multiple(self) -> int:
+        return self.source.row_multiple
+
+    def unpatched(self, rows: range, worker: Worker) -> Array:
+        return unpatched(self.source, rows, worker)
+
+    def float32(self, rows: range, worker: Worker) -> Array:
+        out = self.source.float32(rows, worker)
+        each = math.prod(self.shape[1:-1])  # A convolution has several rows for each channel.
+        for matrix, factor, channels, first in self.patches:
+            start = max(rows.start, channels.start * each)
+            stop = min(rows.stop, channels.stop * each)
+            if start >= stop:
+                continue
+            shift = first - channels.start
+            wanted = range(start // each + shift, -(-stop // each) + shift)
+            with worker.borrowing(), np.errstate(all="ignore"):  # Encoding names what overflowed.
+                change = matrix.rows(wanted, worker).reshape(-1, self.matrix[1])
+                change = change[start % each :][: stop - start]
+                change *= np.float32(factor)
+                out[start - rows.start : stop - rows.start] += change
+        return out
