@@ -95,8 +95,10 @@ class Survival:
 
     @classmethod
     def of(cls, before: Array, exact: Array, result: Array) -> Survival:
+        """``before`` and ``result`` are overwritten."""
         with np.errstate(all="ignore"):
-            change, error = exact - before, result - exact
+            change = np.subtract(exact, before, out=before)
+            error = np.subtract(result, exact, out=result)
         size = _inner(change, change)
         return cls(size, size + _inner(change, error), _inner(error, error))
 

@@ -15,7 +15,7 @@ from ..core.checkpoint import Checkpoint, load
 from ..core.containers.base import Container, Loaded
 from ..core.containers.torch_tensors import TorchTensor, describe
 from ..core.diffusers import to_comfy_names
-from ..core.dtypes import BITS, COMPUTE
+from ..core.dtypes import COMPUTE
 from ..core.files import Reader
 from ..core.formats.plain import Plain
 from ..core.messages import Message, WeightpressError, check_choice, counted, some
@@ -129,12 +129,19 @@ def _checkpoint(
             "The file that this model came from is unknown or gone, so its metadata is not kept."
         )
         notes.append(Message(cause, "LTX needs it: load such a model with a recent stock loader."))
+    weights = {_spelled(name, stored.get(name)): weight for name, weight in weights.items()}
     return Checkpoint(container, weights, source.metadata if source else {}, notes=tuple(notes))
+
+
+def _spelled(name: str, stored: Weight | None) -> str:
+    """Flux's norms keep their file's ``.scale``, which is all that older releases read."""
+    scale = stored is not None and stored.name.endswith("_norm.scale")
+    return name.replace("_norm.weight", "_norm.scale") if scale else name
 
 
 def _losses(found: Mapping[str, Slot], dtypes: Mapping[str, str]) -> Iterator[Message]:
     narrowed = sum(
-        dtype in COMPUTE.values() and found[name].unpatched().element_size() == 1 < BITS[dtype]
+        dtype in COMPUTE.values() and found[name].unpatched().element_size() == 1
         for name, dtype in dtypes.items()
     )
     if narrowed:

@@ -11,7 +11,7 @@ import folder_paths
 import torch
 from safetensors.torch import save_file
 
-from . import families
+from . import families, models
 
 WIDTH = 256
 PROBES = {
@@ -137,3 +137,8 @@ def ProbeDetect(shapes):
         tensors, ""
     )
     return {"ui": {"json": [repr(found)]}}
+
+
+models.register(node)
+
+from . import calibration  # noqa: E402, F401
