@@ -14,10 +14,14 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from .core.artefact import apply_amax as apply_amax
+    from .core.calibration.recorder import Recorder as Recorder
+    from .core.calibration.statistics import Calibration as Calibration
+    from .core.calibration.statistics import load_calibration as load_calibration
     from .core.checkpoint import Checkpoint as Checkpoint
     from .core.checkpoint import load as load
     from .core.compare import compare as compare
     from .core.inspection import inspect as inspect
+    from .core.lora import apply_lora as apply_lora
     from .core.messages import WeightpressError as WeightpressError
     from .core.plan import convert as convert
     from .core.plan import dequantize as dequantize
@@ -35,19 +39,23 @@ if TYPE_CHECKING:
     from .core.torch_models import save_quantized_model as save_quantized_model
 
 _PUBLIC = {
+    "Calibration": ".core.calibration.statistics",
     "Checkpoint": ".core.checkpoint",
     "Report": ".core.report",
     "WeightpressError": ".core.messages",
     "apply_amax": ".core.artefact",
+    "apply_lora": ".core.lora",
     "compare": ".core.compare",
     "convert": ".core.plan",
     "dequantize": ".core.plan",
     "inspect": ".core.inspection",
     "load": ".core.checkpoint",
+    "load_calibration": ".core.calibration.statistics",
     "quantize": ".core.quantize",
     "save": ".core.save",
     "save_recipe": ".core.recipes",
     # These need torch.
+    "Recorder": ".core.calibration.recorder",
     "largest_float": ".core.small_floats",
     "round_to_float": ".core.small_floats",
     "load_safetensors": ".core.torch_io",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def _quantize(parser: Parser) -> None:
     parser.add_argument(
         "--effort",
         choices=EFFORTS,
-        help="best searches for the least error; auto, the default, does so below 8 bits",
+        help="best seeks the least error; auto, the default, is best below 8 bits or calibrated",
     )
     parser.add_argument(
         "--keep",
@@ -83,7 +84,13 @@ def _quantize(parser: Parser) -> None:
         "--like-input-scales", action="store_true", help="take its input scales too"
     )
     parser.add_argument(
-        "--gpu", metavar="NAME", help="warn if this GPU does not run the result natively"
+        "--calibration", metavar="FILE", help="the statistics that Save Amax Artefact wrote"
+    )
+    budget = parser.add_mutually_exclusive_group()
+    budget.add_argument("--size", type=_size, help="pick each layer's format to fit, as in 11GB")
+    budget.add_argument("--bits", type=float, help="likewise, to a mean such as 6.25 bits a weight")
+    parser.add_argument(
+        "--gpu", metavar="NAME", help="fit with formats that this GPU runs, and warn of others"
     )
     parser.add_argument(
         "--base-dtype",
@@ -163,6 +170,14 @@ def _loader(parser: Parser) -> None:
 
 def _writing(parser: Parser, *output_aliases: str) -> None:
     parser.add_argument("input", metavar="IN", nargs="?", help=_INPUT)
+    parser.add_argument(
+        "--lora",
+        action="append",
+        default=[],
+        type=_lora,
+        metavar="FILE[:STRENGTH]",
+        help="merge a LoRA first; may be repeated",
+    )
     group = parser.add_argument_group("output")
     group.add_argument(
         "-o",
@@ -193,6 +208,15 @@ def _size(text: str) -> int:
         return parse_size(text)
     except WeightpressError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _lora(text: str) -> tuple[str, float]:
+    """A Windows path has a colon too, but no number after its last one."""
+    path, _, strength = text.rpartition(":")
+    try:
+        return (path, float(strength)) if path and not os.path.exists(text) else (text, 1.0)
+    except ValueError:
+        return text, 1.0
 
 
 def _report(text: str) -> Path:

@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core import artefact, inspection, plan
-from ..core.advice import with_gpu_warning
 from ..core.checkpoint import Checkpoint, load
 from ..core.compare import compare as compare_checkpoints
-from ..core.gpus import named_gpu
+from ..core.lora import apply_lora
 from ..core.messages import PathLike, WeightpressError, explained
 from ..core.quantize import quantize as quantize_checkpoint
 from ..core.recipes import recipe_text
@@ -27,25 +26,18 @@ from ..core.staging import write_file
 from ..core.workers import Progress
 from .demo import write_demo_model
 
+_QUANTIZE_FLAGS = (
+    *("format", "effort", "keep", "preset", "like", "like_input_scales", "recipe", "base_dtype"),
+    *("fp8_matmul", "target", "calibration", "size", "bits", "gpu", "backend"),
+)
+
 
 def quantize(options: Namespace) -> None:
     """Make a model smaller: scaled FP8, unless another format is given."""
-    checkpoint = quantize_checkpoint(
-        _load(options),
-        options.format,
-        effort=options.effort,
-        keep=options.keep,
-        like=options.like,
-        like_input_scales=options.like_input_scales,
-        recipe=options.recipe,
-        preset=options.preset,
-        base_dtype=options.base_dtype,
-        fp8_matmul=options.fp8_matmul,
-        target=options.target,
-    )
-    _save(
-        with_gpu_warning(checkpoint, named_gpu(options.gpu)) if options.gpu else checkpoint, options
-    )
+    with _progress_bar(options.quiet or not (options.size or options.bits)) as progress:
+        chosen = {name: getattr(options, name) for name in _QUANTIZE_FLAGS}
+        checkpoint = quantize_checkpoint(_load(options), **chosen, progress=progress)
+    _save(checkpoint, options)
 
 
 def dequantize(options: Namespace) -> None:
@@ -100,7 +92,10 @@ def demo(options: Namespace) -> None:
 
 
 def _load(options: Namespace) -> Checkpoint:
-    return load(options.input, source_layout=options.source_layout)
+    checkpoint = load(options.input, source_layout=options.source_layout)
+    for path, strength in options.lora:
+        checkpoint = apply_lora(checkpoint, path, strength)
+    return checkpoint
 
 
 def _save(checkpoint: Checkpoint, options: Namespace) -> None:
@@ -135,7 +130,8 @@ def _save(checkpoint: Checkpoint, options: Namespace) -> None:
 def _inputs(checkpoint: Checkpoint, options: Namespace) -> list[PathLike]:
     source = checkpoint.container
     paths = [source.index, source.folder and source.folder / "config.json"]
-    paths += [getattr(options, name, None) for name in ("artefact", "config", "like", "recipe")]
+    flags = "artefact", "config", "like", "recipe", "calibration"
+    paths += [getattr(options, name, None) for name in flags] + [path for path, _ in options.lora]
     return [*filter(None, paths), *(file.path for file in source.files)]
 
 

@@ -131,6 +131,10 @@ def model_rule(weights: Mapping[str, Weight], family: Family | None) -> dict[str
     return reasons
 
 
+def is_modulation(name: str) -> bool:
+    return bool(_MODULATION.search(name))
+
+
 def sensitive_layers(layers: Collection[str]) -> dict[str, str]:
     """Why each of these layers should have 8 bits in a model that otherwise has fewer."""
     places = {name: match for name in layers if (match := re.match(r"(.*?)\.(\d{1,9})\.", name))}
@@ -141,7 +145,7 @@ def sensitive_layers(layers: Collection[str]) -> dict[str, str]:
     for name, match in places.items():
         depth = depths[match[1]]
         from_end = min(int(match[2]), depth - 1 - int(match[2]))
-        if _MODULATION.search(name):
+        if is_modulation(name):
             found[name] = "modulation needs 8 bits"
         elif depth >= _DEEP and from_end == 0:
             found[name] = "the first and last blocks need 8 bits"

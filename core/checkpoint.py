@@ -37,6 +37,10 @@ class Checkpoint:
     notes: tuple[Message, ...] = ()
     unscaled: Mapping[str, Message] = field(default_factory=dict)
     """Weights whose scale is missing, each with the error to raise if it is used."""
+    size_limit: int | None = None
+    """What it was fitted to, as one file."""
+    layout: str | None = None
+    """The NVFP4 layout that it was opened with."""
 
     def __post_init__(self) -> None:
         for name in (item.name for item in fields(self)):
@@ -75,5 +79,11 @@ def assemble(found: Evidence) -> Checkpoint:
             metadata.setdefault(key, value)
     conventions, notes = frozenset(found.conventions.values()), tuple(found.notes)
     return Checkpoint(
-        found.container, weights, metadata, conventions, notes=notes, unscaled=found.unscaled
+        found.container,
+        weights,
+        metadata,
+        conventions,
+        notes=notes,
+        unscaled=found.unscaled,
+        layout=found.layout,
     )

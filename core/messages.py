@@ -46,6 +46,14 @@ TERMS = {
     ),
     "convention": Term("--convention", "the convention input", "convention="),
     "source_layout": Term("--source-layout", "the source_layout input", "source_layout="),
+    "calibration": Term("--calibration", "the calibration input", "calibration="),
+    "size": Term("--size or --bits", "the size or bits input", "size= or bits="),
+    "record_first": Term(
+        "Run the model first",
+        "Wire Calibrate's output to the sampler or encoder and to this node, and change the seed "
+        "or the prompt so that it runs again",
+        "Run the module inside recording() first",
+    ),
     "apply_amax": Term("`weightpress apply-amax`", "the ApplyAmaxArtefact node", "apply_amax()"),
 }
 

@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from . import architectures
+from .calibration.statistics import LayerStatistics
 from .checkpoint import CONVERTED, Checkpoint
+from .computed import Decoded
 from .dtypes import COMPUTE, FP8_VALUES
 from .formats import FALLBACKS, FORMATS
 from .formats.base import Format
+from .formats.compensation import Guide
 from .formats.scaled import Scaled, scale_for
 from .messages import Message, WeightpressError, check_choice, counted, some
 from .weights import Encoded, Inputs, Weight, unquantized
@@ -28,6 +31,7 @@ class Choice:
     amax: float | None = None
     input_amax: float | None = None
     full_precision: bool = False
+    statistics: LayerStatistics | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Settings:
     target: str = "comfy"
     effort: str = "fast"
     base_dtype: str | None = None
+    backend: str = "auto"
+    """For the plans that have to read weights."""
 
     def __post_init__(self) -> None:
         check_choice("target", self.target, TARGETS)
@@ -71,15 +77,23 @@ def dequantize(
         if name in checkpoint.unscaled:
             reasons[name] = "its scale is missing"
             notes.append(Message("its scale is missing, so it stays FP8.", "", weight.path, name))
-        elif weight.format.quantized or weight.layout["weight"].dtype in FP8_VALUES:
+        elif _holds_codes(weight):
             weights[name] = unquantized(weight, dtype)
         else:
             reasons[name] = "not quantized"
     if len(reasons) == len(weights):
         notes.append(Message("Nothing in this checkpoint can be dequantized: it is only copied."))
     stamp = {CONVERTED: f"fp8_to_{dtype}"} if "deepseek" in checkpoint.conventions else {}
-    checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, **stamp}, unscaled={})
+    checkpoint = replace(
+        checkpoint, metadata={**checkpoint.metadata, **stamp}, unscaled={}, size_limit=None
+    )
     return replace(checkpoint, weights=weights, label=dtype, reasons=reasons, notes=tuple(notes))
+
+
+def _holds_codes(weight: Weight) -> bool:
+    """Or did, before a LoRA was merged."""
+    coded = weight.format.quantized or weight.layout["weight"].dtype in FP8_VALUES
+    return coded or isinstance(weight.format, Decoded)
 
 
 def apply_choices(
@@ -92,7 +106,7 @@ def apply_choices(
         choice = fitted(name, weight, choices[name], how.target)
         if choice.reason:
             reasons[name] = choice.reason
-        weights[name] = _chosen(weight, choice, how)
+        weights[name] = chosen_weight(weight, choice, how)
         if choice.format:
             used[choices[name].format or choice.format] += weight.matrix[0] * weight.matrix[1]
     if not used:
@@ -114,6 +128,7 @@ def apply_choices(
         base_dtype=how.base_dtype,
         label=label_of(commonest),
         reasons=reasons,
+        size_limit=None,
         notes=_requantized(checkpoint),
     )
 
@@ -122,10 +137,11 @@ def label_of(format: str) -> str:
     return format.replace("-", "_") + "_scaled" * format.startswith("fp8")
 
 
-def _chosen(weight: Weight, choice: Choice, how: Settings) -> Weight:
+def chosen_weight(weight: Weight, choice: Choice, how: Settings) -> Weight:
     if choice.format is None:
         return unquantized(weight, how.base_dtype)
     format = FORMATS[choice.format].for_width(weight.matrix[1])
+    statistics = choice.statistics
     return Encoded(
         name=weight.name,
         shape=weight.shape,
@@ -134,6 +150,7 @@ def _chosen(weight: Weight, choice: Choice, how: Settings) -> Weight:
         source=weight,
         amax=choice.amax,
         best=format.best_by_default if how.effort == "auto" else how.effort == "best",
+        guide=Guide(statistics.input.moments, how.effort != "fast") if statistics else None,
     )
 
 

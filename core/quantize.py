@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from . import architectures
+from .advice import with_gpu_warning
+from .budget import Budget, fit_budget
+from .calibration.matching import with_statistics
+from .calibration.statistics import Calibration, load_calibration
 from .checkpoint import Checkpoint
 from .diffusers import to_comfy_names
 from .families import PRESETS, family_of
 from .formats import FALLBACKS, FORMATS
+from .gpus import Gpu, named_gpu
 from .like import choices_like
+from .lora import refuse_lora
 from .messages import Message, PathLike, WeightpressError, check_choice
 from .patterns import OldNames, matching, nearest
 from .plan import Choice, Settings, apply_choices, label_of
 from .recipes import KEEP, Recipe, read_recipe
+from .sizes import parse_size
 from .weights import Weight
+from .workers import Progress
 
 
 def quantize(
@@ -31,6 +40,12 @@ def quantize(
     base_dtype: str | None = None,
     fp8_matmul: bool = False,
     target: str = "comfy",
+    calibration: Calibration | PathLike | None = None,
+    size: str | int | None = None,
+    bits: float | None = None,
+    gpu: Gpu | str | None = None,
+    backend: str = "auto",
+    progress: Progress | None = None,
 ) -> Checkpoint:
     """Quantize the large linear layers of the model's repeated blocks, by default to FP8.
 
@@ -39,26 +54,55 @@ def quantize(
     is ``best`` below 8 bits. ``base_dtype`` casts the other floating-point tensors.
     ``fp8_matmul`` lets ComfyUI use FP8 matmul on layers with no input scale, which clips large
     inputs. ``target="any"`` allows models that ComfyUI would misread, and renames nothing.
+
+    ``calibration`` gives input scales, and guides the rounding. ``size`` or ``bits`` picks each
+    layer's format, from ``format`` upwards or else among those that ``gpu`` runs. For that it
+    reads a sample of every layer, with ``backend`` and ``progress`` as for ``save``.
     """
     _check_sources(preset, like, recipe, like_input_scales)
     check_choice("format", format or "fp8", FORMATS)
+    card = named_gpu(gpu) if isinstance(gpu, str) else gpu
+    budget = _budget(size, bits, format, card, like)
     if not isinstance(recipe, Recipe):
         recipe = read_recipe(recipe) if recipe else Recipe()
-    how = Settings(fp8_matmul, target, effort or recipe.effort or "auto", base_dtype)
+    how = Settings(fp8_matmul, target, effort or recipe.effort or "auto", base_dtype, backend)
+    refuse_lora(checkpoint)
     checkpoint.check_scales()
     checkpoint, old_names = _renamed(checkpoint) if target == "comfy" else (checkpoint, {})
     default = format or recipe.format or "fp8"
+    pinned = recipe.choices(checkpoint, target, old_names)
     if like is not None:
         choices, notes = choices_like(checkpoint, like, format, like_input_scales, target)
     elif preset:
         choices, notes = _by_preset(checkpoint.weights, preset, default, target), []
     else:
         choices, notes = _by_rule(checkpoint.weights, default)
-        choices |= recipe.choices(checkpoint, target, old_names)
+        choices |= pinned
     for pattern in [keep] if isinstance(keep, str) else keep:
         choices |= _kept(checkpoint, choices, pattern, old_names)
-    result = apply_choices(replace(checkpoint, notes=(*checkpoint.notes, *notes)), choices, how)
+    if calibration is not None:
+        if not isinstance(calibration, Calibration):
+            calibration = load_calibration(calibration)
+        choices, more = with_statistics(checkpoint, choices, calibration, backend)
+        notes += more
+    checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *notes))
+    free = [name for name, choice in choices.items() if choice.format and name not in pinned]
+    if budget:
+        return with_gpu_warning(fit_budget(checkpoint, choices, free, budget, how, progress), card)
+    result = with_gpu_warning(apply_choices(checkpoint, choices, how), card)
     return replace(result, label=label_of(format)) if format else result
+
+
+def _budget(
+    size: str | int | None, bits: float | None, format: str | None, gpu: Gpu | None, like: object
+) -> Budget | None:
+    if size is None and bits is None:
+        return None
+    if sum(given is not None for given in (size, bits, like)) > 1:
+        raise WeightpressError("Only one of size, bits and like can choose the formats.")
+    if bits is not None and not 0 < bits < math.inf:
+        raise WeightpressError(f"{bits} is not a number of bits.", "Write it like 6.25.")
+    return Budget(None if size is None else parse_size(size), bits, format, gpu)
 
 
 def _check_sources(preset: object, like: object, recipe: object, like_input_scales: bool) -> None:

@@ -14,7 +14,7 @@ from .containers.safetensors import verify
 from .conventions import WRITERS
 from .conventions.writer import Entry, Writer
 from .families import family_of
-from .messages import Message, PathLike, check_choice, counted, explained
+from .messages import Message, PathLike, WeightpressError, check_choice, counted, explained
 from .output import Output, check_destination, plan_output
 from .report import LoraReport, Report, TensorReport
 from .sizes import parse_size
@@ -51,6 +51,9 @@ def save(
     limit = None if shard_size is None else parse_size(shard_size)
     output = plan_output(checkpoint, path, writer, limit)
     check_destination(output, source, overwrite or dry_run)
+    if (excess := output.size - (checkpoint.size_limit or output.size)) > 0:
+        cause = f"the headers of several files put it {excess:,} bytes over the size."
+        raise WeightpressError(cause, "Save one file, or fit it by bits.", output.path)
     notes = [*checkpoint.notes, *writer.notes()]
     if len(output.files) > 1 and writer.for_comfyui:
         notes.append(

@@ -14,12 +14,15 @@ import numpy as np
 from ..kernels.numbers import Array, Loss, widen
 from .dtypes import COMPUTE, FLOATS, NUMPY
 from .formats.base import Arrays, Format, Part, Tuning, matrix_shape
+from .formats.compensation import Guide
 from .formats.plain import Plain
 from .messages import WeightpressError
 from .tensors import Shape, Tensor
 from .workers import Worker
 
 _SAMPLE_ELEMENTS = 1 << 16
+_GUIDED_ROWS = 128
+"""Guided rounding has its vectors across the rows, so it needs many at once."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,7 @@ class Encoded(Weight):
     amax: float | None = None
     """Sets the scale, in place of the measured one."""
     best: bool = False
+    guide: Guide | None = None
 
     @property
     def path(self) -> Path | None:
@@ -139,7 +143,9 @@ class Encoded(Weight):
 
     @property
     def row_multiple(self) -> int:
-        return math.lcm(super().row_multiple, self.source.row_multiple)
+        return math.lcm(
+            super().row_multiple, self.source.row_multiple, _GUIDED_ROWS if self.guide else 1
+        )
 
     def parts(self, rows: range, worker: Worker) -> Arrays:
         return self.encode(rows, worker)[0]
@@ -148,7 +154,7 @@ class Encoded(Weight):
         """Those rows in stored form, and what this step lost."""
         amax = self.measured_amax(worker) if self.format.needs_amax else None
         codebook = self._codebook(worker) if self.best and self.format.fits_codebook else None
-        tuning = Tuning(self.best, self.amax or amax, codebook)
+        tuning = Tuning(self.best, self.amax or amax, codebook, self.guide)
         parts = {}
         for role, part in self.layout.items():
             start, stop, stripes = part.span(rows, self.matrix[0])
@@ -160,6 +166,7 @@ class Encoded(Weight):
                 values = self.source.values(rows, worker)
                 with np.errstate(all="ignore"):  # The loss shows it, and the error names the place.
                     loss = self.format.encode(values, tuning, parts, worker.backend)
+                    loss = self._distance(values, parts, worker) if self.guide else loss
             return parts, loss if loss.finite else self._explain(rows, parts, worker)
 
     def measured_amax(self, worker: Worker) -> float:
@@ -172,6 +179,12 @@ class Encoded(Weight):
 
         elements = worker.backend.chunk_elements
         return worker.scan(self.source, lambda: self.source.chunks(elements), peak, max)
+
+    def _distance(self, values: Array, parts: Arrays, worker: Worker) -> Loss:
+        exact, rounded = (worker.empty(values.shape, "f4") for _ in range(2))
+        worker.backend.cast(values, exact)
+        self.format.decode(parts, rounded, worker.backend)
+        return worker.backend.distance(exact, rounded)
 
     def _codebook(self, worker: Worker) -> Array | None:
         def layer() -> Iterator[Array]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .numbers import Array, Block, Element, Loss, Packing
 
@@ -32,6 +32,25 @@ class Levels:
     row_scales: Array
     picks: Array
     table: Array
+
+
+class Candidates(NamedTuple):
+    """The scales that each group of columns may have. The first is the plain one."""
+
+    picks: Array
+    """uint8, with one grid for each candidate."""
+    scales: Array
+    """The scale that each pick stands for."""
+    element: Element
+    table: Array | None = None
+    """As in ``Levels``, for a row scale of 1; it stands in for ``scales`` and ``element``."""
+
+
+class Feedback(NamedTuple):
+    feed: Array
+    """What share of column i's error (value - rounded) is taken from each later column j."""
+    weights: Array
+    """What each column's squared error costs."""
 
 
 class Backend(ABC):
@@ -77,6 +96,13 @@ class Backend(ABC):
     @abstractmethod
     def level_errors(self, values: Values, levels: Levels) -> Array:
         """The squared error that ``encode_levels`` would make in each group."""
+
+    @abstractmethod
+    def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
+        """Round one column after another, in place, and give each group's cheapest pick.
+
+        Everything is transposed: ``columns`` is [column, row] and the picks [group, row].
+        """
 
     @abstractmethod
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:

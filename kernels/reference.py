@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .backend import Backend, Levels, Scales, Values
+from .backend import Backend, Candidates, Feedback, Levels, Scales, Values
 from .numbers import (
     BF16,
     E4M3,
@@ -70,6 +70,25 @@ class TorchBackend(Backend):
     def level_errors(self, values: Values, levels: Levels) -> Array:
         x = self.resident(values).float()
         return _by_group(x, self._nearest_levels(x, levels)[1], levels.picks.shape[1])
+
+    def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
+        # Thousands of tiny steps: a GPU would only wait for their launches.
+        x, feed, weights, tried = map(shared_tensor, (columns, *feedback, candidates.picks))
+        size, picks = len(x) // tried.shape[1], []
+        for group, first in enumerate(range(0, len(x), size)):
+            span = slice(first, first + size)
+            trials = x[span, None].repeat(1, len(tried), 1)
+            errors = torch.empty_like(trials)
+            for turn, shares in enumerate(feed[span, span]):
+                rounded = _on_grid(trials[turn], tried[:, group].int(), candidates)
+                errors[turn], trials[turn] = trials[turn] - rounded, rounded
+                trials[turn + 1 :] -= shares[turn + 1 :, None, None] * errors[turn]
+            best = (weights[span, None, None] * errors * errors).sum(0).argmin(0)
+            rows = torch.arange(x.shape[1])
+            x[span] = trials[:, best, rows]
+            x[first + size :] -= feed[span, first + size :].T @ errors[:, best, rows]
+            picks.append(tried[best, group, rows])
+        return torch.stack(picks).numpy()
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         x = self.resident(table)[self.resident(codes).int()].flatten(1)
@@ -135,6 +154,17 @@ def shared_tensor(array: Array) -> Tensor:
     if array.dtype == BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def _on_grid(x: Tensor, picks: Tensor, candidates: Candidates) -> Tensor:
+    if candidates.table is not None:
+        halves = (x * 2).nan_to_num(255).clamp(-256, 255).floor().int()
+        return (shared_tensor(candidates.table)[picks, halves + 256] >> 8).float()
+    element, scale = candidates.element, shared_tensor(candidates.scales)[picks]
+    quotient = (x.abs() / scale).nan_to_num(element.largest).clamp(max=element.largest)
+    exponent = (quotient.view(torch.int32) & 0x7F800000).clamp(min=element.smallest_normal_bits)
+    step = exponent.view(torch.float32) * 2.0**-element.mantissa_bits
+    return ((quotient / step).round() * step * scale).copysign(x)
 
 
 def _by_group(exact: Tensor, rounded: Tensor, groups: int) -> Array:

@@ -1,7 +1,14 @@
 """The ComfyUI nodes: the only code that imports ComfyUI, and only once a node is used."""
 
+from .calibrate import (
+    WeightpressCalibrate,
+    WeightpressLoadCalibration,
+    WeightpressSaveAmax,
+    WeightpressSnapshot,
+)
 from .convert import ApplyAmaxArtefact, DequantizeToBF16, QuantizeFP8Scaled
 from .load import LoadCheckpointFP8
+from .models import WeightpressFromClip, WeightpressFromModel, WeightpressToClip, WeightpressToModel
 from .quantize import WeightpressQuantize
 from .save import SaveSafetensors
 
@@ -12,6 +19,14 @@ _NODES = {
     ApplyAmaxArtefact: "Apply Amax Artefact",
     SaveSafetensors: "Save Safetensors",
     WeightpressQuantize: "Quantize (weightpress)",
+    WeightpressToModel: "Checkpoint to Model",
+    WeightpressToClip: "Checkpoint to CLIP",
+    WeightpressFromModel: "Model to Checkpoint",
+    WeightpressFromClip: "CLIP to Checkpoint",
+    WeightpressCalibrate: "Calibrate",
+    WeightpressSnapshot: "Calibration Snapshot",
+    WeightpressSaveAmax: "Save Amax Artefact",
+    WeightpressLoadCalibration: "Load Calibration",
 }
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _NODES.items()}

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.messages import WeightpressError
 from ..core.workers import Progress
 
-CHECKPOINT = "WEIGHTPRESS_CHECKPOINT"
+CHECKPOINT, CALIBRATION = "WEIGHTPRESS_CHECKPOINT", "WEIGHTPRESS_CALIBRATION"
 Input = tuple[Any, dict[str, Any]]
 InputTypes = dict[str, dict[str, Any]]
 

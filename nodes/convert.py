@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..core.artefact import apply_amax, parse_config
+from ..core.calibration.statistics import Calibration
 from ..core.checkpoint import Checkpoint
 from ..core.dtypes import COMPUTE
 from ..core.families import PRESETS
@@ -10,7 +11,16 @@ from ..core.messages import WeightpressError
 from ..core.plan import TARGETS, dequantize
 from ..core.quantize import quantize
 from . import folders
-from .base import CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, switch, text
+from .base import (
+    CALIBRATION,
+    CHECKPOINT_INPUT,
+    InputTypes,
+    Node,
+    choice,
+    graph_errors,
+    switch,
+    text,
+)
 
 NONE, _UNCHANGED = "none", "unchanged"
 KEEP = text(
@@ -30,6 +40,13 @@ LOADER_INPUTS = {
 LAYER_INPUTS = {
     "preset": choice([NONE, *PRESETS], "Choose the layers by a published list, not by the rule."),
     "base_dtype": choice([_UNCHANGED, *COMPUTE], "Cast the tensors that are not quantized."),
+}
+
+CALIBRATION_INPUT = {
+    "calibration": (
+        CALIBRATION,
+        {"tooltip": "Gives input scales for fast matmul, and rounding with less error."},
+    )
 }
 
 
@@ -63,7 +80,7 @@ class QuantizeFP8Scaled(Node):
     DESCRIPTION = (
         "Halves a model: FP8 with a scale per layer. This saves memory but not time, because "
         "layers multiply in full precision so that large inputs do not clip. Input scales "
-        "(Apply Amax Artefact) or fp8_matmul bring the speed."
+        "(from a calibration or an amax artefact) or fp8_matmul bring the speed."
     )
 
     @classmethod
@@ -71,7 +88,7 @@ class QuantizeFP8Scaled(Node):
         formats = choice(["fp8", "fp8-e5m2"], "fp8 is E4M3, which has half the error of E5M2.")
         return {
             "required": {"checkpoint": CHECKPOINT_INPUT, "format": formats},
-            "optional": {"keep": KEEP, **LOADER_INPUTS, **LAYER_INPUTS},
+            "optional": {"keep": KEEP, **LOADER_INPUTS, **LAYER_INPUTS, **CALIBRATION_INPUT},
         }
 
     def run(
@@ -83,6 +100,7 @@ class QuantizeFP8Scaled(Node):
         target: str = "comfy",
         preset: str = NONE,
         base_dtype: str = _UNCHANGED,
+        calibration: Calibration | None = None,
     ) -> tuple[Checkpoint]:
         with graph_errors():
             result = quantize(
@@ -93,6 +111,7 @@ class QuantizeFP8Scaled(Node):
                 base_dtype=None if base_dtype == _UNCHANGED else base_dtype,
                 fp8_matmul=fp8_matmul,
                 target=target,
+                calibration=calibration,
             )
         return (result,)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from itertools import count
 from pathlib import Path
 
 from ..core.containers import kind_of, shards, side_files
@@ -67,15 +66,6 @@ def _find(kind: str | None, relative: str, name: str, where: str) -> Path:
 
 def below(folder: Path, relative: str) -> Path:
     return folder.joinpath(*relative.replace("\\", "/").split("/"))
-
-
-def recipe_path(stem: str) -> Path:
-    """A free name for a recipe."""
-    import folder_paths
-
-    folder = Path(folder_paths.get_output_directory()) / _OURS
-    paths = (folder / (stem + f"_{number:05}" * (number > 0) + ".yaml") for number in count())
-    return next(path for path in paths if not path.exists())
 
 
 def save_folders() -> dict[str, tuple[str, Path]]:

@@ -4,19 +4,31 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.advice import choice_lines, format_choices, with_gpu_warning
+from ..core.advice import choice_lines, format_choices
 from ..core.checkpoint import Checkpoint
 from ..core.formats import FORMATS
+from ..core.gpus import named_gpu
 from ..core.messages import WeightpressError, printable
 from ..core.plan import EFFORTS
 from ..core.quantize import quantize
 from ..core.recipes import parse_recipe, read_recipe
 from ..core.support import support_of
 from . import folders, host
-from .base import CHECKPOINT, CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, switch, text
-from .convert import KEEP, LOADER_INPUTS, NONE, patterns
+from .base import (
+    CHECKPOINT,
+    CHECKPOINT_INPUT,
+    InputTypes,
+    Node,
+    choice,
+    graph_errors,
+    progress_bar,
+    switch,
+    text,
+)
+from .convert import CALIBRATION_INPUT, KEEP, LOADER_INPUTS, NONE, patterns
 
 _AUTO = "auto"
+_BITS = "In place of a size: the mean bits of a quantized weight, such as 6.25. 0 is off."
 
 
 class WeightpressQuantize(Node):
@@ -36,7 +48,8 @@ class WeightpressQuantize(Node):
                 "checkpoint": CHECKPOINT_INPUT,
                 "format": choice([_AUTO, *FORMATS], _format_tooltip()),
                 "effort": choice(
-                    EFFORTS, "best searches for the least error; auto does so below 8 bits."
+                    EFFORTS,
+                    "best seeks the least error. auto is best below 8 bits, or if calibrated.",
                 ),
             },
             "optional": {
@@ -46,6 +59,13 @@ class WeightpressQuantize(Node):
                 "recipe": choice(recipes, "From models/weightpress or output/weightpress."),
                 "recipe_text": text("A recipe, pasted so that it travels with the workflow.", True),
                 **LOADER_INPUTS,
+                **CALIBRATION_INPUT,
+                "size": text("Such as 11GB: picks each layer's format, for the least error."),
+                "bits": (
+                    "FLOAT",
+                    {"default": 0.0, "min": 0, "max": 32, "step": 0.05, "tooltip": _BITS},
+                ),
+                "gpu": text("The GPU that the file is for, such as RTX 3060. Empty: this one."),
             },
         }
 
@@ -63,29 +83,37 @@ class WeightpressQuantize(Node):
         keep: str = "",
         recipe: str = NONE,
         recipe_text: str = "",
+        size: str = "",
+        bits: float = 0.0,
+        gpu: str = "",
         **options: Any,
     ) -> dict[str, Any]:
         with graph_errors():
             if recipe != NONE and recipe_text.strip():
                 raise WeightpressError("Both recipe and recipe_text are set.", "Clear one.")
             chosen = parse_recipe(recipe_text, "recipe_text") if recipe_text.strip() else None
+            card = named_gpu(gpu) if gpu.strip() else host.gpu()
             result = quantize(
                 checkpoint,
                 None if format == _AUTO else format,
                 effort=None if effort == _AUTO else effort,
                 keep=patterns(keep),
                 recipe=chosen if recipe == NONE else read_recipe(folders.find_document(recipe)),
+                size=size.strip() or None,
+                bits=bits or None,
+                gpu=card,
+                progress=progress_bar(),
                 **options,
             )
-        gpu = host.gpu()
-        lines = choice_lines(format_choices(checkpoint, gpu), gpu and gpu.name)
+        lines = choice_lines(format_choices(checkpoint, card), card and card.name)
         lines += [note.text("graph") for note in host.unloadable(result)]
         shown = "\n".join(map(printable, lines))
-        return {"ui": {"text": [shown]}, "result": (with_gpu_warning(result, gpu), shown)}
+        return {"ui": {"text": [shown]}, "result": (result, shown)}
 
 
 def _format_tooltip() -> str:
     tooltip = "auto is what the like model or the recipe says, or else fp8."
+    tooltip += " With a size, this is the narrowest format to use."
     if (gpu := host.gpu()) is None:
         return tooltip
     native = [

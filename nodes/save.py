@@ -6,16 +6,14 @@ import itertools
 import logging
 import os
 import re
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from ..core.checkpoint import Checkpoint
 from ..core.containers import shards
 from ..core.conventions import WRITERS
-from ..core.messages import Message, WeightpressError, brief, check_choice, explained
+from ..core.messages import Message, check_choice, explained
 from ..core.output import default_name
 from ..core.recipes import recipe_text
 from ..core.save import save
@@ -32,13 +30,12 @@ from .base import (
     switch,
     text,
 )
+from .documents import SavedFiles, check_name, document_paths
 
 _AUTO, _SUFFIX = "auto", ".safetensors"
-_NOT_ON_WINDOWS = re.compile(r'[<>"|?*]|(^|[/\\])(con|prn|aux|nul|com\d|lpt\d)($|[./\\])', re.I)
-Key = tuple[str | None, str | None, str | None]
 
 
-class SaveSafetensors(Node):
+class SaveSafetensors(SavedFiles, Node):
     DESCRIPTION = (
         "Runs the conversion and streams it to disk, in a few hundred MB of memory. The file "
         "appears only when it is complete, and is then in the stock loader's list (press R)."
@@ -47,9 +44,6 @@ class SaveSafetensors(Node):
     RETURN_TYPES = ("STRING",)
     RETURN_NAMES = ("report",)
     OUTPUT_TOOLTIPS = ("Sizes, time, error, and what was kept and why.",)
-
-    _saved: ClassVar[dict[Key, Sequence[Path]]] = {}
-    _losses: ClassVar[Counter[Key]] = Counter()
 
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
@@ -78,24 +72,6 @@ class SaveSafetensors(Node):
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
 
-    @classmethod
-    def IS_CHANGED(
-        cls,
-        filename: str | None = None,
-        folder: str | None = None,
-        unique_id: str | None = None,
-        **_: object,
-    ) -> int:
-        """How often this node's file has gone, so that it runs again then and only then."""
-        count = 0
-        for key, paths in cls._saved.items():  # A linked input is None here, and matches any.
-            if all(a in (None, b) for a, b in zip((unique_id, filename, folder), key, strict=True)):
-                if not all(path.exists() for path in paths):
-                    cls._saved[key] = ()
-                    cls._losses[key] += 1
-                count += cls._losses[key]
-        return count
-
     def run(
         self,
         checkpoint: Checkpoint,
@@ -113,7 +89,7 @@ class SaveSafetensors(Node):
             suffix = _SUFFIX if WRITERS[convention].for_comfyui else ""
             path, notes = _destination(checkpoint, filename, folder, overwrite, suffix)
             notes += host.unloadable(checkpoint) if convention == "comfy" else []
-            recipe = folders.recipe_path(path.stem)
+            recipe = document_paths(path.stem, [".yaml"])[0]
             plan = recipe_text(checkpoint, recipe).encode() if save_recipe else b""
             report = save(
                 checkpoint,
@@ -128,7 +104,7 @@ class SaveSafetensors(Node):
                 with write_file(recipe) as sink:
                     sink.write(0, plan)
                 notes.append(Message(f"The recipe is output/weightpress/{recipe.name}."))
-        self._saved[unique_id, filename, folder] = report.files
+        self.remember(report.files, unique_id, filename, folder)
         summary = replace(report, notes=[*report.notes, *notes]).text("graph")
         logging.info("weightpress:\n%s", summary)
         return {"ui": {"text": [summary]}, "result": (summary,)}
@@ -145,9 +121,7 @@ def _destination(
         folder = holding or folders.MODEL_KINDS[0]
     kind, base = places[folder]
     stem = re.sub(r"\.safetensors$", "", filename.strip(), flags=re.I) or default_name(checkpoint)
-    if not shards.stays_inside(stem) or _NOT_ON_WINDOWS.search(stem) or stem[-1] in "/\\":
-        cause = f"{brief(stem)} is not a file name inside the chosen folder."
-        raise WeightpressError(cause, "Set filename to a plain name, or subfolder/name.")
+    check_name(stem)
     # The loader's list merges all folders of a kind, and the first file of a name hides the rest.
     roots = folders.paths_of(kind)
     if overwrite:

@@ -113,7 +113,9 @@ def matmul_notes(layers: Mapping[str, Weight]) -> list[Message]:
             f"With no input scale, {counted(safe, 'FP8 layer')} will multiply in full precision so "
             "that large inputs do not clip. This saves memory but not time."
         )
-        remedy = "Input scales from {apply_amax}, or {fp8_matmul}, bring the speed."
+        remedy = (
+            "Input scales from {calibration} or {apply_amax}, or {fp8_matmul}, bring the speed."
+        )
         notes.append(Message(cause, remedy, advice=True))
     if fast := len(uncalibrated) - safe:
         cause = f"FP8 matmul is on for {counted(fast, 'layer')} with no input scale"

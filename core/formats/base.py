@@ -12,8 +12,9 @@ import numpy as np
 
 from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import Array, Loss, byte_table
-from ..dtypes import byte_count
+from ..dtypes import NUMPY, byte_count
 from ..tensors import Shape
+from .compensation import Guide
 
 Arrays = dict[str, Array]
 """A run of rows in stored form: for each role of the layout, one array row per stripe."""
@@ -52,6 +53,8 @@ class Tuning:
     """Whether to search for the scales with the least error."""
     amax: float | None = None
     codebook: Array | None = None
+    guide: Guide | None = None
+    """With one, the loss that ``encode`` gives is not against the values that it was given."""
 
 
 class Format(ABC):
@@ -101,6 +104,17 @@ class Format(ABC):
     def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
         """Fill ``parts``. Formats that are only read leave this out."""
         raise NotImplementedError(f"{self.name} is only read")
+
+    def rounded(self, values: Array, tuning: Tuning, backend: Backend) -> Array:
+        """What a whole matrix becomes when it is encoded and decoded."""
+        parts = {}
+        for role, part in self.layout(values.shape).items():
+            _, size, stripes = part.span(range(len(values)), len(values))
+            parts[role] = np.empty((stripes, size // stripes), np.uint8).view(NUMPY[part.dtype])
+        out = np.empty(values.shape, np.float32)
+        self.encode(values, tuning, parts, backend)
+        self.decode(parts, out, backend)
+        return out
 
 
 def byte_scales(codes: Array, values: Array, factor: Array, group: int, backend: Backend) -> Scales:

@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.backend import Backend, Levels, Scales, Values
+from ...kernels.backend import Backend, Candidates, Levels, Scales, Values
 from ...kernels.numbers import E4M3, INT8, Array, Loss, byte_table
 from ..tensors import Shape
 from .base import Arrays, Format, Part, Tuning
+from .compensation import Guide
 from .rotation import USUAL_ROTATION, decode_rotated, rotation_for
 from .scaled import scale_for
 from .search import least_error, neighbours
@@ -98,13 +99,18 @@ class Grouped(Format):
             codebook = CODEBOOK if tuning.codebook is None else tuning.codebook
             parts["weight_codebook"][:] = codebook
         rotated = backend.rotate(values, self.rotation)
-        levels, codes, loss = self._encode(rotated, codebook, tuning.best, backend)
+        levels, codes, loss = self._encode(rotated, codebook, tuning.best, backend, tuning.guide)
         parts["weight_s_rel"][:], parts["weight_s_channel"][:] = levels.picks, levels.row_scales
         _pack(codes, parts["weight"].view(np.uint8))
         return loss
 
     def _encode(
-        self, rotated: Values, codebook: Array, best: bool, backend: Backend
+        self,
+        rotated: Values,
+        codebook: Array,
+        best: bool,
+        backend: Backend,
+        guide: Guide | None = None,
     ) -> tuple[Levels, Array, Loss]:
         peaks, table = backend.peaks(rotated, (1, self.group)), _table(codebook.tobytes())
         rows = scale_for(peaks.max(1, keepdims=True), INT8.largest)
@@ -112,7 +118,11 @@ class Grouped(Format):
         reach = Scales(rows * np.float32(1 if self.codebook else 30.25), (1, peaks.shape[1]))
         picks, codes = np.empty(peaks.shape, np.uint8), np.empty(rotated.shape, np.uint8)
         backend.encode(peaks, reach, E4M3, "byte", picks)
-        if best:
+        if guide:
+            tried = np.stack([picks, *neighbours(picks, _STEPS[self.bits])])
+            candidates = Candidates(tried, E4M3.values, INT8, table)
+            rotated, picks = guide.round(rotated, self.rotation, rows, candidates, backend)
+        elif best:
             picks = least_error(
                 picks,
                 neighbours(picks, _STEPS[self.bits]),

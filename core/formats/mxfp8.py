@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.backend import Backend, Scales
+from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E4M3, Array, Loss, byte_table
 from ..dtypes import BYTE_VALUES
 from ..tensors import Shape
@@ -17,6 +17,7 @@ from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 32
 _BLOCK = (1, GROUP)
+_ONE = np.ones((1, 1), np.float32)
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,12 @@ class Mxfp8(Format):
         carried = (peaks.view(np.uint32) + 0x1FFFFF) >> 23
         # comfy-kitchen reads b = 0 as a scale of zero, so only blocks of zeros get that.
         exponents = (np.maximum(carried, 9) - 8).astype(np.uint8) * (peaks != 0)
-        if tuning.best:
-            lower = [np.maximum(exponents, 2) - 1]
+        lower = [np.maximum(exponents, 2) - 1]
+        if tuning.guide:
+            scales = np.concatenate([np.zeros(1, np.float32), BYTE_VALUES["F8_E8M0"][1:]])
+            tried = Candidates(np.stack([exponents, *lower]), scales, E4M3)
+            resident, exponents = tuning.guide.round(resident, 0, _ONE, tried, backend)
+        elif tuning.best:
             exponents = least_error(
                 exponents, lower, lambda b: backend.errors(resident, _scales(b, backend), E4M3)
             )
@@ -57,5 +62,4 @@ class Mxfp8(Format):
 
 
 def _scales(exponents: Array, backend: Backend) -> Scales:
-    one = np.ones((1, 1), np.float32)
-    return byte_scales(exponents, BYTE_VALUES["F8_E8M0"], one, GROUP, backend)
+    return byte_scales(exponents, BYTE_VALUES["F8_E8M0"], _ONE, GROUP, backend)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.backend import Backend, Scales
+from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
 from ..tensors import Shape
 from .base import Arrays, Format, Part, Tuning, byte_scales, matrix_shape
@@ -52,7 +52,10 @@ class Nvfp4(Format):
         wanted = backend.peaks(resident, _BLOCK) / np.float32(E2M1.largest)
         codes = np.empty(wanted.shape, np.uint8)
         backend.encode(wanted, Scales(layer_scale, wanted.shape), E4M3, "byte", codes)
-        if tuning.best:
+        if tuning.guide:
+            tried = Candidates(np.stack([codes, *neighbours(codes, _STEPS)]), E4M3.values, E2M1)
+            resident, codes = tuning.guide.round(resident, 0, layer_scale, tried, backend)
+        elif tuning.best:
 
             def errors(codes: Array) -> Array:
                 return backend.errors(resident, _scales(codes, layer_scale, backend), E2M1)

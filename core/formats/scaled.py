@@ -15,6 +15,7 @@ from ...kernels.numbers import E4M3, E5M2, INT8, Array, Block, Element, Loss, by
 from ..dtypes import CODE_VALUES
 from ..tensors import Shape
 from .base import Arrays, Format, Part, Tuning, matrix_shape
+from .compensation import row_candidates
 from .rotation import decode_rotated, rotated, rotation_for
 from .search import clipped_rows
 
@@ -86,7 +87,11 @@ class Scaled(Format):
         resident, grid = rotated(values, self.rotation, backend), parts["weight_scale"]
         peaks = backend.peaks(resident, block) if tuning.amax is None else tuning.amax
         grid[:] = scale_for(peaks, element.largest)
-        if tuning.best and self.dtype == "I8":  # Floats lose the same at any scale.
+        if tuning.guide:  # It does not clip: the largest weights tend to meet the largest inputs.
+            if tuning.guide.compensate:
+                candidates = row_candidates(len(values), element)
+                resident, _ = tuning.guide.round(resident, self.rotation, grid, candidates, backend)
+        elif tuning.best and self.dtype == "I8":  # Floats lose the same at any scale.
             grid[:] = clipped_rows(resident, grid, element, _CLIPPING, backend)
         codes = parts["weight"].view(np.uint8)
         return backend.encode(resident, Scales(grid, block), element, "byte", codes)

@@ -14,6 +14,7 @@ from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import INT4, Array, Loss, byte_table
 from ..tensors import Shape
 from .base import Arrays, Format, Part, Tuning
+from .compensation import row_candidates
 from .rotation import USUAL_ROTATION, decode_rotated, rotation_for
 from .scaled import scale_for
 from .search import clipped_rows
@@ -50,8 +51,11 @@ class W4a4(Format):
         resident, block = backend.rotate(values, self.rotation), (1, values.shape[1])
         grid, codes = parts["weight_scale"], parts["weight"].view(np.uint8)
         grid[:] = scale_for(backend.peaks(resident, block), INT4.largest)
-        if tuning.best:
+        if tuning.best or tuning.guide:  # After rotation, all columns weigh nearly the same.
             grid[:] = clipped_rows(resident, grid, INT4, _CLIPPING, backend)
+        if tuning.guide and tuning.guide.compensate:
+            candidates = row_candidates(len(values), INT4)
+            resident, _ = tuning.guide.round(resident, self.rotation, grid, candidates, backend)
         return backend.encode(resident, Scales(grid, block), INT4, "low_first", codes)
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:

@@ -6,9 +6,10 @@ import os
 
 import numpy as np
 
-from ..backend import Backend, Levels, Scales, Values
+from ..backend import Backend, Candidates, Feedback, Levels, Scales, Values
 from ..numbers import Array, Block, Element, Integer, Loss, Packing, grid_shape
 from . import loops
+from .feedback import round_in_turn
 from .vectors import PADDING
 
 _MOST_THREADS = 16
@@ -48,6 +49,16 @@ class NumbaBackend(Backend):
         out = np.empty(levels.picks.shape, np.float32)
         _levels(values, levels, np.empty((0, 0), np.uint8), out)
         return out
+
+    def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
+        picks, scales, table = candidates.picks[0].copy(), candidates.scales, candidates.table
+        if table is not None:  # The loop then takes a pick's place in the table for its scale.
+            scales, table = np.arange(256, table.size, 512, dtype=np.float32), table.ravel()
+        rule = *feedback, scales, _constants(candidates.element)
+        trial = np.empty((len(columns) // len(picks), columns.shape[1]), np.float32)
+        scratch = trial, np.empty((4, columns.shape[1]), np.float32)
+        round_in_turn(columns, candidates.picks, rule, table, scratch, picks)
+        return picks
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         words = table.view(f"u{4 * table.shape[1]}").ravel()

@@ -1,0 +1,215 @@
+"""Fitting a size: the format for each layer that gives the least error within a budget."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernels.numbers import Array
+from . import architectures
+from .calibration.statistics import thawed
+from .checkpoint import Checkpoint
+from .formats import FALLBACKS, FORMATS
+from .formats.base import Tuning
+from .formats.moments import Moments
+from .gpus import Gpu
+from .messages import WeightpressError
+from .output import plan_output
+from .plan import Choice, Settings, apply_choices, chosen_weight, fitted
+from .save import prepare
+from .sizes import format_size
+from .support import support_of
+from .weights import Encoded, Weight
+from .workers import Pool, Progress, Task, Worker
+
+_LADDER = ("w4a4", "w4a8", "int8-convrot")
+"""At its size, each has less error than any other format of ComfyUI 0.33, on at least its GPUs."""
+_ROUNDS_INPUTS_ALIKE = ("w4a4", "nvfp4")
+"""Their matmul takes 4-bit inputs, which adds as much error again."""
+_SENSITIVE = 4.0
+_RUNS, _RUN_ROWS = 4, 32
+"""A layer is measured on so many runs of so many rows."""
+_REASON = "the size leaves room for it"
+
+
+@dataclass(frozen=True)
+class Budget:
+    size: int | None
+    """Of the whole file, in bytes."""
+    bits: float | None
+    """The mean over the layers that are chosen, scales included."""
+    format: str | None = None
+    """The narrowest format. Without one, ``gpu`` settles which may be used."""
+    gpu: Gpu | None = None
+
+    def formats(self) -> list[str]:
+        if self.format:
+            return [self.format, *filter(None, [FALLBACKS.get(self.format)])]
+        needs = {name: support_of([FORMATS[name]]) for name in _LADDER}
+        native = [
+            n for n, s in needs.items() if s and self.gpu and self.gpu.capability >= s.capability
+        ]
+        return native or list(_LADDER)
+
+
+class _Option(NamedTuple):
+    choice: Choice
+    weight: Weight
+
+
+def fit_budget(
+    checkpoint: Checkpoint,
+    choices: Mapping[str, Choice],
+    free: Sequence[str],
+    budget: Budget,
+    how: Settings,
+    progress: Progress | None,
+) -> Checkpoint:
+    """Carry out ``choices``, with the formats of the layers ``free`` picked to fit."""
+    sensitive = architectures.sensitive_layers(free)
+    options = {
+        name: _options(name, checkpoint.weights[name], choices[name], budget, how) for name in free
+    }
+    sizes = {name: [option.weight.nbytes for option in some] for name, some in options.items()}
+
+    def planned(picks: Mapping[str, int]) -> Checkpoint:
+        picked = {name: options[name][at].choice for name, at in picks.items()}
+        return apply_choices(checkpoint, {**choices, **picked}, how)
+
+    smallest = planned(dict.fromkeys(free, 0))
+    room = _room(budget, smallest, free)
+    costs = _measure(options, sensitive, how.backend, progress)
+    while True:
+        picks = cheapest(sizes, costs, room)
+        if not any(options[name][at].choice.format for name, at in picks.items()):
+            remedy = "Use it as it is, or ask for less in {size}."
+            raise WeightpressError("it fits without quantizing.", remedy, checkpoint.container.path)
+        result = planned(picks)
+        if budget.size is None or (excess := file_size(result) - budget.size) <= 0:
+            return replace(result, label="mixed", size_limit=budget.size)
+        room = sum(sizes[name][at] for name, at in picks.items()) - excess  # The header grew.
+
+
+def file_size(checkpoint: Checkpoint) -> int:
+    checkpoint, writer = prepare(checkpoint, "comfy")
+    return plan_output(checkpoint, None, writer, None).size
+
+
+def cheapest(
+    sizes: Mapping[str, Sequence[int]], costs: Mapping[str, Sequence[float]], room: int
+) -> dict[str, int]:
+    """From each layer's first and smallest option, buy the best gain per byte that fits."""
+    picks = dict.fromkeys(sizes, 0)
+    room -= sum(some[0] for some in sizes.values())
+
+    def offers(name: str) -> Iterator[tuple[float, str, int, int]]:
+        now = picks[name]
+        for at in range(now + 1, len(sizes[name])):
+            if (change := costs[name][at] - costs[name][now]) <= 0:
+                yield change / max(sizes[name][at] - sizes[name][now], 1), name, now, at
+
+    heap = sorted(offer for name in sizes for offer in offers(name))
+    while heap:
+        _, name, now, at = heapq.heappop(heap)
+        if now == picks[name] and (price := sizes[name][at] - sizes[name][now]) <= room:
+            picks[name], room = at, room - price
+            for offer in offers(name):
+                heapq.heappush(heap, offer)
+    return picks
+
+
+def _options(
+    name: str, weight: Weight, choice: Choice, budget: Budget, how: Settings
+) -> list[_Option]:
+    found: dict[str | None, Choice] = {None: replace(choice, format=None, reason=_REASON)}
+    for format in budget.formats():
+        if FORMATS[format].packed and architectures.is_modulation(name):
+            format = FALLBACKS[format]
+        fit = fitted(name, weight, replace(choice, format=format), how.target)
+        found[fit.format] = replace(fit, reason="")
+    options = [_Option(choice, chosen_weight(weight, choice, how)) for choice in found.values()]
+    return sorted(options, key=lambda option: option.weight.nbytes)
+
+
+def _room(budget: Budget, smallest: Checkpoint, free: Sequence[str]) -> int:
+    """The bytes that the free layers may take."""
+    least, whole = sum(smallest.weights[name].nbytes for name in free), file_size(smallest)
+    count = sum(math.prod(smallest.weights[name].shape) for name in free)
+    room = budget.size - whole + least if budget.size else int((budget.bits or 0) * count / 8)
+    if room < least:
+        bits = math.ceil(800 * least / max(count, 1)) / 100
+        cause = (
+            f"the smallest file that these formats and layers give is {format_size(whole)} "
+            f"({whole:,} bytes), at {bits} bits a weight."
+        )
+        raise WeightpressError(cause, "Ask for at least that in {size}.", smallest.container.path)
+    return room
+
+
+def _measure(
+    options: Mapping[str, Sequence[_Option]],
+    sensitive: Mapping[str, str],
+    backend: str,
+    progress: Progress | None,
+) -> dict[str, list[float]]:
+    known = [some[0].choice.statistics for some in options.values()]
+    by_effect = any(layer and layer.effect for layer in known)
+    costs: dict[str, list[float]] = {}
+    guessed, scales = [], []
+
+    def measure(name: str, worker: Worker) -> None:
+        own, effects = _costs(options[name], worker)
+        if effects is not None and own[0]:
+            scales.append(effects[0] / own[0])
+        if effects is None:
+            guessed.append(name)
+        costs[name] = effects or [cost * (_SENSITIVE if name in sensitive else 1) for cost in own]
+
+    sizes = {name: some[-1].weight.nbytes for name, some in options.items()}
+    pool = Pool(backend, sum(sizes.values()), progress)
+    pool.run(Task(size, partial(measure, name)) for name, size in sizes.items())
+    for name in guessed if by_effect and scales else ():  # Taken to be as telling as most.
+        costs[name] = [cost * float(np.median(scales)) for cost in costs[name]]
+    return costs
+
+
+def _costs(options: Sequence[_Option], worker: Worker) -> tuple[list[float], list[float] | None]:
+    """Each option's squared relative error: of the layer, and if known, of the model."""
+    layers = [o.weight for o in options if isinstance(o.weight, Encoded) and o.choice.format]
+    statistics, source = options[0].choice.statistics, layers[0].source
+    values, rows = _sample(source, worker)
+    moments = statistics.input.moments() if statistics else Moments.white(source.matrix[1])
+    errors = []
+    with np.errstate(all="ignore"):  # Saving names the tensor that holds a NaN.
+        for option in options:
+            error = np.zeros(len(rows))
+            if isinstance(layer := option.weight, Encoded) and option.choice.format:
+                tuning = Tuning(layer.best, float(np.abs(values).max()), guide=layer.guide)
+                error = moments.energies(
+                    layer.format.rounded(values, tuning, worker.backend) - values
+                )
+            errors.append(
+                np.nan_to_num(error) * (1 + (option.choice.format in _ROUNDS_INPUTS_ALIKE))
+            )
+        signal = float(np.nan_to_num(moments.energies(values)).sum()) or 1.0
+    own = [float(error.sum()) / signal for error in errors]
+    if not (statistics and statistics.effect):
+        return own, None
+    weights = thawed(statistics.effect)[rows] * (
+        source.matrix[0] / len(rows) / moments.diagonal.sum()
+    )
+    return own, [float(error @ weights) for error in errors]
+
+
+def _sample(weight: Weight, worker: Worker) -> tuple[Array, Array]:
+    """Runs of rows from all over the layer, whose parts may differ as q, k and v do."""
+    chunks = weight.chunks(1, _RUN_ROWS)
+    places = sorted({(2 * run + 1) * len(chunks) // (2 * _RUNS) for run in range(_RUNS)})
+    runs = [weight.float32(chunks[at], worker)[:_RUN_ROWS] for at in places]
+    return np.concatenate(runs), np.concatenate([chunks[at][:_RUN_ROWS] for at in places])

@@ -1,0 +1,1 @@
+"""Measuring a running model, and quantizing with what was measured."""

@@ -1,0 +1,79 @@
+"""Finding each of a checkpoint's layers in a calibration, and refusing another model's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from ..checkpoint import Checkpoint
+from ..messages import Message, WeightpressError, counted, some
+from ..plan import Choice
+from ..prefixes import align
+from ..workers import Pool, Worker
+from .statistics import Calibration, LayerStatistics, thawed
+
+HEADROOM = 2.0
+"""Other prompts reach further than those measured, and a float loses nothing by the margin."""
+_COMPARED = 8
+_LEAST_LIKENESS = 0.5
+_REMEDY = "Give the statistics of this model in {calibration}."
+
+
+def with_statistics(
+    checkpoint: Checkpoint, choices: Mapping[str, Choice], calibration: Calibration, backend: str
+) -> tuple[dict[str, Choice], list[Message]]:
+    layers = _match(checkpoint, calibration)
+    _check_weights(checkpoint, layers, calibration, backend)
+    result, idle = dict(choices), []
+    for name, choice in choices.items():
+        if choice.format and name in layers:
+            amax = layers[name].input_amax * HEADROOM
+            result[name] = replace(
+                choice, input_amax=amax, full_precision=False, statistics=layers[name]
+            )
+        elif choice.format:
+            idle.append(name)
+    cause = f"{counted(len(idle), 'layer')} never ran in the calibration, and get none"
+    note = Message(f"{cause}: {some(idle)}.", "To include them, record a run that uses them.")
+    return result, [*calibration.notes, *([note] if idle else [])]
+
+
+def _match(checkpoint: Checkpoint, calibration: Calibration) -> dict[str, LayerStatistics]:
+    theirs = {f"{name}.weight": layer for name, layer in calibration.layers.items()}
+    names, model = align(theirs, checkpoint.weights), checkpoint.container.path.name
+    if 2 * len(names) <= len(theirs):
+        missing = some(name for name in theirs if name not in names)
+        cause = f"the statistics are of another model: {model} lacks {missing}."
+        raise WeightpressError(cause, _REMEDY, calibration.file)
+    for name, ours in names.items():
+        if (shape := checkpoint.weights[ours].shape) != theirs[name].shape:
+            sizes = f"it is {list(theirs[name].shape)} there, but {list(shape)} in {model}"
+            cause = f"the statistics are of another model: {sizes}."
+            raise WeightpressError(cause, _REMEDY, calibration.file, ours)
+    return {ours: theirs[name] for name, ours in names.items()}
+
+
+def _check_weights(
+    checkpoint: Checkpoint,
+    layers: Mapping[str, LayerStatistics],
+    calibration: Calibration,
+    backend: str,
+) -> None:
+    """A fine-tune, a LoRA or quantizing leaves weights much as they were; other training not."""
+    likeness = []
+    with closing(Worker(Pool(backend))) as worker:
+        for name in list(layers)[:: -(-len(layers) // _COMPARED)]:
+            weight, theirs = checkpoint.weights[name], thawed(layers[name].fingerprint)
+            with worker.borrowing():
+                ours = weight.float32(weight.chunks(1)[0], worker)[0, : len(theirs)].astype("f8")
+            if 0 < (norms := np.linalg.norm(ours) * np.linalg.norm(theirs)) < np.inf:
+                likeness.append(ours @ theirs / norms)
+    if likeness and np.median(likeness) < _LEAST_LIKENESS:
+        model = checkpoint.container.path.name
+        cause = (
+            f"the statistics are of another model: it has the layers of {model}, but other weights."
+        )
+        raise WeightpressError(cause, _REMEDY, calibration.file)

@@ -1,0 +1,171 @@
+"""Recording what the linear layers of a torch module are given. Importing this imports torch."""
+
+from __future__ import annotations
+
+import math
+import random
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..messages import Message, WeightpressError
+from ..sizes import parse_size
+from .probes import copied, effects_of
+from .statistics import Calibration, LayerStatistics, frozen
+from .sums import InputSums, structure_for
+
+_FINGERPRINT = 256
+Call = tuple[Any, Any]
+
+
+@dataclass
+class _Layer:
+    shape: tuple[int, ...]
+    weight_amax: float
+    fingerprint: Tensor
+    sums: InputSums
+    owns_sums: bool
+    input_amax: float = 0.0
+    effect: Tensor | None = None
+
+
+class Recorder:
+    """Gathers statistics over any number of runs, and leaves the module's results unchanged.
+
+        recorder = Recorder(model)
+        with recorder.recording():
+            model(batch)
+        quantize(checkpoint, calibration=recorder.snapshot())
+
+    ``memory`` bounds the sums; a snapshot takes as much again. After each run, ``probes`` of its
+    calls are repeated with gradients, to measure each layer's effect on the output.
+    ``around_probe`` is entered for each, with its ``(args, kwargs)``, and gives those to use.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        *,
+        memory: str | int = "1GB",
+        probes: int = 2,
+        around_probe: Callable[[Call], AbstractContextManager[Call]] = nullcontext,
+    ) -> None:
+        self._module, self._probes, self._around_probe = module, probes, around_probe
+        self._linears: dict[str, Any] = {
+            name: part for name, part in module.named_modules() if _is_linear(part)
+        }
+        if not self._linears:
+            raise WeightpressError("The model has no linear layers to calibrate.")
+        columns = sum(layer.in_features for layer in self._linears.values())
+        self._structure = structure_for(columns, parse_size(memory))
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every run."""
+        self._layers: dict[str, _Layer] = {}
+        self._last: tuple[Callable[[], object], InputSums] | None = None
+        self._runs = self._probed = 0
+        self._failure: Message | None = None
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """One run. The module has hooks only inside this block."""
+        calls: list[Call] = []
+        keep = _reservoir(calls, 0 if self._failure else self._probes, self._runs)
+        with ExitStack() as stack:
+            stack.enter_context(self._module.register_forward_pre_hook(keep, with_kwargs=True))
+            for name, layer in self._linears.items():
+                record = partial(self._record, name)
+                stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+            yield
+        self._runs += 1
+        for call in calls:
+            self._probe(call)
+
+    def snapshot(self) -> Calibration:
+        """The statistics so far. Later runs do not change it."""
+        if not self._layers:
+            raise WeightpressError("Nothing was recorded.", "{record_first}.")
+        inputs = {layer.sums: None for layer in self._layers.values()}
+        shared = {sums: sums.statistics() for sums in inputs}
+        layers = {
+            name: LayerStatistics(
+                layer.shape,
+                layer.input_amax,
+                layer.weight_amax,
+                shared[layer.sums],
+                frozen(layer.fingerprint.numpy()),
+                None if layer.effect is None else frozen(layer.effect.numpy() / self._probed),
+            )
+            for name, layer in self._layers.items()
+        }
+        return Calibration(layers, self._runs, (self._failure,) if self._failure else ())
+
+    def _record(self, name: str, module: Any, arguments: Any, options: Any) -> None:
+        x = arguments[0] if arguments else options["input"]
+        if not x.numel():
+            return
+        with torch.inference_mode(), torch.autocast(x.device.type, enabled=False):
+            if not math.isfinite(amax := _amax(x)):
+                remedy = "The model overflows or is damaged: run it in BF16 or FP32."
+                raise WeightpressError("its input holds NaN or infinity.", remedy, tensor=name)
+            layer = self._layers.get(name) or self._new_layer(module, x)
+            if layer.owns_sums:
+                layer.sums.add(x)
+        layer.input_amax, self._layers[name] = max(layer.input_amax, amax), layer
+        self._last = weakref.ref(x), layer.sums
+
+    def _new_layer(self, module: Any, x: Tensor) -> _Layer:
+        weight = module.weight
+        weight = module.convert_weight(weight) if hasattr(module, "convert_weight") else weight
+        weight = weight.bfloat16() if weight.element_size() == 1 else weight
+        if (columns := getattr(module, "pre_quant_scale", None)) is not None:
+            weight = weight * columns.to(weight)
+        shared = self._last[1] if self._last and self._last[0]() is x else None
+        sums = shared or InputSums(x.shape[-1], *self._structure)
+        start = weight[0, :_FINGERPRINT].to("cpu", torch.float32, copy=True)
+        return _Layer(tuple(weight.shape), _amax(weight), start, sums, shared is None)
+
+    def _probe(self, call: Call) -> None:
+        try:
+            with self._around_probe(call) as prepared:
+                effects = effects_of(self._module, self._linears, prepared, self._probed)
+        except Exception as error:  # A model that has no gradients can fail in any way.
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+            cause = f"The layers' effects on the output cannot be measured ({reason})."
+            remedy = "A size is then fitted by each layer's own error; nothing else needs them."
+            self._failure = Message(cause, remedy)
+            return
+        self._probed += 1
+        for name in effects.keys() & self._layers.keys():
+            layer = self._layers[name]
+            layer.effect = effects[name] + (0 if layer.effect is None else layer.effect)
+
+
+def _is_linear(module: Module) -> bool:
+    """ComfyUI's quantized layers are no ``torch.nn.Linear``."""
+    return hasattr(module, "in_features") and isinstance(getattr(module, "weight", None), Tensor)
+
+
+def _amax(values: Tensor) -> float:
+    return float(torch.stack(values.aminmax()).abs().max())
+
+
+def _reservoir(calls: list[Call], size: int, seed: int) -> Callable[[Module, Any, Any], None]:
+    """A hook that keeps ``size`` of the calls, each as likely as any other."""
+    chance, seen = random.Random(seed), 0
+
+    def keep(module: Module, arguments: Any, options: Any) -> None:
+        nonlocal seen
+        seen += 1
+        if (place := seen - 1 if seen <= size else chance.randrange(seen)) < size:
+            calls[place : place + 1] = [copied((arguments, options))]
+
+    return keep

@@ -1,0 +1,182 @@
+"""The immutable result of calibration, and the files that hold it."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...kernels.numbers import Array
+from ..containers import read_file
+from ..containers.safetensors import make_header, verify
+from ..documents import parse_json
+from ..files import Reader
+from ..formats.moments import Moments
+from ..messages import Message, PathLike, WeightpressError, counted
+from ..sizes import format_size
+from ..staging import staging
+from ..tensors import BytesTensor, Tensor
+
+VERSION = 1
+KEY = "weightpress_calibration"
+SIDES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+AGAIN = "Calibrate the model again."
+
+
+def frozen(values: Array) -> Tensor:
+    return BytesTensor("F32", values.shape, values.astype("<f4").tobytes())
+
+
+def thawed(tensor: Tensor) -> Array:
+    with closing(Reader()) as reader:
+        values = np.frombuffer(tensor.whole(reader), np.float32).reshape(tensor.shape)
+    if not np.isfinite(values).all():
+        raise WeightpressError("the statistics hold NaN or infinity.", AGAIN, tensor.path)
+    return values
+
+
+@dataclass(frozen=True, eq=False)
+class InputStatistics:
+    """Shared by the layers that have one input. The tensors are those of ``Moments``."""
+
+    blocks: Tensor
+    factor: Tensor
+    samples: int
+
+    def measured(self) -> Moments:
+        return Moments(thawed(self.blocks), thawed(self.factor))
+
+    def moments(self) -> Moments:
+        try:
+            with np.errstate(all="ignore"):
+                moments = self.measured().damped(self.samples)
+            np.linalg.cholesky(moments.blocks)
+        except np.linalg.LinAlgError:
+            raise WeightpressError("its statistics are damaged.", AGAIN, self.blocks.path) from None
+        return moments
+
+
+@dataclass(frozen=True)
+class LayerStatistics:
+    shape: tuple[int, ...]
+    input_amax: float
+    weight_amax: float
+    input: InputStatistics
+    fingerprint: Tensor
+    """The start of the weight's first row, to tell the model by."""
+    effect: Tensor | None
+    """For each row: the model's squared relative error per unit of e^T H e / trace(H)."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    """What a model's layers were given as it ran. Its fields, except ``runs``, are private."""
+
+    layers: Mapping[str, LayerStatistics]
+    runs: int
+    notes: tuple[Message, ...] = ()
+    file: Path | None = None
+
+    def __repr__(self) -> str:
+        size = format_size(sum(tensor.nbytes for tensor in self._contents()[0].values()))
+        layers, runs = counted(len(self.layers), "layer"), counted(self.runs, "run")
+        probed = any(layer.effect for layer in self.layers.values())
+        return f"{runs}, {layers}, {size}, {'with' if probed else 'without'} effects on the output"
+
+    def save(self, path: PathLike) -> None:
+        """Write everything to a ``.safetensors`` file, or the amax artefact to a ``.json`` one.
+
+        An existing file is replaced.
+        """
+        final = Path(os.path.abspath(path))
+        tensors, document = self._contents()
+        metadata = {KEY: json.dumps(document)}
+        header = make_header(((name, t.dtype, t.shape) for name, t in tensors.items()), metadata)
+        artefact = self._artefact() if final.suffix.lower() == ".json" else None
+        with staging(final.parent, len(artefact) if artefact else header.file_size) as area:
+            with area.create(final) as sink, closing(Reader()) as reader:
+                sink.write(0, artefact or header.data)
+                for name, offset in () if artefact else header.offsets.items():
+                    sink.write(offset, tensors[name].whole(reader))
+            if not artefact:
+                verify(area.path_of(final), final, header)
+            area.commit([])
+
+    def _artefact(self) -> bytes:
+        values = {
+            f"{name}.{kind}_quantizer": amax
+            for name, layer in self.layers.items()
+            for kind, amax in (("weight", layer.weight_amax), ("input", layer.input_amax))
+        }
+        document = {"metadata": {"producer": "weightpress", "runs": self.runs}}
+        return json.dumps(document | {"amax_values": values}, indent=2).encode() + b"\n"
+
+    def _contents(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors, layers, owners = {}, {}, dict[InputStatistics, str]()
+        for name, layer in self.layers.items():
+            owner = owners.setdefault(layer.input, name)
+            tensors[f"{owner}.blocks"] = layer.input.blocks
+            tensors[f"{owner}.factor"] = layer.input.factor
+            tensors[f"{name}.fingerprint"] = layer.fingerprint
+            tensors |= {f"{name}.effect": layer.effect} if layer.effect else {}
+            layers[name] = {
+                "shape": layer.shape,
+                "input_amax": layer.input_amax,
+                "weight_amax": layer.weight_amax,
+                "input": owner,
+                "samples": layer.input.samples,
+            }
+        return tensors, {"version": VERSION, "runs": self.runs, "layers": layers}
+
+
+def load_calibration(path: PathLike) -> Calibration:
+    """Open a file that ``Calibration.save`` wrote. The moments are read when they are needed."""
+    file = Path(os.path.abspath(path))
+    if file.suffix.lower() == ".json":
+        remedy = "Give the .safetensors file beside it, or put this one through {apply_amax}."
+        raise WeightpressError("an amax artefact holds too little for this.", remedy, file)
+    member = read_file(file)
+    if KEY not in member.metadata:
+        raise WeightpressError("it holds no calibration.", "Check that it is the right file.", file)
+    document = parse_json(member.metadata[KEY], "its description", file)
+    if document.get("version") != VERSION:
+        raise WeightpressError(f"its version is not {VERSION}.", "Update weightpress.", file)
+    entries, inputs, layers = document.get("layers"), dict[str, InputStatistics](), {}
+    if not isinstance(entries, dict) or not entries or type(document.get("runs")) is not int:
+        raise WeightpressError("its description is damaged.", AGAIN, file)
+    for name, entry in entries.items():
+        try:
+            layers[name] = _layer(name, entry, member.tensors, inputs)
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise WeightpressError("its statistics are damaged.", AGAIN, file, name) from None
+    return Calibration(layers, document["runs"], file=file)
+
+
+def _layer(
+    name: str, entry: Any, tensors: Mapping[str, Tensor], inputs: dict[str, InputStatistics]
+) -> LayerStatistics:
+    owner, (rows, width) = entry["input"], entry["shape"]
+    blocks, factor = tensors[f"{owner}.blocks"], tensors[f"{owner}.factor"]
+    fingerprint, effect = tensors[f"{name}.fingerprint"], tensors.get(f"{name}.effect")
+    ranges = float(entry["input_amax"]), float(entry["weight_amax"])
+    (_, side, _), (_, rank), (length,) = blocks.shape, factor.shape, fingerprint.shape
+    sound = (
+        side in SIDES
+        and 0 < rank <= SIDES[-1]
+        and (blocks.shape, factor.shape) == ((-(-width // side), side, side), (width, rank))
+        and length <= width
+        and (effect is None or effect.shape == (rows,))
+        and all(t.dtype == "F32" for t in (blocks, factor, fingerprint, effect or factor))
+        and all(0 <= amax < math.inf for amax in ranges)
+    )
+    if not sound:
+        raise ValueError(name)
+    shared = inputs.setdefault(owner, InputStatistics(blocks, factor, int(entry["samples"])))
+    return LayerStatistics((rows, width), *ranges, shared, fingerprint, effect)

@@ -1,0 +1,225 @@
+"""The nodes that record a model as it runs, and that keep what was recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from ..core.calibration.statistics import load_calibration
+from ..core.messages import WeightpressError
+from . import folders
+from .base import CALIBRATION, InputTypes, Node, choice, graph_errors, switch, text
+from .documents import SavedFiles, document_paths
+
+if TYPE_CHECKING:
+    from ..core.calibration.recorder import Call, Recorder
+    from ..core.calibration.statistics import Calibration
+
+_KEY, _WRAPPER = "weightpress_calibrate", "sampler_sample"
+_ONE = "Connect either a model or a clip."
+
+
+class _Sampling:
+    """Clones share their modules, so the hooks exist only while this clone is sampled."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def __call__(self, executor: Any, *arguments: Any, **options: Any) -> Any:
+        with graph_errors(), self.recorder.recording():
+            return executor(*arguments, **options)
+
+
+class _Encoding:
+    """Stands in for a CLIP's ``cond_stage_model``, which its clones inherit."""
+
+    def __init__(self, inner: Any, recorder: Recorder) -> None:
+        self.__dict__.update(_inner=inner, recorder=recorder)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_inner"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._inner, name, value)
+
+    def encode_token_weights(self, tokens: Any) -> Any:
+        with graph_errors(), self.recorder.recording():
+            return self._inner.encode_token_weights(tokens)
+
+
+@contextmanager
+def _differentiable(call: Call) -> Iterator[Call]:
+    """ComfyUI's kernels have gradients only in training. Caches must not see the extra call."""
+    import comfy.model_management as management
+
+    management.throw_exception_if_processing_interrupted()
+    arguments, options = call
+    if "transformer_options" in options:
+        plain = {"wrappers": {}, "prefetch_dynamic_vbars": False}
+        options = options | {"transformer_options": options["transformer_options"] | plain}
+    before, management.in_training = getattr(management, "in_training", False), True
+    try:
+        yield arguments, options
+    finally:
+        management.in_training = before
+
+
+def _largest_encoder(clip: Any) -> Any:
+    parts = clip.cond_stage_model.named_modules()
+    encoders = [part for name, part in parts if name.endswith(".transformer")]
+    if not encoders:
+        raise WeightpressError("This clip has no transformer to calibrate.")
+    return max(encoders, key=lambda part: sum(weight.numel() for weight in part.parameters()))
+
+
+class WeightpressCalibrate(Node):
+    DESCRIPTION = (
+        "Gives a model or a clip that records its layers' inputs whenever it runs, over as many "
+        "queued prompts as you like. The images do not change."
+    )
+    RETURN_TYPES = ("MODEL", "CLIP")
+    RETURN_NAMES = ("model", "clip")
+    OUTPUT_TOOLTIPS = (
+        "To a sampler, and to Calibration Snapshot.",
+        "To a text encoder node, and to Calibration Snapshot.",
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        probes = (
+            "How many steps of each run are repeated with gradients, to learn which layers matter "
+            "most. Only fitting a size uses that; 0 saves the time."
+        )
+        memory = "For the statistics, in main memory. A snapshot takes as much again."
+        return {
+            "required": {
+                "memory_gb": (
+                    "FLOAT",
+                    {"default": 1.0, "min": 0.01, "step": 0.1, "tooltip": memory},
+                ),
+                "probes": ("INT", {"default": 2, "min": 0, "max": 64, "tooltip": probes}),
+            },
+            "optional": {
+                "model": ("MODEL", {"tooltip": "A diffusion model, with its LoRAs."}),
+                "clip": (
+                    "CLIP",
+                    {"tooltip": "A text encoder; of several, the largest is recorded."},
+                ),
+            },
+        }
+
+    def run(
+        self, memory_gb: float = 1.0, probes: int = 2, model: Any = None, clip: Any = None
+    ) -> tuple[Any, Any]:
+        from ..core.calibration.recorder import Recorder
+
+        def recorder(module: Any) -> Recorder:
+            memory = round(memory_gb * 1e9)
+            return Recorder(module, memory=memory, probes=probes, around_probe=_differentiable)
+
+        with graph_errors():
+            if model is None and clip is None:
+                raise WeightpressError("There is nothing to calibrate.", _ONE)
+            if model is not None:
+                model, sampling = model.clone(), _Sampling(recorder(model.model.diffusion_model))
+                model.remove_wrappers_with_key(_WRAPPER, _KEY)
+                model.add_wrapper_with_key(_WRAPPER, _KEY, sampling)
+            if clip is not None:
+                clip = clip.clone()
+                inner = getattr(clip.cond_stage_model, "_inner", clip.cond_stage_model)
+                clip.cond_stage_model = _Encoding(inner, recorder(_largest_encoder(clip)))
+        return model, clip
+
+
+class WeightpressSnapshot(Node):
+    DESCRIPTION = "Gives all that Calibrate has recorded so far. Later runs do not change it."
+    RETURN_TYPES = (CALIBRATION,)
+    RETURN_NAMES = ("calibration",)
+    OUTPUT_TOOLTIPS = ("To a quantize node, or to Save Amax Artefact.",)
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        return {
+            "required": {"reset": switch("After this snapshot, forget every run.")},
+            "optional": {
+                "model": ("MODEL", {"tooltip": "From Calibrate."}),
+                "latent": ("LATENT", {"tooltip": "From the sampler, so that this runs after it."}),
+                "clip": ("CLIP", {"tooltip": "From Calibrate, in place of a model."}),
+                "conditioning": ("CONDITIONING", {"tooltip": "From the node that uses the clip."}),
+            },
+        }
+
+    def run(
+        self, reset: bool = False, model: Any = None, clip: Any = None, **after: Any
+    ) -> dict[str, Any]:
+        with graph_errors():
+            if (model is None) == (clip is None):
+                raise WeightpressError("A snapshot is of one model.", _ONE)
+            found = [clip.cond_stage_model] if model is None else model.get_wrappers(_WRAPPER, _KEY)
+            if not found or not isinstance(found[0], _Sampling | _Encoding):
+                raise WeightpressError("This model does not record.", "Take it from Calibrate.")
+            if not after:
+                remedy = "Connect the sampler's latent, or the encoder's conditioning."
+                raise WeightpressError("Nothing puts this node after the run.", remedy)
+            calibration = found[0].recorder.snapshot()
+        if reset:
+            found[0].recorder.reset()
+        lines = [repr(calibration), *(note.text("graph") for note in calibration.notes)]
+        return {"ui": {"text": ["\n".join(lines)]}, "result": (calibration,)}
+
+
+class WeightpressSaveAmax(SavedFiles, Node):
+    DESCRIPTION = (
+        "Writes a calibration to output/weightpress: a .json for Apply Amax Artefact, and a "
+        ".safetensors with everything, for Load Calibration and --calibration."
+    )
+    RETURN_TYPES = RETURN_NAMES = OUTPUT_TOOLTIPS = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        return {
+            "required": {
+                "calibration": (CALIBRATION, {"tooltip": "From Calibration Snapshot."}),
+                "filename": text("May start with a subfolder. Empty: calibration."),
+                "overwrite": switch("Replace files of that name. Off: take the next free number."),
+            },
+            "hidden": {"unique_id": "UNIQUE_ID"},
+        }
+
+    def run(
+        self,
+        calibration: Calibration,
+        filename: str = "",
+        overwrite: bool = False,
+        unique_id: str | None = None,
+    ) -> dict[str, Any]:
+        with graph_errors():
+            paths = document_paths(filename or "calibration", (".safetensors", ".json"), overwrite)
+            for path in paths:
+                calibration.save(path)
+        self.remember(paths, unique_id, filename)
+        names = " and ".join(path.name for path in paths)
+        return {"ui": {"text": [f"Wrote {names} in output/weightpress: {calibration!r}."]}}
+
+
+class WeightpressLoadCalibration(Node):
+    DESCRIPTION = "Opens the statistics that Save Amax Artefact wrote."
+    RETURN_TYPES = (CALIBRATION,)
+    RETURN_NAMES = ("calibration",)
+    OUTPUT_TOOLTIPS = ("To a quantize node.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        tooltip = "From models/weightpress or output/weightpress."
+        return {"required": {"name": choice(folders.documents(".safetensors"), tooltip)}}
+
+    @classmethod
+    def IS_CHANGED(cls, name: str | None = None) -> str | float:
+        return folders.stamp([folders.find_document(name)]) if name else float("nan")
+
+    def run(self, name: str) -> tuple[Calibration]:
+        with graph_errors():
+            return (load_calibration(folders.find_document(name)),)

@@ -1,0 +1,121 @@
+"""Calibrating through the stock sampler, in a real server."""
+
+import uuid
+
+import pytest
+import torch
+from comfy_server import WorkflowFailed, conversion
+from helpers import noise, read, relative_error, write
+
+
+def sampling(name, seed, probes=2, **changed):
+    """Load, calibrate, sample and take a snapshot."""
+    sampler = {"seed": seed, "steps": 2, "cfg": 1, "sampler_name": "euler", "scheduler": "simple"}
+    sampler |= {"model": ["sampled" if "sampled" in changed else "calibrate", 0], "denoise": 1}
+    text = ["text" if "text" in changed else "inputs", 0]
+    sampler |= {"positive": text, "negative": text, "latent_image": ["inputs", 1]}
+    model = ["lora" if "lora" in changed else "loader", 0]
+    snapshot = {"model": ["calibrate", 0], "latent": ["sampler", 0], "reset": False}
+    return {
+        "loader": ("UNETLoader", {"unet_name": name, "weight_dtype": "default"}),
+        "calibrate": ("WeightpressCalibrate", {"model": model, "memory_gb": 1, "probes": probes}),
+        "inputs": ("ProbeInputs", {"model": ["loader", 0]}),
+        "sampler": ("KSampler", sampler),
+        "snapshot": ("WeightpressSnapshot", snapshot),
+    } | changed
+
+
+def hooks(comfy, nodes):
+    probe = "ProbeHooks", {"model": ["loader", 0], "nonce": str(uuid.uuid4())}
+    return comfy.run(loader=nodes["loader"], probe=probe)["probe"]["hooks"]
+
+
+@pytest.mark.parametrize("family", ["flux", "wan"])
+def test_records_over_prompts_and_changes_no_image(comfy, family):
+    name = comfy.make(family).name
+    nodes = sampling(name, 1)
+    dump = {"model": ["loader", 0], "latent": ["sampler", 0], "name": "recorded.safetensors"}
+    shown = comfy.run(**nodes, dump=("ProbeDump", dump))["snapshot"]["text"][0]
+    assert shown.startswith("1 run,") and shown.endswith("with effects on the output"), shown
+    assert comfy.run(**sampling(name, 2))["snapshot"]["text"][0].startswith("2 runs,")
+    nodes = sampling(name, 3)
+    nodes["snapshot"][1]["reset"] = True
+    assert comfy.run(**nodes)["snapshot"]["text"][0].startswith("3 runs,")
+    with pytest.raises(WorkflowFailed, match="Nothing was recorded"):
+        comfy.run(**sampling(name, 3))
+    assert hooks(comfy, nodes) == [0, False]
+    assert torch.equal(read(comfy.base / "output" / dump["name"])["latent"], comfy.sample(name)[0])
+
+
+def test_lora_calibrate_fit_save_and_sample(comfy):
+    source, layer = comfy.make("flux"), "diffusion_model.single_blocks.0.linear1"
+    up, down = noise(7 * 256, 4) * 10, noise(4, 256, seed=1) * 10
+    pair = {f"{layer}.lora_up.weight": up, f"{layer}.lora_down.weight": down}
+    write(comfy.base / "models" / "loras" / "style.safetensors", pair)
+    lora = {"model": ["loader", 0], "lora_name": "style.safetensors", "strength_model": 1}
+    lora, size = ("LoraLoaderModelOnly", lora), int(0.52 * source.stat().st_size)
+    saving = {"folder": "diffusion_models", "overwrite": True}
+    fit = {"checkpoint": ["baked", 0], "format": "auto", "effort": "auto", "size": str(size)}
+    amax = {"calibration": ["snapshot", 0], "filename": "styled", "overwrite": True}
+    for seed in range(2, 6):
+        comfy.run(**sampling(source.name, seed, lora=lora))
+    comfy.run(
+        **sampling(source.name, 6, lora=lora),
+        baked=("WeightpressFromModel", {"model": ["lora", 0]}),
+        plain=("WeightpressQuantize", fit),
+        fitted=("WeightpressQuantize", fit | {"calibration": ["snapshot", 0]}),
+        a=("SaveSafetensors", {"checkpoint": ["plain", 0], "filename": "plain", **saving}),
+        b=("SaveSafetensors", {"checkpoint": ["fitted", 0], "filename": "fitted", **saving}),
+        amax=("WeightpressSaveAmax", amax),
+    )
+    assert 0.95 * size < (comfy.models / "fitted.safetensors").stat().st_size <= size
+    exact = comfy.sample(source.name, lora=lora)[0]
+    plain, fitted = (
+        relative_error(comfy.sample(f"{name}.safetensors")[0], exact)
+        for name in ("plain", "fitted")
+    )
+    assert fitted < 0.8 * plain
+    assert "styled.json" in comfy.choices("ApplyAmaxArtefact", "artefact")
+    comfy.run(**conversion(source.name, ("ApplyAmaxArtefact", {"artefact": "styled.json"})))
+    step = "QuantizeFP8Scaled", {"format": "fp8", "calibration": ["saved", 0]}
+    saved = "WeightpressLoadCalibration", {"name": "styled.safetensors"}
+    outputs = comfy.run(saved=saved, **conversion(source.name, step))
+    assert "saves memory but not time" not in outputs["save"]["text"][0]
+
+
+def test_inputs_of_5000_do_not_clip(comfy):
+    source, errors = comfy.make("flux"), {}
+    loud = "ProbeLoud", {"conditioning": ["inputs", 0], "peak": 5000}
+    for name, extra in {
+        "loud": {"calibration": ["snapshot", 0]},
+        "clipped": {"fp8_matmul": True},
+    }.items():
+        step = "QuantizeFP8Scaled", {"format": "fp8", "preset": "all", **extra}
+        nodes = sampling(source.name, 1, probes=0, text=loud)
+        comfy.run(**nodes, **conversion(source.name, step, filename=name))
+        probe = {"name": f"{name}.safetensors", "source": source.name, "layer": "txt_in"}
+        errors[name], full_precision = comfy.run(p=("ProbeMatmulError", probe))["p"]["error"]
+        assert not full_precision
+    assert errors["loud"] < 0.05 and errors["clipped"] > 0.5, errors
+
+
+def test_cancel_and_nan_leave_no_hook(comfy):
+    name = comfy.make("flux").name
+    cancelled = sampling(name, 7, sampled=("ProbeCancelling", {"model": ["calibrate", 0]}))
+    with pytest.raises(WorkflowFailed, match="interrupted"):
+        comfy.run(**cancelled)
+    assert hooks(comfy, cancelled) == [0, False]
+    broken = sampling(name, 7, text=("ProbeLoud", {"conditioning": ["inputs", 0], "peak": 0}))
+    with pytest.raises(WorkflowFailed, match=r"txt_in.*NaN"):
+        comfy.run(**broken)
+    assert hooks(comfy, broken) == [0, False]
+
+
+def test_a_quantized_model_calibrates(comfy):
+    comfy.run(
+        **conversion(
+            comfy.make("flux").name, ("QuantizeFP8Scaled", {"format": "fp8"}), filename="q"
+        )
+    )
+    shown = comfy.run(**sampling("q.safetensors", 1))["snapshot"]["text"][0]
+    assert shown.endswith("with effects on the output"), shown
