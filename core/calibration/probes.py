@@ -112,7 +112,8 @@ def _recomputed(block: Module, anchor: Tensor) -> Iterator[None]:
             shapes.append(shape)
             return outputs
 
-        return pytree.tree_unflatten(_Block.apply(run, anchor, *leaves), shapes[0])
+        outputs = _Block.apply(run, anchor, *leaves)  # type: ignore[no-untyped-call]
+        return pytree.tree_unflatten(outputs, shapes[0])
 
     block.__dict__["forward"] = wrapper
     try:
