@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+WEB_DIRECTORY = "web"
 
 if TYPE_CHECKING:
     from .core.artefact import apply_amax as apply_amax

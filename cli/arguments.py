@@ -190,7 +190,9 @@ def _writing(parser: Parser, *output_aliases: str) -> None:
     group.add_argument("--shard-size", type=_size, metavar="SIZE", help="such as 5GB or 2GiB")
     group.add_argument("--overwrite", action="store_true", help="replace an existing output")
     group.add_argument("--dry-run", action="store_true", help="show the plan and write nothing")
-    group.add_argument("--report", type=_report, metavar="FILE", help="every figure, as .json")
+    group.add_argument(
+        "--report", type=_report, metavar="FILE", help="every figure, as .html or .json"
+    )
     group.add_argument(
         "--save-recipe", type=Path, metavar="FILE", help="the plan, as .yaml or .json"
     )
@@ -220,8 +222,8 @@ def _lora(text: str) -> tuple[str, float]:
 
 
 def _report(text: str) -> Path:
-    if not text.lower().endswith(".json"):
-        raise argparse.ArgumentTypeError("the name must end in .json")
+    if not text.lower().endswith((".json", ".html")):
+        raise argparse.ArgumentTypeError("the name must end in .html or .json")
     return Path(text).absolute()
 
 

@@ -18,6 +18,7 @@ from ..core.checkpoint import Checkpoint, load
 from ..core.compare import compare as compare_checkpoints
 from ..core.lora import apply_lora
 from ..core.messages import PathLike, WeightpressError, explained
+from ..core.page import document_bytes
 from ..core.quantize import quantize as quantize_checkpoint
 from ..core.recipes import recipe_text
 from ..core.report import Report
@@ -121,7 +122,8 @@ def _save(checkpoint: Checkpoint, options: Namespace) -> None:
         with _progress_bar(options.quiet or options.dry_run) as progress:
             report = run(dry_run=options.dry_run, progress=progress)
         if options.report:
-            sinks[options.report].write(0, _json(report.to_dict()).encode() + b"\n")
+            page = document_bytes(report.to_dict(), options.report, report.output.name)
+            sinks[options.report].write(0, page)
     _show(report, options.quiet)
     if options.dry_run or getattr(options, "debug", False):
         print(f"\n{report.listing()}")

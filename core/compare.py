@@ -27,7 +27,8 @@ class Comparison:
     """``str(comparison)`` is the summary, and ``to_dict()`` has every figure."""
 
     losses: Mapping[str, Loss]
-    formats: Mapping[str, tuple[str, str]]
+    pairs: Mapping[str, tuple[Weight, Weight]]
+    checkpoints: tuple[Checkpoint, Checkpoint]
     only_in_a: Sequence[str]
     only_in_b: Sequence[str]
     mismatched: Sequence[str]
@@ -39,16 +40,31 @@ class Comparison:
         return sum((loss for loss in self.losses.values() if loss.error), Loss()).relative
 
     def to_dict(self) -> dict[str, Any]:
+        a, b = self.checkpoints
         return {
             "version": 1,
+            "kind": "comparison",
+            "a": _title(a),
+            "b": _title(b),
+            "bytes_a": sum(weight.nbytes for weight in a.weights.values()),
+            "bytes_b": sum(weight.nbytes for weight in b.weights.values()),
             "error": self.error,
-            "tensors": [
-                {"name": name, "format_a": a, "format_b": b, "error": self.losses[name].relative}
-                for name, (a, b) in self.formats.items()
-            ],
+            "tensors": [self._tensor(name) for name in self.losses],
             "only_in_a": list(self.only_in_a),
             "only_in_b": list(self.only_in_b),
             "mismatched": list(self.mismatched),
+        }
+
+    def _tensor(self, name: str) -> dict[str, Any]:
+        a, b = self.pairs[name]
+        return {
+            "name": name,
+            "format_a": a.format.name,
+            "format_b": b.format.name,
+            "error": self.losses[name].relative,
+            "shape": list(b.shape),
+            "bytes": b.nbytes,
+            "converted": b is not b.original,
         }
 
     def __str__(self) -> str:
@@ -58,7 +74,7 @@ class Comparison:
         if differing:
             rows.append(("Error", f"{self.error:.2%} over {counted(len(differing), 'tensor')}"))
         for name in differing[:_SHOWN]:
-            change = " -> ".join(self.formats[name])
+            change = " -> ".join(weight.format.name for weight in self.pairs[name])
             rows.append(("Worst", f"{self.losses[name].relative:.2%}  {name}  ({change})"))
         if len(differing) > _SHOWN:
             rows.append(("Worst", f"and {len(differing) - _SHOWN} more with less error"))
@@ -92,11 +108,17 @@ def compare(
     matched = set(names.values())
     return Comparison(
         losses,
-        {name: (pairs[name][0].format.name, pairs[name][1].format.name) for name in losses},
+        pairs,
+        (a, b),
         [name for name in a.weights if name not in names],
         [name for name in b.weights if name not in matched],
         [name for name in pairs if name not in losses],
     )
+
+
+def _title(checkpoint: Checkpoint) -> str:
+    name = checkpoint.container.path.name
+    return name if checkpoint.label == Checkpoint.label else f"{name} as {checkpoint.label}"
 
 
 def _comparable(a: Weight, b: Weight) -> bool:

@@ -16,11 +16,12 @@ from .conventions import read_layers
 from .conventions.comfy import HEADER_KEY
 from .diagnosis import Problem, diagnose
 from .families import family_of
-from .gpus import installed_gpu, named_gpu
+from .gpus import Gpu, installed_gpu, named_gpu
 from .messages import Audience, Message, PathLike, command_line, counted, some
 from .report import table
 from .sizes import format_size
-from .support import TENSOR_DECLARATIONS, Support, gpus_from, release_name, support_of
+from .support import native_gpus, oldest_release
+from .weights import Weight
 
 _SHOWN = 10
 
@@ -33,6 +34,7 @@ class Inspection:
     facts: Mapping[str, Any]
     problems: Sequence[Problem]
     notes: Sequence[Message]
+    weights: Mapping[str, Weight]
 
     def to_dict(self) -> dict[str, Any]:
         problems = [
@@ -45,6 +47,23 @@ class Inspection:
             for kind, message, _ in self.problems
         ]
         return {"version": 1, "path": str(self.path), **self.facts, "problems": problems}
+
+    def view(self, audience: Audience) -> dict[str, Any]:
+        """What the panel draws: every layer, and no folder."""
+        layers = [
+            {"name": name, "shape": w.shape, "format": w.format.name, "bytes": w.nbytes}
+            for name, w in self.weights.items()
+        ]
+        messages = [*(problem.message for problem in self.problems), *self.notes]
+        return {
+            "version": 1,
+            "kind": "inspection",
+            "path": self.path.name,
+            **self.facts,
+            "problems": [{"kind": problem.kind} for problem in self.problems],
+            "notes": [replace(message, file=None).to_dict(audience) for message in messages],
+            "layers": layers,
+        }
 
     def text(self, audience: Audience) -> str:
         facts = self.facts
@@ -81,13 +100,13 @@ class Inspection:
 
 
 def inspect(
-    path: PathLike, *, source_layout: str | None = None, gpu: str | None = None
+    path: PathLike, *, source_layout: str | None = None, gpu: Gpu | str | None = None
 ) -> Inspection:
     """Describe a checkpoint. Layers that cannot be decoded are listed, not raised.
 
     ``gpu`` names the card to judge the formats for, by default the one in this machine.
     """
-    card = named_gpu(gpu) if gpu else installed_gpu()
+    card = named_gpu(gpu) if gpu and isinstance(gpu, str) else gpu or installed_gpu()
     found = read_layers(open_container(path), source_layout)
     checkpoint, container = assemble(found), found.container
     sizes, counts = Counter[str](), Counter[str]()
@@ -95,7 +114,6 @@ def inspect(
         sizes[weight.format.name] += weight.nbytes
         counts[weight.format.name] += 1
     problems, family = diagnose(found, checkpoint), family_of(found.stored)
-    needs = support_of({layer.format for layer in found.layers.values()})
     facts = {
         "container": container.kind,
         "files": [file.path.name for file in container.files],
@@ -108,20 +126,19 @@ def inspect(
             name: {"tensors": counts[name], "bytes": size, "share": size / (sizes.total() or 1)}
             for name, size in sizes.most_common()
         },
-        "oldest_comfyui": _oldest(checkpoint, needs) if all(p.loads for p in problems) else None,
-        "native_gpus": needs and gpus_from(needs.capability),
+        "oldest_comfyui": _oldest(checkpoint) if all(p.loads for p in problems) else None,
+        "native_gpus": native_gpus({layer.format for layer in found.layers.values()}),
         "gpu": card and card.name,
         "choices": [] if found.problems else format_choices(checkpoint, card),
         "metadata": dict(checkpoint.metadata),
     }
-    return Inspection(container.path, facts, problems, checkpoint.notes)
+    return Inspection(container.path, facts, problems, checkpoint.notes, checkpoint.weights)
 
 
-def _oldest(checkpoint: Checkpoint, needs: Support | None) -> str:
-    if needs is None or "comfy" not in checkpoint.conventions:
-        return "any"
-    in_header = HEADER_KEY in checkpoint.metadata
-    return release_name(needs.since if in_header else max(needs.since, TENSOR_DECLARATIONS))
+def _oldest(checkpoint: Checkpoint) -> str:
+    formats = {weight.format for weight in checkpoint.weights.values()}
+    declared = "comfy" in checkpoint.conventions
+    return oldest_release(formats, HEADER_KEY in checkpoint.metadata) if declared else "any"
 
 
 def _releases(oldest: str | None) -> str:

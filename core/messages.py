@@ -80,11 +80,19 @@ class Message:
         return replace(self, file=self.file and os.path.basename(self.file))
 
     def text(self, audience: Audience = "python") -> str:
+        return " ".join(filter(None, self._sentences(audience)))
+
+    def to_dict(self, audience: Audience) -> dict[str, object]:
+        """With no folder and no command, so that it can be shared."""
+        cause, remedy = replace(self.without_folder(), command=())._sentences(audience)
+        return {"warning": not self.advice, "cause": cause, "remedy": remedy}
+
+    def _sentences(self, audience: Audience) -> tuple[str, str]:
         place = [] if self.file is None else [os.fspath(self.file)]
         place += [] if self.tensor is None else [f"tensor '{self.tensor}'"]
         remedy = self.remedy.format_map({key: getattr(t, audience) for key, t in TERMS.items()})
         run = f"Run: {command_line(self.command)}" if self.command and audience == "cli" else ""
-        return printable(" ".join(filter(None, [": ".join([*place, self.cause]), remedy, run])))
+        return printable(": ".join([*place, self.cause])), printable(f"{remedy} {run}".strip())
 
 
 class WeightpressError(Exception):

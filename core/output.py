@@ -44,6 +44,8 @@ class Output:
     documents: Mapping[Path, bytes | Path]
     """Small files, to write or to copy. An index comes last."""
     scales: WeightFile | None
+    oldest_comfyui: str | None
+    """The first release whose stock loaders read it."""
 
     @property
     def all_files(self) -> list[WeightFile]:
@@ -122,9 +124,9 @@ def plan_output(
     documents = _companions(source, folder, writer.config()) if in_folder else {}
     if len(files) > 1 or (in_folder and files[0].path.name != stem + SUFFIXES[0]):
         documents[folder / (stem + SUFFIXES[0] + shards.INDEX_SUFFIX)] = _index(files, metadata)
-    return Output(
-        path, folder, files, documents, _side_file(writer.side_entries(entries), files[0])
-    )
+    scales = _side_file(writer.side_entries(entries), files[0])
+    oldest = writer.oldest_comfyui() if len(files) == 1 else None
+    return Output(path, folder, files, documents, scales, oldest)
 
 
 def _side_file(entries: Sequence[Entry], owner: WeightFile) -> WeightFile | None:

@@ -64,16 +64,19 @@ class Report:
     error: float | None = None
     """Relative L2 error over all converted tensors."""
     lora: LoraReport | None = None
+    oldest_comfyui: str | None = None
+    native_gpus: str | None = None
 
     @property
     def worst(self) -> TensorReport | None:
         measured = (tensor for tensor in self.tensors if tensor.error is not None)
         return max(measured, key=lambda tensor: tensor.error or 0, default=None)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, audience: Audience = "cli") -> dict[str, Any]:
         """File names only, so that a report can be shared."""
         return {
             "version": VERSION,
+            "kind": "conversion",
             "input": self.input.name,
             "output": self.output.name,
             "files": [file.name for file in self.files],
@@ -85,8 +88,11 @@ class Report:
             "error": self.error,
             "worst": self.worst and {"name": self.worst.name, "error": self.worst.error},
             "lora": self.lora and asdict(self.lora),
-            "warnings": [note.without_folder().text("cli") for note in self.notes],
-            "tensors": [asdict(tensor) | {"shape": list(tensor.shape)} for tensor in self.tensors],
+            "warnings": [note.without_folder().text(audience) for note in self.notes],
+            "notes": [note.to_dict(audience) for note in self.notes],
+            "oldest_comfyui": self.oldest_comfyui,
+            "native_gpus": self.native_gpus,
+            "tensors": [vars(tensor) | {"shape": list(tensor.shape)} for tensor in self.tensors],
         }
 
     def summary(self) -> str:

@@ -20,6 +20,7 @@ from .report import LoraReport, Report, TensorReport
 from .sizes import parse_size
 from .staging import staging
 from .stream import Measured, stream
+from .support import native_gpus
 from .weights import Encoded
 from .workers import Pool, Progress
 
@@ -80,6 +81,13 @@ def save(
     return replace(report, seconds=time.perf_counter() - started, backend=pool.backend.label)
 
 
+def plan_report(checkpoint: Checkpoint) -> Report:
+    """A dry run for one file, wherever that may go."""
+    checkpoint, writer = prepare(checkpoint, "comfy")
+    output = plan_output(checkpoint, None, writer, None)
+    return report_of(checkpoint, output, {}, [*checkpoint.notes, *writer.notes()])
+
+
 def prepare(checkpoint: Checkpoint, convention: str) -> tuple[Checkpoint, Writer]:
     check_choice("convention", convention, WRITERS)
     checkpoint.check_scales()
@@ -122,6 +130,8 @@ def report_of(
         architecture=family.name if (family := family_of(checkpoint.weights)) else None,
         error=total.relative if measured else None,
         lora=lora,
+        oldest_comfyui=output.oldest_comfyui,
+        native_gpus=native_gpus({entry.weight.format for entry in entries}),
     )
 
 

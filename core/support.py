@@ -43,6 +43,16 @@ def support_of(formats: Iterable[Format]) -> Support | None:
     return Support(*map(max, zip(*found, strict=True))) if found else None
 
 
+def oldest_release(formats: Iterable[Format], declared_in_header: bool) -> str:
+    if (needs := support_of(formats)) is None:
+        return "any"
+    return release_name(max(needs.since, () if declared_in_header else TENSOR_DECLARATIONS))
+
+
+def native_gpus(formats: Iterable[Format]) -> str | None:
+    return gpus_from(needs.capability) if (needs := support_of(formats)) else None
+
+
 def release_name(release: Release) -> str:
     if release > NEWEST_TESTED:
         return f"after {release_name(NEWEST_TESTED)}"

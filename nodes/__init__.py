@@ -10,6 +10,7 @@ from .convert import ApplyAmaxArtefact, DequantizeToBF16, QuantizeFP8Scaled
 from .load import LoadCheckpointFP8
 from .models import WeightpressFromClip, WeightpressFromModel, WeightpressToClip, WeightpressToModel
 from .quantize import WeightpressQuantize
+from .reports import WeightpressCompare, WeightpressInspect
 from .save import SaveSafetensors
 
 _NODES = {
@@ -27,6 +28,8 @@ _NODES = {
     WeightpressSnapshot: "Calibration Snapshot",
     WeightpressSaveAmax: "Save Amax Artefact",
     WeightpressLoadCalibration: "Load Calibration",
+    WeightpressInspect: "Inspect Checkpoint",
+    WeightpressCompare: "Compare Checkpoints",
 }
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _NODES.items()}

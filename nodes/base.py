@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,12 @@ def switch(tooltip: str) -> Input:
 
 def text(tooltip: str, multiline: bool = False) -> Input:
     return "STRING", {"default": "", "multiline": multiline, "tooltip": tooltip}
+
+
+def with_panel(document: dict[str, Any], summary: str) -> dict[str, Any]:
+    """The document goes as one string, which the frontend stores without looking into it."""
+    ui = {"text": [summary], "weightpress": [json.dumps(document, separators=(",", ":"))]}
+    return {"ui": ui, "result": (summary,)}
 
 
 class NodeError(Exception):

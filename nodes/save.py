@@ -15,6 +15,7 @@ from ..core.containers import shards
 from ..core.conventions import WRITERS
 from ..core.messages import Message, check_choice, explained
 from ..core.output import default_name
+from ..core.page import document_bytes
 from ..core.recipes import recipe_text
 from ..core.save import save
 from ..core.staging import write_file
@@ -29,6 +30,7 @@ from .base import (
     progress_bar,
     switch,
     text,
+    with_panel,
 )
 from .documents import SavedFiles, check_name, document_paths
 
@@ -68,6 +70,7 @@ class SaveSafetensors(SavedFiles, Node):
                     "deepseek and sidecar are for other tools, and are saved as a folder.",
                 ),
                 "save_recipe": switch("Also write the layer plan to output/weightpress, to share."),
+                "save_report": switch("Also write the report to output/weightpress, as HTML."),
             },
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
@@ -82,6 +85,7 @@ class SaveSafetensors(SavedFiles, Node):
         backend: str = _AUTO,
         convention: str = "comfy",
         save_recipe: bool = False,
+        save_report: bool = False,
         unique_id: str | None = None,
     ) -> dict[str, Any]:
         with graph_errors():
@@ -101,13 +105,21 @@ class SaveSafetensors(SavedFiles, Node):
                 progress=progress_bar(),
             )
             if save_recipe:
-                with write_file(recipe) as sink:
-                    sink.write(0, plan)
-                notes.append(Message(f"The recipe is output/weightpress/{recipe.name}."))
+                notes.append(_write_document("recipe", recipe, plan))
+            if save_report:
+                (page,) = document_paths(path.stem, [".html"])
+                content = document_bytes(report.to_dict(), page, path.name)
+                notes.append(_write_document("report", page, content))
         self.remember(report.files, unique_id, filename, folder)
-        summary = replace(report, notes=[*report.notes, *notes]).text("graph")
-        logging.info("weightpress:\n%s", summary)
-        return {"ui": {"text": [summary]}, "result": (summary,)}
+        report = replace(report, notes=[*report.notes, *notes])
+        logging.info("weightpress:\n%s", report.text("graph"))
+        return with_panel(report.to_dict("graph"), report.text("graph"))
+
+
+def _write_document(what: str, path: Path, content: bytes) -> Message:
+    with write_file(path) as sink:
+        sink.write(0, content)
+    return Message(f"The {what} is output/weightpress/{path.name}.", advice=True)
 
 
 def _destination(

@@ -16,8 +16,6 @@ from pathlib import Path
 import pytest
 from helpers import metadata_of, read
 
-import weightpress
-
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -98,16 +96,16 @@ def until(condition, seconds=180):
 
 
 @contextlib.contextmanager
-def serve(variable, base):
+def serve(variable, base, folder="weight press.v1"):
     root = os.environ.get(variable)
     if not root:
         pytest.skip(f"set {variable} to a ComfyUI checkout to run the host tests")
     ignored = shutil.ignore_patterns(".*", "tests", "build")
-    pack = base / "custom_nodes" / "weight press.v1"
-    shutil.copytree(Path(weightpress.__file__).parent, pack, ignore=ignored)
+    pack = base / "custom_nodes" / folder
+    shutil.copytree(Path(__file__).parents[1], pack, ignore=ignored)
     shutil.copytree(Path(__file__).parent / "host" / "probe", base / "custom_nodes" / "probe")
-    for folder in ("diffusion_models", "checkpoints", "text_encoders", "loras", "weightpress"):
-        (base / "models" / folder).mkdir(parents=True)
+    for kind in ("diffusion_models", "checkpoints", "text_encoders", "loras", "weightpress"):
+        (base / "models" / kind).mkdir(parents=True)
     (base / "output").mkdir()
     extra = {"other": {"base_path": str(base / "drive_d"), "diffusion_models": "big"}}
     (base / "extra.yaml").write_text(json.dumps(extra))

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from browser import chromium
 from comfy_server import serve
 from helpers import block_model, write
 from hypothesis import settings
@@ -72,6 +73,12 @@ def refused(run, tmp_path):
         return error
 
     return refused
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="session")

@@ -88,3 +88,18 @@ def scaled(weight, dtype=E4M3):
 def spread(scales, shape, block):
     rows = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
     return rows[..., : shape[-2], : shape[-1]]
+
+
+def clip_l():
+    width, tensors = 768, {}
+    layers = {f"self_attn.{letter}_proj": (width, width) for letter in ("q", "k", "v", "out")}
+    layers |= {"mlp.fc1": (4 * width, width), "mlp.fc2": (width, 4 * width)}
+    layers |= {"layer_norm1": (width,), "layer_norm2": (width,)}
+    layers = {f"encoder.layers.{n}.{k}": v for n in range(12) for k, v in layers.items()}
+    values = {shape: noise(*shape) + (len(shape) == 1) for shape in set(layers.values())}
+    for name, shape in (layers | {"final_layer_norm": (width,)}).items():
+        tensors[f"text_model.{name}.weight"] = values[shape].half()
+        tensors[f"text_model.{name}.bias"] = noise(shape[0]).half()
+    for name, rows in {"token": 49408, "position": 77}.items():
+        tensors[f"text_model.embeddings.{name}_embedding.weight"] = noise(rows, width).half()
+    return tensors

@@ -11,7 +11,14 @@ from ..architectures import LOADER_PREFIXES
 from ..documents import parse_json
 from ..loader import full_precision
 from ..messages import Message
-from ..support import NEWEST_TESTED, TENSOR_DECLARATIONS, gpus_from, release_phrase, support_of
+from ..support import (
+    NEWEST_TESTED,
+    TENSOR_DECLARATIONS,
+    gpus_from,
+    oldest_release,
+    release_phrase,
+    support_of,
+)
 from ..tensors import BytesTensor, Tensor, scalar
 from ..weights import Weight
 from .declared import FULL_PRECISION, read_layer
@@ -73,13 +80,16 @@ class ComfyWriter(Writer):
         return Entry(name, layer, {role: f"{stem}.{role}" for role in layer.layout}, extras)
 
     def metadata(self, entries: Sequence[Entry]) -> dict[str, str]:
-        # One stock loader reads the header's names with the prefix and one without it.
-        if any(name.startswith(LOADER_PREFIXES) for name in self.layers):
+        if not self._in_header:
             return {}
         names = [entry.name for entry in entries if entry.name in self.layers]
         layers = {name.removesuffix(".weight"): self._declarations[name] for name in names}
         header = json.dumps({"format_version": "1.0", "layers": layers})
         return {HEADER_KEY: header} if layers else {}
+
+    def oldest_comfyui(self) -> str | None:
+        formats = {layer.format for layer in self.layers.values()}
+        return super().oldest_comfyui() and oldest_release(formats, self._in_header)
 
     def notes(self) -> list[Message]:
         needs = support_of({layer.format for layer in self.layers.values()})
@@ -89,6 +99,11 @@ class ComfyWriter(Writer):
             cause = f"It needs {release}, and runs natively on {gpus}."
             notes.append(Message(cause, advice=needs.since <= NEWEST_TESTED))
         return notes
+
+    @cached_property
+    def _in_header(self) -> bool:
+        """One stock loader reads the header's names with the prefix, and one without it."""
+        return not any(name.startswith(LOADER_PREFIXES) for name in self.layers)
 
     @cached_property
     def _declarations(self) -> dict[str, dict[str, Any]]:

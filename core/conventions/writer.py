@@ -89,6 +89,11 @@ class Writer(ABC):
         """What to add to a folder's ``config.json``."""
         return {}
 
+    def oldest_comfyui(self) -> str | None:
+        """None if no stock loader would read the file correctly."""
+        misread = self.target != "comfy" and any(loader.faults(self.weights))
+        return "any" if not self.layers or (self.for_comfyui and not misread) else None
+
     def notes(self) -> list[Message]:
         count = sum(bool(layer.inputs.scale) for layer in self.layers.values())
         cause = f"The {self.name} convention has no input scales, so {count} are dropped."

@@ -5,7 +5,7 @@ import uuid
 import pytest
 import torch
 from comfy_server import WorkflowFailed, conversion
-from helpers import noise, read, relative_error, write
+from helpers import clip_l, noise, read, relative_error, write
 
 
 def sampling(name, seed, probes=2, **changed):
@@ -109,6 +109,30 @@ def test_cancel_and_nan_leave_no_hook(comfy):
     with pytest.raises(WorkflowFailed, match=r"txt_in.*NaN"):
         comfy.run(**broken)
     assert hooks(comfy, broken) == [0, False]
+
+
+def test_a_clip_calibrates_through_its_clones(comfy):
+    path = write(comfy.base / "models" / "text_encoders" / "to_calibrate.safetensors", clip_l())
+    links = {"clip": ["skip", 0], "conditioning": ["encode", 0], "reset": False}
+    fp8 = {"checkpoint": ["load", 0], "format": "fp8", "target": "any"}
+    outputs = comfy.run(
+        loader=("CLIPLoader", {"clip_name": path.name, "type": "stable_diffusion"}),
+        calibrate=("WeightpressCalibrate", {"clip": ["loader", 0], "memory_gb": 0.05, "probes": 1}),
+        skip=("CLIPSetLastLayer", {"clip": ["calibrate", 1], "stop_at_clip_layer": -2}),
+        other=("CLIPTextEncode", {"clip": ["loader", 0], "text": "not recorded"}),
+        encode=("CLIPTextEncode", {"clip": ["skip", 0], "text": "a red fox"}),
+        both=(
+            "ConditioningCombine",
+            {"conditioning_1": ["other", 0], "conditioning_2": ["encode", 0]},
+        ),
+        snapshot=("WeightpressSnapshot", links | {"conditioning": ["both", 0]}),
+        load=("LoadCheckpointFP8", {"ckpt_name": f"text_encoders/{path.name}"}),
+        fp8=("QuantizeFP8Scaled", fp8 | {"calibration": ["snapshot", 0]}),
+        plan=("WeightpressInspect", {"checkpoint": ["fp8", 0]}),
+    )
+    shown, plan = (outputs[node]["text"][0] for node in ("snapshot", "plan"))
+    assert shown.startswith("1 run,") and shown.endswith("with effects on the output"), shown
+    assert "72 tensors to fp8" in plan and "never ran" not in plan
 
 
 def test_a_quantized_model_calibrates(comfy):

@@ -6,7 +6,7 @@ import uuid
 import pytest
 import torch
 from comfy_server import WorkflowFailed
-from helpers import converted, decoded, metadata_of, noise, read, relative_error, write
+from helpers import clip_l, converted, decoded, metadata_of, noise, read, relative_error, write
 
 import weightpress as wp
 
@@ -259,21 +259,6 @@ def test_previews_of_the_wrong_kind(comfy):
     clip = "WeightpressToClip", {"checkpoint": ["load", 0], "type": "sd3"}
     with pytest.raises(WorkflowFailed, match="not recognise it as a text encoder"):
         dumped(comfy, "ProbePatchedClip", {"clip": ["clip", 0]}, load=load, clip=clip)
-
-
-def clip_l():
-    width, tensors = 768, {}
-    layers = {f"self_attn.{letter}_proj": (width, width) for letter in ("q", "k", "v", "out")}
-    layers |= {"mlp.fc1": (4 * width, width), "mlp.fc2": (width, 4 * width)}
-    layers |= {"layer_norm1": (width,), "layer_norm2": (width,)}
-    layers = {f"encoder.layers.{n}.{k}": v for n in range(12) for k, v in layers.items()}
-    values = {shape: noise(*shape) + (len(shape) == 1) for shape in set(layers.values())}
-    for name, shape in (layers | {"final_layer_norm": (width,)}).items():
-        tensors[f"text_model.{name}.weight"] = values[shape].half()
-        tensors[f"text_model.{name}.bias"] = noise(shape[0]).half()
-    for name, rows in {"token": 49408, "position": 77}.items():
-        tensors[f"text_model.embeddings.{name}_embedding.weight"] = noise(rows, width).half()
-    return tensors
 
 
 def test_clip_both_ways(comfy, run, tmp_path):

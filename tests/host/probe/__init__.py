@@ -6,6 +6,7 @@ from unittest import mock
 
 import comfy.model_detection
 import comfy.sd
+import comfy.taesd.taesd
 import comfy.utils
 import folder_paths
 import torch
@@ -88,6 +89,16 @@ def ProbeDump(model, latent, name):
     tensors["latent"] = latent["samples"].contiguous()
     path = os.path.join(folder_paths.get_output_directory(), name)
     save_file(tensors, path, {"layers": json.dumps(layers)})
+    return {}
+
+
+@node({"name": TEXT}, output=True)
+def ProbeMakeVae(name):
+    torch.manual_seed(0)
+    tensors = comfy.taesd.taesd.TAESD(latent_channels=16).state_dict()
+    tensors = {k: torch.randn(t.shape) * 0.04 if t.ndim else t.clone() for k, t in tensors.items()}
+    os.makedirs(folder := os.path.join(folder_paths.models_dir, "vae"), exist_ok=True)
+    save_file(tensors, os.path.join(folder, name))
     return {}
 
 

@@ -1,0 +1,45 @@
+"""The templates and the help pages, against the nodes' own inputs."""
+
+import json
+import re
+
+import pytest
+from fake_host import ROOT, node_definitions
+
+TEMPLATES = sorted((ROOT / "example_workflows").glob("*.json"))
+NODES = node_definitions()
+VALUES = {"STRING": str, "BOOLEAN": bool, "INT": int, "FLOAT": int | float}
+
+
+def inputs_of(name):
+    return NODES[name]["input"]["required"] | NODES[name]["input"].get("optional", {})
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_template_fits_the_nodes(path):
+    text = path.read_text("utf-8")
+    workflow = json.loads(text)
+    assert path.with_suffix(".jpg").exists() and not re.search(r'"(/|\w:\\)', text)
+    assert "id" not in workflow  # Else every copy would show the last one's report.
+    assert "MarkdownNote" in [node["type"] for node in workflow["nodes"]]
+    ours = [node for node in workflow["nodes"] if node["type"] in NODES]
+    assert any(NODES[node["type"]]["output_node"] for node in ours)
+    for node in ours:
+        inputs = inputs_of(node["type"])
+        widgets = [k for k, _ in inputs.values() if isinstance(k, list) or k in VALUES]
+        for kind, value in zip(widgets, node.get("widgets_values", []), strict=True):
+            listed = isinstance(kind, list)
+            assert (value in kind or not kind) if listed else isinstance(value, VALUES[kind])
+        links = {slot["name"]: slot["link"] for slot in node["inputs"] if "widget" not in slot}
+        assert links.keys() <= inputs.keys()
+        assert all(links[name] for name in links.keys() & NODES[node["type"]]["input"]["required"])
+
+
+@pytest.mark.parametrize("name", NODES)
+def test_node_explains_everything(name):
+    node, inputs = NODES[name], inputs_of(name)
+    assert node["description"] and len(node["output_tooltips"]) == len(node["output"])
+    assert all(options["tooltip"] for _, options in inputs.values())
+    page = (ROOT / "web" / "docs" / f"{name}.md").read_text("utf-8")
+    assert page.startswith(f"# {node['display_name']}\n")
+    assert all(f"`{key}`" in page for key in inputs.keys() - {"checkpoint"})

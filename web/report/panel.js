@@ -1,0 +1,51 @@
+// The view of a report's JSON, the same on a node and in an HTML file.
+import { drawMap } from "./map.js";
+import { STYLE } from "./style.js";
+import { summaryOf } from "./summary.js";
+import { drawTable } from "./table.js";
+import { element } from "./text.js";
+
+const MOST_NOTES = 20;
+
+function show(host, content) {
+  const root = host.shadowRoot ?? host.attachShadow({ mode: "open" });
+  const sheet = new CSSStyleSheet();
+  sheet.replaceSync(STYLE);
+  root.adoptedStyleSheets = [sheet];
+  root.replaceChildren(content);
+}
+
+function drawNotes(notes) {
+  const shown = [...notes].sort((a, b) => b.warning - a.warning).slice(0, MOST_NOTES);
+  const rest = notes.length - shown.length;
+  return element(
+    "div.notes",
+    ...shown.map(({ warning, cause, remedy }) => {
+      return element(warning ? "p.note.warning" : "p.note", cause, remedy ? element("b", remedy) : null);
+    }),
+    rest ? element("p.quiet", `and ${rest} more`) : null,
+  );
+}
+
+export function showText(host, text) {
+  show(host, element("div.panel.plain", element("div", ...text.split("\n").map((line) => element("div", line)))));
+}
+
+export function showReport(host, data, keeping) {
+  const { title, subtitle, figures, facts, layers } = summaryOf(data);
+  const table = drawTable(layers, keeping);
+  const tiles = figures.filter(Boolean).map(([label, value, note]) => {
+    return element("div.figure", element("small", label), element("b", value), element("small", note));
+  });
+  const lines = facts.flatMap(([label, text]) => (text ? [element("dt", label), element("dd", text)] : []));
+  const panel = element(
+    "div.panel",
+    element("div", element("h1", title), element("p.quiet", subtitle.filter(Boolean).join(" · "))),
+    element("div.figures", ...tiles),
+    lines.length ? element("dl", ...lines) : null,
+    data.notes?.length ? drawNotes(data.notes) : null,
+    drawMap(layers, table.find),
+    table.section,
+  );
+  show(host, panel);
+}

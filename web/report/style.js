@@ -1,0 +1,54 @@
+// Every colour is mixed from the page's own two, so the panel follows any theme.
+export const STYLE = `
+:host {
+  --ink: var(--input-text, CanvasText);
+  --paper: var(--comfy-input-bg, Canvas);
+  --soft: color-mix(in srgb, var(--ink) 68%, var(--paper));
+  --line: color-mix(in srgb, var(--ink) 16%, var(--paper));
+  --tile: color-mix(in srgb, var(--ink) 6%, var(--paper));
+  --kept: color-mix(in srgb, var(--ink) 24%, var(--paper));
+  display: block;
+  font: 12px/1.4 Inter, system-ui, sans-serif;
+}
+* { box-sizing: border-box; margin: 0; min-width: 0; }
+.panel { display: grid; gap: 1em; align-content: start; padding: 1em; min-height: 100%;
+  color: var(--ink); background: var(--paper); border-radius: 6px; overflow-wrap: anywhere; user-select: text; }
+.plain { white-space: pre-wrap; font-family: ui-monospace, monospace; font-size: .92em; padding: .6em; }
+h1 { font-size: 1.2em; } h2 { font-size: 1em; flex: 1; }
+h3 { font-size: .92em; font-weight: 600; margin: .7em 0 .2em; }
+.quiet, dt, .kind, .legend, footer, .hover span, .figure small { color: var(--soft); }
+.figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(9em, 1fr)); gap: .5em; }
+.figure { display: grid; align-content: start; padding: .5em .8em; background: var(--tile); border-radius: 6px; }
+.figure b { font-size: 1.45em; }
+.figure small { font-size: .92em; }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: .2em 1em; }
+.notes { display: grid; gap: .4em; }
+.note { padding: .4em .7em; border-left: 3px solid #3d8bd9; background: var(--tile); border-radius: 0 4px 4px 0; }
+.note.warning { border-color: #e8943a; }
+.note b { display: block; font-weight: 600; }
+header, footer { display: flex; align-items: center; gap: .3em; }
+footer { justify-content: space-between; margin-top: .4em; }
+button, input { font: inherit; color: inherit; background: var(--tile); border: 1px solid var(--line);
+  border-radius: 4px; padding: .1em .6em; }
+button { cursor: pointer; white-space: nowrap; }
+button:hover, button[aria-pressed=true] { background: var(--line); border-color: var(--soft); }
+button:disabled { cursor: default; color: var(--soft); background: none; border-color: transparent; }
+.legend { display: flex; flex-wrap: wrap; gap: .2em 1em; margin-top: .3em; font-size: .92em; }
+.swatch { display: inline-flex; align-items: center; gap: .4em; }
+.swatch i { width: .9em; height: .9em; border-radius: 2px; }
+.swatch .ramp { width: 7em; }
+.grid { display: grid; grid-template-columns: min(30%, 14em) repeat(var(--columns), minmax(0, 3em)); gap: 1px; }
+.kind { font-size: .85em; line-height: 1.25; padding-right: .5em; overflow: hidden; white-space: nowrap; text-overflow: ellipsis; }
+.cell { border-radius: 2px; cursor: pointer; }
+.cell:hover { outline: 2px solid var(--ink); z-index: 1; }
+.hover { position: sticky; bottom: 0; z-index: 2; display: grid; align-content: center; min-height: 3.6em;
+  margin-top: .5em; padding: .3em .7em; background: var(--tile); border-radius: 4px; pointer-events: none; }
+table { width: 100%; border-collapse: collapse; margin-top: .3em; }
+th, td { padding: .2em .4em; text-align: left; border-bottom: 1px solid var(--line); white-space: nowrap; }
+.name { width: 100%; white-space: normal; }
+.number { text-align: right; font-variant-numeric: tabular-nums; }
+button.sort { padding: 0; border: 0; background: none; color: var(--soft); }
+[aria-sort] button.sort { color: var(--ink); font-weight: 600; }
+[aria-sort=descending] .sort::after { content: " ↓"; }
+[aria-sort=ascending] .sort::after { content: " ↑"; }
+`;

@@ -1,0 +1,87 @@
+// What the top of the panel says of each kind of document.
+import { counted, percent, sizeText } from "./text.js";
+
+const SOME = 5;
+
+function shrinking(before, after) {
+  const note = `from ${sizeText(before)} (${percent(after / (before || 1), 0)})`;
+  return ["Size", sizeText(after), note];
+}
+
+function whereItLoads(data) {
+  const oldest = data.oldest_comfyui;
+  const releases = { any: "Any ComfyUI", null: "Not in stock ComfyUI as it is" }[oldest];
+  return [
+    ["Loads in", releases ?? `ComfyUI ${oldest}${oldest.startsWith("after") ? "" : " or newer"}`],
+    ["Native on", data.native_gpus && `${data.native_gpus}; other GPUs decode as they go`],
+  ];
+}
+
+function conversion(data) {
+  const { lora, worst } = data;
+  const survives = lora?.survives == null ? "" : `; ${percent(lora.survives, 1)} of it survives`;
+  return {
+    title: data.output,
+    subtitle: [data.architecture, `from ${data.input}`],
+    figures: [
+      shrinking(data.input_bytes, data.output_bytes),
+      worst && ["Weight error", percent(data.error), `worst layer ${percent(worst.error)}`],
+      data.backend
+        ? ["Time", `${data.seconds.toFixed(1)} s`, data.backend]
+        : ["Plan only", "not written", "saving measures the error"],
+    ],
+    facts: [
+      ...whereItLoads(data),
+      ["LoRA", lora && `changes ${counted(lora.tensors, "tensor")}${survives}`],
+    ],
+    layers: data.tensors,
+  };
+}
+
+function inspection(data) {
+  const problems = data.problems.length;
+  return {
+    title: data.path,
+    subtitle: [data.architecture ?? "unknown architecture", data.container, ...data.conventions],
+    figures: [
+      ["Size", sizeText(data.bytes), counted(data.files.length, "file")],
+      ["Weights", `${(data.parameters / 1e9).toPrecision(3)} B`, counted(data.tensors, "tensor")],
+      ["Problems", problems ? String(problems) : "none", problems ? "see below" : "found"],
+    ],
+    facts: [
+      ...whereItLoads(data),
+      ["Could be", data.choices.map((one) => `${one.format} ${sizeText(one.bytes)}`).join(", ")],
+    ],
+    layers: data.layers,
+  };
+}
+
+function comparison(data) {
+  const some = (names) =>
+    names.slice(0, SOME).join(", ") + (names.length > SOME ? ` and ${names.length - SOME} more` : "");
+  const differing = data.tensors.filter((tensor) => tensor.error).length;
+  return {
+    title: data.b,
+    subtitle: [`against ${data.a}`],
+    figures: [
+      shrinking(data.bytes_a, data.bytes_b),
+      ["Weight error", percent(data.error), "where they differ"],
+      ["Differing", counted(differing, "tensor"), `of ${data.tensors.length.toLocaleString("en")}`],
+    ],
+    facts: [
+      ["Only in a", some(data.only_in_a)],
+      ["Only in b", some(data.only_in_b)],
+      ["Mismatched", some(data.mismatched)],
+    ],
+    layers: data.tensors.map((tensor) => ({
+      ...tensor,
+      format: tensor.format_b,
+      source_format: tensor.format_a,
+      error: tensor.error || null,
+    })),
+  };
+}
+
+export function summaryOf(data) {
+  return { conversion, inspection, comparison }[data.kind](data);
+}
