@@ -53,9 +53,10 @@ def format_choices(checkpoint: Checkpoint, gpu: Gpu | None) -> list[dict[str, An
 
 
 def choice_lines(choices: Sequence[Mapping[str, Any]], gpu: str | None) -> list[str]:
-    lines = []
+    lines, gpu = [], gpu and gpu.removeprefix("NVIDIA ").removeprefix("GeForce ")
     for choice in choices:
-        native = f"native on {gpu if choice['native'] else choice['native_gpus']}"
+        cards = choice["native_gpus"].partition(" and newer")[0] + "+"
+        native = f"native on {gpu if choice['native'] else cards}"
         native = f"not native on {gpu}" if choice["native"] is False else native
         size = format_size(choice["bytes"])
         lines.append(

@@ -10,6 +10,7 @@ from typing import Any
 
 from .messages import Audience, Message, counted, printable
 from .sizes import format_size
+from .support import releases_from
 
 VERSION = 1
 
@@ -106,6 +107,9 @@ class Report:
         ]
         if self.architecture:
             rows.append(("Model", self.architecture))
+        if self.oldest_comfyui and self.native_gpus:
+            rows.append(("Loads in", releases_from(self.oldest_comfyui)))
+            rows.append(("Native on", self.native_gpus))
         if self.backend:
             rows.append(("Time", f"{self.seconds:.1f} s, backend {self.backend}"))
         if self.worst and self.error is not None:

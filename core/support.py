@@ -59,10 +59,14 @@ def release_name(release: Release) -> str:
     return ".".join(map(str, release))
 
 
+def releases_from(name: str) -> str:
+    if name == "any":
+        return "any ComfyUI that knows the architecture"
+    return f"a ComfyUI release {name}" if name.startswith("after") else f"ComfyUI {name} or newer"
+
+
 def release_phrase(release: Release) -> str:
-    if release > NEWEST_TESTED:
-        return f"a ComfyUI release {release_name(release)}"
-    return f"ComfyUI {release_name(release)} or newer"
+    return releases_from(release_name(release))
 
 
 def gpus_from(capability: Release) -> str:

@@ -13,8 +13,6 @@ from ..loader import full_precision
 from ..messages import Message
 from ..support import (
     NEWEST_TESTED,
-    TENSOR_DECLARATIONS,
-    gpus_from,
     oldest_release,
     release_phrase,
     support_of,
@@ -94,10 +92,8 @@ class ComfyWriter(Writer):
     def notes(self) -> list[Message]:
         needs = support_of({layer.format for layer in self.layers.values()})
         notes = matmul_notes(self.layers)
-        if needs and needs.since > TENSOR_DECLARATIONS:
-            release, gpus = release_phrase(needs.since), gpus_from(needs.capability)
-            cause = f"It needs {release}, and runs natively on {gpus}."
-            notes.append(Message(cause, advice=needs.since <= NEWEST_TESTED))
+        if needs and needs.since > NEWEST_TESTED:
+            notes.append(Message(f"It needs {release_phrase(needs.since)}."))
         return notes
 
     @cached_property

@@ -21,7 +21,7 @@ SHRINK = """small => {
 }"""
 SAVED = """() => JSON.stringify(
   app.graph.serialize(), ["nodes", "links", "type", "pos", "size", "widgets_values"]
-)"""
+).replaceAll(',"widgets_values":[]', "")"""
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,8 @@ function stacksOf(layers) {
   const places = [];
   for (const layer of layers) {
     const match = /^(.*?)\.(\d{1,9})\.(.+)$/s.exec(layer.name);
-    if (match && layer.shape.length > 1) {
+    const inSequential = match?.[3] === "weight" && !/(blocks|layers)$/.test(match[1]);
+    if (match && !inSequential && layer.shape.length > 1) {
       const kind = match[3].replace(/\.?weight$/, "") || "weight";
       places.push({ stack: match[1], block: Number(match[2]), kind, layer });
     }

@@ -2,7 +2,7 @@
 export const STYLE = `
 :host {
   --ink: var(--input-text, CanvasText);
-  --paper: var(--comfy-input-bg, Canvas);
+  --paper: var(--comfy-menu-bg, Canvas);
   --soft: color-mix(in srgb, var(--ink) 68%, var(--paper));
   --line: color-mix(in srgb, var(--ink) 16%, var(--paper));
   --tile: color-mix(in srgb, var(--ink) 6%, var(--paper));
@@ -13,7 +13,7 @@ export const STYLE = `
 * { box-sizing: border-box; margin: 0; min-width: 0; }
 .panel { display: grid; gap: 1em; align-content: start; padding: 1em; min-height: 100%;
   color: var(--ink); background: var(--paper); border-radius: 6px; overflow-wrap: anywhere; user-select: text; }
-.plain { white-space: pre-wrap; font-family: ui-monospace, monospace; font-size: .92em; padding: .6em; }
+.plain { white-space: pre-wrap; font-family: ui-monospace, monospace; font-size: 10px; padding: .8em; }
 h1 { font-size: 1.2em; } h2 { font-size: 1em; flex: 1; }
 h3 { font-size: .92em; font-weight: 600; margin: .7em 0 .2em; }
 .quiet, dt, .kind, .legend, footer, .hover span, .figure small { color: var(--soft); }

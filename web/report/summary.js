@@ -2,6 +2,9 @@
 import { counted, percent, sizeText } from "./text.js";
 
 const SOME = 5;
+const LARGE = new Intl.NumberFormat("en", {
+  notation: "compact", compactDisplay: "long", maximumFractionDigits: 1,
+});
 
 function shrinking(before, after) {
   const note = `from ${sizeText(before)} (${percent(after / (before || 1), 0)})`;
@@ -45,7 +48,7 @@ function inspection(data) {
     subtitle: [data.architecture ?? "unknown architecture", data.container, ...data.conventions],
     figures: [
       ["Size", sizeText(data.bytes), counted(data.files.length, "file")],
-      ["Weights", `${(data.parameters / 1e9).toPrecision(3)} B`, counted(data.tensors, "tensor")],
+      ["Weights", LARGE.format(data.parameters), counted(data.tensors, "tensor")],
       ["Problems", problems ? String(problems) : "none", problems ? "see below" : "found"],
     ],
     facts: [
