@@ -16,6 +16,7 @@ from typing import Any
 from ..core import artefact, inspection, plan
 from ..core.checkpoint import Checkpoint, load
 from ..core.compare import compare as compare_checkpoints
+from ..core.files import absolute
 from ..core.lora import apply_lora
 from ..core.messages import PathLike, WeightpressError, explained
 from ..core.page import document_bytes
@@ -114,7 +115,7 @@ def _save(checkpoint: Checkpoint, options: Namespace) -> None:
         _check_extras(extras, [*_inputs(checkpoint, options), *run(dry_run=True).files], options)
     # These are begun first, so that a bad path does not cost a whole conversion.
     with ExitStack() as stack:
-        sinks = {path: stack.enter_context(write_file(path.absolute())) for path in extras}
+        sinks = {path: stack.enter_context(write_file(absolute(path))) for path in extras}
         if options.save_recipe:
             sinks[options.save_recipe].write(
                 0, recipe_text(checkpoint, options.save_recipe).encode()

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.containers.safetensors import make_header
 from ..core.messages import WeightpressError
-from ..core.staging import write_file
-from ..core.tensors import Shape
+from ..core.staging import write_tensors
+from ..core.tensors import BytesTensor, Shape
 
 _WIDTH = 512
 
@@ -29,11 +28,9 @@ def _shapes() -> dict[str, Shape]:
 def write_demo_model(path: Path) -> Path:
     if path.exists():
         raise WeightpressError("it exists already.", "Change {output}.", path)
-    shapes, random = _shapes(), np.random.default_rng(0)
-    header = make_header(((name, "BF16", shape) for name, shape in shapes.items()), {})
-    with write_file(path, header.file_size) as sink:
-        sink.write(0, header.data)
-        for name, shape in shapes.items():
-            values = random.standard_normal(shape, np.float32) * np.float32(0.02)
-            sink.write(header.offsets[name], (values.view(np.uint32) >> 16).astype(np.uint16))
+    random, tensors = np.random.default_rng(0), {}
+    for name, shape in _shapes().items():
+        values = random.standard_normal(shape, np.float32) * np.float32(0.02)
+        tensors[name] = BytesTensor("BF16", shape, (values.view("u4") >> 16).astype("u2").tobytes())
+    write_tensors(tensors, path, {})
     return path

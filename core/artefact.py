@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import architectures
+from . import architectures, limits
 from .checkpoint import Checkpoint
-from .documents import parse_yaml, read_json, read_text
+from .documents import any_case, parse_yaml, read_json, read_text
+from .expressions import compiled, first_matches
+from .lora import refuse_lora
 from .messages import Message, PathLike, WeightpressError, brief, counted, some
 from .patterns import nearest
 from .plan import Choice, Settings, apply_choices
@@ -30,21 +32,20 @@ DTYPES = {
     "nvfp4": "nvfp4",
 }
 _KEYS = ("disable_list", "per_layer_dtype")
-_QUANTIZER = re.compile(r"(.+)\.(weight|input)_quantizer(?:\._?amax)?")
+_QUANTIZER = re.compile(r"(.+)\.(weight|input)_quantizer(?:\._?amax)?", re.I)
 _NOTHING = ("", "~", "null", "none")
 
 
 @dataclass(frozen=True)
 class Config:
-    disabled: tuple[re.Pattern[str], ...] = ()
-    formats: tuple[tuple[re.Pattern[str], str], ...] = ()
+    rules: tuple[tuple[Any, str | None], ...] = ()
+    """Patterns, each with its format or None to disable. The first that matches wins."""
     notes: tuple[Message, ...] = ()
+    file: PathLike | None = None
 
-    def disables(self, layer: str) -> bool:
-        return any(pattern.match(layer) for pattern in self.disabled)
-
-    def format_of(self, layer: str) -> str | None:
-        return next((format for pattern, format in self.formats if pattern.match(layer)), None)
+    def formats_of(self, layers: Collection[str]) -> dict[str, str | None]:
+        found = first_matches([pattern for pattern, _ in self.rules], layers, self.file)
+        return {layer: self.rules[number][1] for layer, number in found.items()}
 
 
 def apply_amax(
@@ -59,22 +60,25 @@ def apply_amax(
 
     ``config`` is the YAML file that disables layers and chooses formats; without it, all are FP8.
     """
+    refuse_lora(checkpoint)
     if not isinstance(config, Config):
         config = parse_config(read_text(Path(config)), config) if config else Config()
     weight_amax, input_amax = _read_artefact(Path(artefact))
-    names = _match(checkpoint, weight_amax, config, artefact)
+    formats = config.formats_of(weight_amax)
+    disabled = {layer for layer, format in formats.items() if format is None}
+    names = _match(checkpoint, weight_amax, disabled, artefact)
     choices = dict.fromkeys(checkpoint.weights, Choice(None, "not in the artefact"))
     defaulted = 0
     for layer, name in names.items():
         weight = checkpoint.weights[name]
-        if config.disables(layer):
+        if layer in disabled:
             choices[name] = Choice(None, "disabled in the config")
         elif (reason := architectures.why_unloadable(name, weight)) and (
             target == "comfy" or not architectures.is_matrix(weight)
         ):
             choices[name] = Choice(None, reason)
         else:
-            format = config.format_of(layer)
+            format = formats.get(layer)
             defaulted += format is None
             choices[name] = Choice(format or "fp8", "", weight_amax[layer], input_amax.get(layer))
     result = apply_choices(checkpoint, choices, Settings(fp8_matmul, target))
@@ -87,12 +91,12 @@ def apply_amax(
 
 
 def _match(
-    checkpoint: Checkpoint, layers: Mapping[str, float], config: Config, artefact: PathLike
+    checkpoint: Checkpoint, layers: Collection[str], disabled: set[str], artefact: PathLike
 ) -> dict[str, str]:
     """The checkpoint's weight for each of the artefact's layers."""
     known = [name[: -len(".weight")] for name in checkpoint.weights if name.endswith(".weight")]
     matched = align(layers, known)
-    missing = [layer for layer in layers if layer not in matched and not config.disables(layer)]
+    missing = [layer for layer in layers if layer not in matched and layer not in disabled]
     model = checkpoint.container.path.name
     if not matched:
         first = next(iter(layers))
@@ -106,12 +110,13 @@ def _match(
 
 
 def _read_artefact(path: Path) -> tuple[dict[str, float], dict[str, float]]:
-    document = {key.lower(): value for key, value in read_json(path, "the artefact").items()}
+    document = any_case(read_json(path, "the artefact"), "the artefact", path)
     entries = document.get("amax_values")
     found: dict[str, dict[str, float]] = {"weight": {}, "input": {}}
     for key, value in entries.items() if isinstance(entries, dict) else ():
+        limits.check(len(key), limits.NAME_LENGTH, "characters in a name", path)
         if (match := _QUANTIZER.fullmatch(key.strip())) and value is not None:
-            found[match[2]][match[1]] = _largest(value, path, key)
+            found[match[2].lower()][match[1]] = _largest(value, path, key)
     if not found["weight"]:
         cause = "it has no 'amax_values' with names that end in .weight_quantizer."
         raise WeightpressError(cause, "Check that it is an amax artefact.", path)
@@ -130,7 +135,7 @@ def _largest(value: Any, path: Path, key: str) -> float:
 
 
 def parse_config(text: str, file: PathLike | None) -> Config:
-    document = {key.lower(): value for key, value in parse_yaml(text, "the config", file).items()}
+    document = any_case(parse_yaml(text, "the config", file), "the config", file)
     unknown = [key for key in document if key not in _KEYS]
     if unknown and len(unknown) == len(document):
         cause = f"the config has {some(unknown)}, but neither disable_list nor per_layer_dtype."
@@ -138,37 +143,20 @@ def parse_config(text: str, file: PathLike | None) -> Config:
     disabled, dtypes = (_unless_null(document.get(key, "")) for key in _KEYS)
     disabled = disabled if isinstance(disabled, list) else [disabled] if disabled else []
     dtypes = dtypes if isinstance(dtypes, dict) else {"*": dtypes} if dtypes else {}
-    return Config(
-        tuple(_pattern(pattern, file) for pattern in disabled),
-        tuple((_pattern(pattern, file), _format(dtype, file)) for pattern, dtype in dtypes.items()),
-        (Message(f"the config's {some(unknown)} is not used.", "", file),) if unknown else (),
-    )
+    rules: list[tuple[Any, str | None]] = [(compiled(text, file), None) for text in disabled]
+    rules += [(compiled(text, file), _format(dtype, file)) for text, dtype in dtypes.items()]
+    unused = Message(f"the config's {some(unknown)} is not used.", "", file)
+    return Config(tuple(rules), (unused,) if unknown else (), file)
 
 
 def _unless_null(value: Any) -> Any:
     return "" if isinstance(value, str) and value.lower() in _NOTHING else value
 
 
-def _pattern(text: Any, file: PathLike | None) -> re.Pattern[str]:
-    try:
-        if not isinstance(text, str) or not text.strip():
-            raise re.error("it is empty, or not text")
-        return re.compile(re.sub(r"\*+", ".*", text.strip()))
-    except (re.error, RecursionError, OverflowError) as error:
-        cause = f"the config's pattern {_shown(text)} is not valid: {error}."
-        remedy = "Write a regular expression in which * stands for any text."
-        raise WeightpressError(cause, remedy, file) from error
-
-
 def _format(dtype: Any, file: PathLike | None) -> str:
     spelling = dtype.strip().lower().removeprefix("torch.") if isinstance(dtype, str) else ""
     if spelling not in DTYPES:
-        cause = f"the config's dtype {_shown(dtype)} is unknown."
+        cause = f"the config's dtype {brief(dtype)} is unknown."
         remedy = "Use float8_e4m3fn, float8_e5m2 or nvfp4, or put the layers in disable_list."
         raise WeightpressError(cause, remedy, file)
     return DTYPES[spelling]
-
-
-def _shown(value: Any) -> str:
-    # A list can nest aliases, whose text would grow without bound.
-    return brief(value) if isinstance(value, str) else f"(a {type(value).__name__})"

@@ -80,6 +80,10 @@ def fit_budget(
 
     def planned(picks: Mapping[str, int]) -> Checkpoint:
         picked = {name: options[name][at].choice for name, at in picks.items()}
+        if picks and not any(choice.format for choice in {**choices, **picked}.values()):
+            cause = "it fits as it is, or its layers cannot be made smaller."
+            remedy = "Use it as it is, or ask for less in {size}."
+            raise WeightpressError(cause, remedy, checkpoint.container.path)
         return apply_choices(checkpoint, {**choices, **picked}, how)
 
     smallest = planned(dict.fromkeys(free, 0))
@@ -87,9 +91,6 @@ def fit_budget(
     costs = _measure(options, sensitive, how.backend, progress)
     while True:
         picks = cheapest(sizes, costs, room)
-        if not any(options[name][at].choice.format for name, at in picks.items()):
-            remedy = "Use it as it is, or ask for less in {size}."
-            raise WeightpressError("it fits without quantizing.", remedy, checkpoint.container.path)
         result = planned(picks)
         if budget.size is None or (excess := file_size(result) - budget.size) <= 0:
             return replace(result, label="mixed", size_limit=budget.size)
@@ -127,14 +128,18 @@ def cheapest(
 def _options(
     name: str, weight: Weight, choice: Choice, budget: Budget, how: Settings
 ) -> list[_Option]:
-    found: dict[str | None, Choice] = {None: replace(choice, format=None, reason=_REASON)}
+    own = weight.format.name  # No format, however wide, gives back what that one lost.
+    stays = own in FORMATS and fitted(name, weight, Choice(own), how.target).format == own
+    kept = replace(choice, format=None, reason=_REASON, as_stored=stays)
+    found: dict[str | None, Choice] = {None: kept}
     for format in budget.formats():
         if FORMATS[format].packed and architectures.is_modulation(name):
             format = FALLBACKS[format]
         fit = fitted(name, weight, replace(choice, format=format), how.target)
         found[fit.format] = replace(fit, reason="")
     options = [_Option(choice, chosen_weight(weight, choice, how)) for choice in found.values()]
-    return sorted(options, key=lambda option: option.weight.nbytes)
+    smaller = [option for option in options if option.weight.nbytes < options[0].weight.nbytes]
+    return [*sorted(smaller, key=lambda option: option.weight.nbytes), options[0]]
 
 
 def _room(budget: Budget, smallest: Checkpoint, free: Sequence[str]) -> int:
@@ -145,7 +150,7 @@ def _room(budget: Budget, smallest: Checkpoint, free: Sequence[str]) -> int:
     if room < least:
         bits = math.ceil(800 * least / max(count, 1)) / 100
         cause = (
-            f"the smallest file that these formats and layers give is {format_size(whole)} "
+            f"the smallest file that these formats and layers give is {format_size(whole, round_up=True)} "
             f"({whole:,} bytes), at {bits} bits a weight."
         )
         raise WeightpressError(cause, "Ask for at least that in {size}.", smallest.container.path)
@@ -181,8 +186,9 @@ def _measure(
 
 def _costs(options: Sequence[_Option], worker: Worker) -> tuple[list[float], list[float] | None]:
     """Each option's squared relative error: of the layer, and if known, of the model."""
-    layers = [o.weight for o in options if isinstance(o.weight, Encoded) and o.choice.format]
-    statistics, source = options[0].choice.statistics, layers[0].source
+    if not isinstance(smallest := options[0].weight, Encoded):
+        return [0.0], None
+    statistics, source = options[0].choice.statistics, smallest.source
     values, rows = _sample(source, worker)
     moments = statistics.input.moments() if statistics else Moments.white(source.matrix[1])
     errors = []

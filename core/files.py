@@ -13,9 +13,19 @@ from pathlib import Path
 import numpy as np
 
 from ..kernels.numbers import Array
-from .messages import WeightpressError, explained
+from .messages import PathLike, WeightpressError, explained
 
 _OPEN_FILES = 4
+_LONG_PATH = 180
+"""Windows stops at 260 characters unless a path is in extended form, and names get added."""
+
+
+def absolute(given: PathLike) -> Path:
+    """Links stay unresolved: in Hugging Face's cache, only they have the files' names."""
+    path = os.path.abspath(given)
+    if os.name == "nt" and len(path) > _LONG_PATH and not path.startswith(("\\\\?", "\\\\.")):
+        path = "\\\\?\\" + ("UNC" + path[1:] if path.startswith("\\\\") else path)
+    return Path(path)
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,7 @@ class Reader:
         self._handles: dict[InputFile, io.FileIO] = {}
         self._buffers: list[Array] = []
         self._taken = 0
+        self.opened: set[InputFile] = set()
 
     def close(self) -> None:
         while self._handles:
@@ -88,6 +99,7 @@ class Reader:
     def _handle(self, file: InputFile) -> io.FileIO:
         if file not in self._handles:
             file.check_unchanged()
+            self.opened.add(file)
             if len(self._handles) == _OPEN_FILES:
                 self._handles.pop(next(iter(self._handles))).close()
             self._handles[file] = io.FileIO(os.fspath(file.path))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import re
+import reprlib
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -58,6 +59,8 @@ TERMS = {
 }
 
 DOWNLOAD_AGAIN = "Download it again, or convert from the original model."
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring = 3, 1000
 
 
 @dataclass(frozen=True)
@@ -120,10 +123,11 @@ def explained(action: Literal["read", "written"], file: PathLike) -> Iterator[No
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            remedy = "Free some space, or choose another disk with {output}."
-        elif isinstance(error, PermissionError):
+        if error.errno in (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC), errno.EFBIG):
+            remedy = "Free some space, or choose another disk with {output}: FAT32 stops at 4 GB."
+        elif isinstance(error, PermissionError) or error.errno == errno.EROFS:
             remedy = "Check its permissions, and close any program that has it open."
+            remedy += " Or choose another folder with {output}." * (action == "written")
         else:
             remedy = "Check the path and the disk."
         cause = f"it cannot be {action}: {error.strerror or error}."
@@ -155,7 +159,7 @@ def _spelled(character: str) -> str:
 
 def brief(value: object, limit: int = 80) -> str:
     """A value from a file, cut to a length that suits a message."""
-    text = repr(value)
+    text = _SHORT.repr(value[: 2 * limit] if isinstance(value, str) else value)
     return text if len(text) <= limit else text[:limit] + "..."
 
 

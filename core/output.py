@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from . import limits
 from .checkpoint import CONVERTED, Checkpoint
 from .containers import MODELOPT_CONFIG, STANDARD_STEMS, shards, side_files, sidecar_owners, stem_of
 from .containers.base import Container
 from .containers.safetensors import SUFFIXES, Header, make_header
 from .conventions.writer import Entry, Writer
 from .documents import read_json
+from .files import absolute
 from .messages import PathLike, WeightpressError, explained, some
 
 _FALSE_METADATA = re.compile(
@@ -104,7 +106,7 @@ def plan_output(
     checkpoint: Checkpoint, given: PathLike | None, writer: Writer, shard_size: int | None
 ) -> Output:
     source = checkpoint.container
-    path = _default_path(checkpoint, writer) if given is None else Path(os.path.abspath(given))
+    path = _default_path(checkpoint, writer) if given is None else absolute(given)
     in_folder = not path.name.lower().endswith(SUFFIXES)
     folder = path if in_folder else path.parent
     stem = _stem_in_folder(source) if in_folder else path.stem
@@ -121,6 +123,8 @@ def plan_output(
         tensors = (tensor for entry in group for tensor in entry.tensors())
         described = metadata | writer.metadata(group)
         files.append(WeightFile(folder / name, group, make_header(tensors, described), described))
+    limits.check(sum(len(file.header.offsets) for file in files), limits.TENSORS, "tensors", path)
+    limits.check(len(files), limits.SHARDS, "shards", path)
     documents = _companions(source, folder, writer.config()) if in_folder else {}
     if len(files) > 1 or (in_folder and files[0].path.name != stem + SUFFIXES[0]):
         documents[folder / (stem + SUFFIXES[0] + shards.INDEX_SUFFIX)] = _index(files, metadata)
@@ -178,7 +182,8 @@ def _as_in_source(entries: Sequence[Entry], source: Container, stem: str) -> dic
     for entry in entries:
         groups.get(entry.weight.path, groups[source.members[0].file.path]).append(entry)
     names = [member.file.path.name for member in source.members]
-    if source.kind == "safetensors" and len({name.lower() for name in names}) == len(names):
+    sound = {name.lower() for name in names if name.lower().endswith(SUFFIXES)}
+    if len(sound) == len(names):
         return dict(zip(names, groups.values(), strict=True))
     return _numbered(list(groups.values()), stem)
 

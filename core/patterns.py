@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 
 OldNames = Mapping[str, Sequence[str]]
@@ -11,7 +11,10 @@ OldNames = Mapping[str, Sequence[str]]
 _MOST_CANDIDATES = 5000
 
 
-def matching(names: Iterable[str], pattern: str, old_names: OldNames) -> list[str]:
+def matching(names: Collection[str], pattern: str, old_names: OldNames) -> list[str]:
+    """A tensor's whole name matches only that tensor."""
+    if pattern in names:
+        return [pattern]
     return [
         n for n in names if any(_contains(known, pattern) for known in (n, *old_names.get(n, ())))
     ]

@@ -32,6 +32,8 @@ class Choice:
     input_amax: float | None = None
     full_precision: bool = False
     statistics: LayerStatistics | None = None
+    as_stored: bool = False
+    """A layer that is kept is decoded, unless this is set."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ def label_of(format: str) -> str:
 
 def chosen_weight(weight: Weight, choice: Choice, how: Settings) -> Weight:
     if choice.format is None:
-        return unquantized(weight, how.base_dtype)
+        return weight if choice.as_stored else unquantized(weight, how.base_dtype)
     format = FORMATS[choice.format].for_width(weight.matrix[1])
     statistics = choice.statistics
     return Encoded(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from . import architectures
+from . import architectures, limits
 from .advice import with_gpu_warning
 from .budget import Budget, fit_budget
 from .calibration.matching import with_statistics
@@ -78,7 +78,10 @@ def quantize(
     else:
         choices, notes = _by_rule(checkpoint.weights, default)
         choices |= pinned
-    for pattern in [keep] if isinstance(keep, str) else keep:
+    patterns = list(dict.fromkeys([keep] if isinstance(keep, str) else keep))
+    trials, path = len(patterns) * len(choices), checkpoint.container.path
+    limits.check(trials, limits.PATTERN_TRIALS, "pairs of a keep pattern and a tensor", path)
+    for pattern in patterns:
         choices |= _kept(checkpoint, choices, pattern, old_names)
     if calibration is not None:
         if not isinstance(calibration, Calibration):

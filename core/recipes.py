@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from . import architectures
+from . import architectures, limits
 from .checkpoint import Checkpoint
-from .documents import parse_yaml, read_text
+from .documents import any_case, parse_yaml, read_text
 from .families import without_prefix
+from .files import absolute
 from .formats import FORMATS
 from .like import format_name
 from .messages import PathLike, WeightpressError, brief
@@ -44,6 +44,8 @@ class Recipe:
             for key, format in self.layers.items()
             if key in names
         }
+        trials = len(self.layers.keys() - names.keys()) * len(checkpoint.weights)
+        limits.check(trials, limits.PATTERN_TRIALS, "pairs of a pattern and a tensor", self.file)
         for pattern, format in self.layers.items():
             if pattern in names:
                 continue
@@ -79,7 +81,8 @@ def parse_recipe(text: str, file: PathLike | None) -> Recipe:
             raise WeightpressError(cause, "", file)
         return word
 
-    document = {one_of("key", k, _KEYS): v for k, v in parse_yaml(text, "the recipe", file).items()}
+    document = any_case(parse_yaml(text, "the recipe", file), "the recipe", file)
+    document = {one_of("key", key, _KEYS): value for key, value in document.items()}
     if not document:
         raise WeightpressError("the recipe is empty.", "Give it a format, or layers.", file)
     if document.get("version", "1") not in (f"{VERSION}", f"{VERSION}.0"):
@@ -122,7 +125,7 @@ def recipe_text(checkpoint: Checkpoint, path: Path) -> str:
 
 def save_recipe(checkpoint: Checkpoint, path: PathLike) -> None:
     """Write a checkpoint's layer plan for ``quantize(recipe=)``. An existing file is replaced."""
-    final = Path(os.path.abspath(path))
+    final = absolute(path)
     text = recipe_text(checkpoint, final).encode()
     with write_file(final) as sink:
         sink.write(0, text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -124,7 +125,7 @@ class Report:
     def listing(self) -> str:
         """A line for each matrix, and for each other tensor that was converted."""
         lines = []
-        for tensor in self.tensors:
+        for tensor in sorted(self.tensors, key=lambda tensor: _in_numeric_order(tensor.name)):
             error = "" if tensor.error is None else f"{tensor.error:.2%}"
             if tensor.converted or len(tensor.shape) == 2:
                 line = f"{tensor.format:13}{error:7}{tensor.name} {list(tensor.shape)}"
@@ -132,7 +133,8 @@ class Report:
         return "\n".join(lines)
 
     def text(self, audience: Audience) -> str:
-        return "\n".join([self.summary(), *(f"Note: {n.text(audience)}" for n in self.notes)])
+        notes = (f"{'Note' if n.advice else 'Warning'}: {n.text(audience)}" for n in self.notes)
+        return "\n".join([self.summary(), *notes])
 
     def __str__(self) -> str:
         return self.text("python")
@@ -150,6 +152,10 @@ class Report:
             count = counted(len(tensors), "tensor")
             lines.append((size, f"{count}{change}, {format_size(size)}{why}"))
         return [line for _, line in sorted(lines, reverse=True)]
+
+
+def _in_numeric_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
 def table(rows: Sequence[tuple[str, str]]) -> str:

@@ -8,9 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..kernels.numbers import Loss
+from . import resuming
 from .checkpoint import Checkpoint
 from .computed import Decoded, Survival, is_patched, rounded
 from .containers.safetensors import verify
+from .containers.shards import set_name
 from .conventions import WRITERS
 from .conventions.writer import Entry, Writer
 from .families import family_of
@@ -18,7 +20,7 @@ from .messages import Message, PathLike, WeightpressError, check_choice, counted
 from .output import Output, check_destination, plan_output
 from .report import LoraReport, Report, TensorReport
 from .sizes import parse_size
-from .staging import staging
+from .staging import Staging, staging
 from .stream import Measured, stream
 from .support import native_gpus
 from .weights import Encoded
@@ -51,7 +53,7 @@ def save(
     source = checkpoint.container
     limit = None if shard_size is None else parse_size(shard_size)
     output = plan_output(checkpoint, path, writer, limit)
-    check_destination(output, source, overwrite or dry_run)
+    check_destination(output, source, overwrite=True)
     if (excess := output.size - (checkpoint.size_limit or output.size)) > 0:
         cause = f"the headers of several files put it {excess:,} bytes over the size."
         raise WeightpressError(cause, "Save one file, or fit it by bits.", output.path)
@@ -62,23 +64,42 @@ def save(
         )
     if dry_run:
         return report_of(checkpoint, output, {}, notes)
-    total = sum(entry.nbytes for file in output.all_files for entry in file.entries)
     source.check_unchanged()
-    with staging(output.folder, output.size) as area:
+    with staging(output.paths, set_name(output.files[0].path.name)) as area:
+        check_destination(output, source, overwrite)
+        total = sum(entry.nbytes for file in output.all_files for entry in file.entries)
         pool = Pool(backend, total, progress)
-        measured: dict[str, Measured] = {}
-        for file in output.all_files:
-            with area.create(file.path) as sink:
-                measured |= stream(file, sink, pool)
-            verify(area.path_of(file.path), file.path, file.header)
+        measured = _write_weights(output, area, pool)
         for final, content in output.documents.items():
             with area.create(final) as sink:
                 sink.write(0, content if isinstance(content, bytes) else _read(content))
         pool.tick()
+        pool.check_unchanged()
         source.check_unchanged()
         area.commit(check_destination(output, source, overwrite))
     report = report_of(checkpoint, output, measured, notes + pool.notes)
     return replace(report, seconds=time.perf_counter() - started, backend=pool.backend.label)
+
+
+def _write_weights(output: Output, area: Staging, pool: Pool) -> dict[str, Measured]:
+    keys = resuming.keys_of(output.all_files if len(output.files) > 1 else (), pool.backend.name)
+    finished, measured = area.resume(keys), dict[str, Measured]()
+    area.make_room(sum(f.header.file_size for f in output.all_files if f.path not in finished))
+    for file in output.all_files:
+        if file.path in finished:
+            measured |= resuming.restored(finished[file.path])
+            pool.skip(sum(entry.nbytes for entry in file.entries))
+            continue
+        with area.create(file.path) as sink:
+            figures = stream(file, sink, pool)
+        verify(area.path_of(file.path), file.path, file.header)
+        if file.path in keys:
+            area.finish(file.path, keys[file.path], resuming.recorded(figures))
+        measured |= figures
+    if finished:
+        cause = f"It resumed from {counted(len(finished), 'shard')} of a run that was killed."
+        pool.notes.append(Message(cause, advice=True))
+    return measured
 
 
 def plan_report(checkpoint: Checkpoint) -> Report:

@@ -21,8 +21,9 @@ def parse_size(size: str | int) -> int:
     return count
 
 
-def format_size(count: int) -> str:
+def format_size(count: int, round_up: bool = False) -> str:
     for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= size:
+            count += -count % (size // 100) if round_up else 0
             return f"{count / size:.2f} {unit}"
     return f"{count} B"

@@ -1,163 +1,189 @@
-"""Files are written under temporary names, and get their own only when all are complete."""
+"""Files are written in a work folder beside their place, and get their names when all are complete.
+
+A destination has one work folder, which one run locks. So whatever an unlocked one holds was left
+by a run that died: shards to resume from, a swap to finish, or rubbish.
+"""
 
 from __future__ import annotations
 
 import io
 import os
+import re
 import shutil
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import time
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from ..kernels.numbers import Array
+from . import journal, locks
+from .containers.safetensors import make_header, verify
+from .documents import read_json
+from .files import Reader
 from .messages import WeightpressError, explained
+from .sinks import Sink
 from .sizes import format_size
+from .tensors import Tensor
 
-_FLUSH_BYTES = 64 << 20
-
-
-class Sink:
-    """A file that several threads write, each at its own offsets."""
-
-    def __init__(self, handle: io.FileIO, final: Path) -> None:
-        self._handle, self._final = handle, final
-        self._lock = threading.Lock()
-        self._unflushed = 0
-        self._flush_wanted = threading.Event()
-        self._finished = False
-        self._flush_error: OSError | None = None
-
-    def write(self, offset: int, data: Array | bytes) -> None:
-        rest = memoryview(data if isinstance(data, bytes) else data.data).cast("B")
-        with self._lock, explained("written", self._final):
-            self._unflushed += len(rest)
-            self._handle.seek(offset)
-            while rest:
-                rest = rest[self._handle.write(rest) :]
-            if self._unflushed >= _FLUSH_BYTES:
-                self._unflushed = 0
-                self._flush_wanted.set()
-
-    @contextmanager
-    def flushing(self) -> Iterator[None]:
-        """Keep the disk busy while the block computes, and end with everything on it."""
-        thread = threading.Thread(target=self._flush_behind, name="weightpress-flush")
-        thread.start()
-        try:
-            yield
-        finally:
-            self._finished = True
-            self._flush_wanted.set()
-            thread.join()
-        if self._flush_error:
-            raise self._flush_error
-        os.fsync(self._handle.fileno())
-
-    def _flush_behind(self) -> None:
-        try:
-            # A handle of its own: on Windows, a flush holds its handle's lock.
-            with io.FileIO(self._handle.name, "r+") as handle:
-                while self._flush_wanted.wait() and not self._finished:
-                    os.fsync(handle.fileno())
-                    self._flush_wanted.clear()
-                    if self._finished:
-                        return
-        except OSError as error:
-            self._flush_error = error
+_WORK_FOLDER = re.compile(r"\.weightpress-[0-9a-f]{8}")
+_WORK_FILE = re.compile(r"\d+\.(partial|done|old|new)|journal\.new")
+_PIECE = 1 << 24
+_TRIES, _PAUSE = 10, 0.05
+"""Another run may hold the lock for a moment, only to see whether the folder is rubbish."""
 
 
 class Staging:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._token = folder, os.urandom(4).hex()
-        self._staged: dict[Path, Path] = {}
-        self._made: list[Path] = []
+    """``finals`` are the paths to fill, all in one folder, in the order in which they appear."""
 
-    def prepare(self, size: int) -> None:
-        for folder in reversed([self._folder, *self._folder.parents]):
-            if not folder.exists():
-                folder.mkdir(exist_ok=True)
-                self._made.append(folder)
-        if size > (free := shutil.disk_usage(self._folder).free):
-            cause = f"the output needs {format_size(size)}, but {format_size(free)} is free."
-            remedy = "Free some space, or choose another disk with {output}."
-            raise WeightpressError(cause, remedy, self._folder)
+    def __init__(self, work: Path, finals: Sequence[Path]) -> None:
+        self._work = work
+        self._staged = {final: journal.staged_path(work, n) for n, final in enumerate(finals)}
+        self.kept: set[Path] = set()
+        """What a killed run finished. It outlives a failure of this one."""
 
     def path_of(self, final: Path) -> Path:
         return self._staged[final]
 
+    def resume(self, keys: Mapping[Path, str]) -> dict[Path, Any]:
+        """The results of the files that were finished under the same key."""
+        results = {}
+        for final, key in keys.items():
+            staged = self._staged[final]
+            with suppress(WeightpressError, OSError, KeyError):
+                note = read_json(staged.with_suffix(".done"), "the note")
+                if note["key"] == _stamped(key, staged):
+                    results[final] = note["result"]
+                    self.kept |= {staged, staged.with_suffix(".done")}
+        return results
+
+    def make_room(self, size: int) -> None:
+        _clear(self._work, self.kept)
+        with explained("written", self._work.parent):
+            free = shutil.disk_usage(self._work).free
+        if size > free:
+            cause = f"the output needs {format_size(size)}, but {format_size(free)} is free."
+            remedy = "Free some space, or choose another disk with {output}."
+            raise WeightpressError(cause, remedy, self._work.parent)
+
     @contextmanager
     def create(self, final: Path) -> Iterator[Sink]:
-        self._staged[final] = self._temporary(final, len(self._staged), "partial")
         with explained("written", final), io.FileIO(self._staged[final], "x") as handle:
             sink = Sink(handle, final)
             with sink.flushing():
                 yield sink
 
-    def commit(self, replaced: Sequence[Path]) -> None:
-        """Give each file its name, in order of creation, in place of the files ``replaced``."""
+    def finish(self, final: Path, key: str, result: object) -> None:
+        staged = self._staged[final]
+        with explained("written", final):
+            note = {"key": _stamped(key, staged), "result": result}
+            journal.write_note(staged.with_suffix(".done"), note)
+
+    def commit(self, replaced: Sequence[Path] = ()) -> None:
+        """Give each file its name, in place of the files ``replaced``."""
         if len(self._staged) == 1 and set(replaced) <= set(self._staged):
             ((final, staged),) = self._staged.items()
             with explained("written", final):
-                os.replace(staged, final)
+                journal.rename(staged, final)
+            journal.flush_folder(final.parent)
         else:
-            self._swap(replaced)
-        self._made.clear()
-        with suppress(OSError):  # Windows cannot open a folder, and needs no flush of one.
-            descriptor = os.open(self._folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-
-    def discard(self) -> None:
-        for staged in self._staged.values():
-            with suppress(OSError):
-                staged.unlink()
-        for folder in reversed(self._made):
-            with suppress(OSError):
-                folder.rmdir()
-
-    def _swap(self, replaced: Sequence[Path]) -> None:
-        """The old set leaves before the new one arrives, so the two never mix."""
-        aside = [(old, self._temporary(old, number, "old")) for number, old in enumerate(replaced)]
-        moves = [*aside, *((staged, final) for final, staged in self._staged.items())]
-        done = []
-        try:
-            for source, target in moves:
-                with explained("written", target if target in self._staged else source):
-                    os.replace(source, target)
-                done.append((source, target))
-        except BaseException:
-            for source, target in reversed(done):
-                with suppress(OSError):
-                    os.replace(target, source)
-            raise
-        for _, old in aside:
-            with suppress(OSError):
-                old.unlink()
-
-    def _temporary(self, final: Path, number: int, ending: str) -> Path:
-        # The ending keeps it out of ComfyUI's lists; the cut keeps it within the limit for names.
-        return final.with_name(f"{final.name[:48]}.{self._token}-{number}.{ending}")
+            old, new = ([path.name for path in paths] for paths in (replaced, self._staged))
+            journal.swap(self._work, old, new)
+        self.kept.clear()
 
 
 @contextmanager
-def staging(folder: Path, size: int) -> Iterator[Staging]:
-    """Room for ``size`` bytes in ``folder``. Whatever is not committed is removed."""
-    area = Staging(folder)
+def staging(finals: Sequence[Path], name: str | None = None) -> Iterator[Staging]:
+    """Whatever is not committed is removed. Runs with one ``name`` exclude each other."""
+    folder, name = finals[0].parent, name or finals[0].name
+    missing = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
     try:
         with explained("written", folder):
-            area.prepare(size)
-        yield area
+            work, lock = _own_work_folder(folder, name)
+        area = Staging(work, finals)
+        try:
+            with explained("written", folder):
+                journal.recover(work)
+            _sweep(folder, work)
+            yield area
+        finally:
+            _clear(work, area.kept)
+            locks.release(work, lock)
     finally:
-        area.discard()
+        for path in missing:
+            with suppress(OSError):
+                path.rmdir()
 
 
 @contextmanager
 def write_file(path: Path, size: int = 0) -> Iterator[Sink]:
     """One file, which appears, or replaces the old one, if the block ends well."""
-    with staging(path.parent, size) as area:
+    with staging([path]) as area:
+        area.make_room(size)
         with area.create(path) as sink:
             yield sink
-        area.commit([])
+        area.commit()
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str]) -> None:
+    """Likewise, a safetensors file of tensors that need no converting."""
+    header = make_header(((name, t.dtype, t.shape) for name, t in tensors.items()), metadata)
+    with staging([path]) as area, closing(Reader()) as reader:
+        area.make_room(header.file_size)
+        with area.create(path) as sink:
+            sink.write(0, header.data)
+            for name, offset in header.offsets.items():
+                for start in range(0, size := tensors[name].nbytes, _PIECE):
+                    with reader.borrowing():
+                        piece = tensors[name].read(start, min(start + _PIECE, size), reader)
+                        sink.write(offset + start, piece)
+        verify(area.path_of(path), path, header)
+        area.commit()
+
+
+def _own_work_folder(folder: Path, name: str) -> tuple[Path, io.FileIO]:
+    work = folder / f".weightpress-{zlib.crc32(ascii(name.casefold()).encode()):08x}"
+    for _ in range(_TRIES):
+        work.mkdir(parents=True, exist_ok=True)
+        if work.is_symlink():
+            raise WeightpressError("it is a link, not a work folder.", "Delete it.", work)
+        try:
+            if lock := locks.acquire(work):
+                return work, lock
+        except locks.NoLocksError:  # Then this run gets a folder that no other will look at.
+            locks.release(work, io.FileIO(work / locks.NAME, "a"))
+            work = work.with_name(f"{work.name}-{os.urandom(4).hex()}")
+            work.mkdir()
+            return work, io.FileIO(work / locks.NAME, "a")
+        time.sleep(_PAUSE)
+    remedy = "Wait until it ends, or change {output}."
+    raise WeightpressError("another run is writing it.", remedy, folder / name)
+
+
+def _sweep(folder: Path, own: Path) -> None:
+    """Clear up after dead runs to other names, but for what one of them could resume from."""
+    for work in folder.glob(".weightpress-*"):
+        if work == own or not _WORK_FOLDER.fullmatch(work.name) or work.is_symlink():
+            continue
+        with suppress(OSError):
+            if lock := locks.acquire(work):
+                try:
+                    notes = list(work.glob("*.done"))
+                    shards = [note.with_suffix(".partial") for note in notes]
+                    _clear(work, {*notes, *shards} if any(map(Path.exists, shards)) else ())
+                finally:
+                    locks.release(work, lock)
+
+
+def _clear(work: Path, kept: Collection[Path]) -> None:
+    """While a journal exists, the files that it names may be the only whole set."""
+    with suppress(OSError):
+        for path in [] if (work / journal.NAME).exists() else list(work.iterdir()):
+            if _WORK_FILE.fullmatch(path.name) and path not in kept:
+                with suppress(OSError):
+                    path.unlink()
+
+
+def _stamped(key: str, staged: Path) -> str:
+    status = staged.stat()
+    return f"{key} {status.st_size} {status.st_mtime_ns}"

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Mapping
 from contextlib import closing
-from pathlib import Path
 
 import torch
 
 from .containers import open_container
-from .containers.safetensors import make_header, verify
 from .containers.torch_tensors import TorchTensor, describe, to_torch
-from .files import Reader
+from .files import Reader, absolute
 from .messages import PathLike, WeightpressError, brief
-from .staging import staging
+from .staging import write_tensors
 
 Device = torch.device | str | None
-_PIECE = 1 << 24
 
 
 class TensorFile:
@@ -69,7 +65,7 @@ def save_safetensors(
     metadata: Mapping[str, object] | None = None,
 ) -> None:
     """Write tensors of any device and strides. An existing file is replaced once all is written."""
-    final = Path(os.path.abspath(path))
+    final = absolute(path)
     for key in [*tensors, *(metadata or ())]:
         if not isinstance(key, str):
             cause = f"the key {brief(key)} is not a string."
@@ -81,14 +77,4 @@ def save_safetensors(
     if hollow := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
         raise WeightpressError("it is on the meta device.", "Load its data first.", final, hollow)
     text = {key: str(value) for key, value in (metadata or {}).items()}
-    header = make_header(((name, t.dtype, t.shape) for name, t in stored.items()), text)
-    with staging(final.parent, header.file_size) as area:
-        with area.create(final) as sink:
-            sink.write(0, header.data)
-            for name, offset in header.offsets.items():
-                size = stored[name].nbytes
-                for start in range(0, size, _PIECE):
-                    piece = stored[name].read(start, min(start + _PIECE, size), Reader())
-                    sink.write(offset + start, piece)
-        verify(area.path_of(final), final, header)
-        area.commit([])
+    write_tensors(stored, final, text)

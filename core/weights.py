@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ..kernels.numbers import Array, Loss, widen
+from . import limits
 from .dtypes import COMPUTE, FLOATS, NUMPY
 from .formats.base import Arrays, Format, Part, Tuning, matrix_shape
 from .formats.compensation import Guide
@@ -94,6 +95,7 @@ class Weight(ABC):
         height, width = self.matrix
         if not width:
             return []
+        limits.check(width, limits.ROW_LENGTH, "values in a row", self.path, self.name)
         multiple = math.lcm(self.row_multiple, row_multiple)
         step = max(elements // (width * multiple), 1) * multiple
         return [range(start, min(start + step, height)) for start in range(0, height, step)]

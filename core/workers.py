@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..kernels import BACKENDS, BackendUnavailableError, choose_backend
 from ..kernels.backend import Backend
-from .files import Reader
+from .files import InputFile, Reader
 from .messages import Message, WeightpressError, check_choice
 
 T = TypeVar("T")
@@ -89,6 +89,7 @@ class Pool:
         self.changed = threading.Condition()
         self.scans: dict[Hashable, _Scan] = {}
         self.failure: BaseException | None = None
+        self.opened: set[InputFile] = set()
         self._total, self._done, self._progress = total, 0, progress
 
     def run(self, tasks: Iterable[Task]) -> None:
@@ -113,6 +114,14 @@ class Pool:
         if self.failure is not None:
             raise self.failure
 
+    def check_unchanged(self) -> None:
+        """Every file that was read, a LoRA's too."""
+        for file in self.opened:
+            file.check_unchanged()
+
+    def skip(self, size: int) -> None:
+        self._done += size
+
     def tick(self) -> None:
         if self._progress is not None:
             self._progress(self._done, self._total)
@@ -131,6 +140,7 @@ class Pool:
                         task.run(worker)
                     with self.changed:
                         self._done += task.size
+                self.opened.update(worker.opened)
         except BaseException as error:
             self._fail(error)
 

@@ -12,6 +12,7 @@ from .models import WeightpressFromClip, WeightpressFromModel, WeightpressToClip
 from .quantize import WeightpressQuantize
 from .reports import WeightpressCompare, WeightpressInspect
 from .save import SaveSafetensors
+from .web_files import add_routes
 
 _NODES = {
     LoadCheckpointFP8: "Load Checkpoint (weightpress)",
@@ -31,5 +32,7 @@ _NODES = {
     WeightpressInspect: "Inspect Checkpoint",
     WeightpressCompare: "Compare Checkpoints",
 }
+add_routes()
+
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _NODES.items()}

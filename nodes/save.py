@@ -111,7 +111,7 @@ class SaveSafetensors(SavedFiles, Node):
                 content = document_bytes(report.to_dict(), page, path.name)
                 notes.append(_write_document("report", page, content))
         self.remember(report.files, unique_id, filename, folder)
-        report = replace(report, notes=[*report.notes, *notes])
+        report = replace(report, notes=[*notes, *report.notes])
         logging.info("weightpress:\n%s", report.text("graph"))
         return with_panel(report.to_dict("graph"), report.text("graph"))
 

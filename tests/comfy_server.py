@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from helpers import metadata_of, read
 
+PACK = "weight press.v1"
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -96,12 +97,12 @@ def until(condition, seconds=180):
 
 
 @contextlib.contextmanager
-def serve(variable, base, folder="weight press.v1"):
+def serve(variable, base):
     root = os.environ.get(variable)
     if not root:
         pytest.skip(f"set {variable} to a ComfyUI checkout to run the host tests")
     ignored = shutil.ignore_patterns(".*", "tests", "build")
-    pack = base / "custom_nodes" / folder
+    pack = base / "custom_nodes" / PACK
     shutil.copytree(Path(__file__).parents[1], pack, ignore=ignored)
     shutil.copytree(Path(__file__).parent / "host" / "probe", base / "custom_nodes" / "probe")
     for kind in ("diffusion_models", "checkpoints", "text_encoders", "loras", "weightpress"):
@@ -111,7 +112,8 @@ def serve(variable, base, folder="weight press.v1"):
     (base / "extra.yaml").write_text(json.dumps(extra))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [os.environ.get("COMFYUI_PYTHON", sys.executable), "main.py", "--cpu"]
+    python = os.environ.get("COMFYUI_PYTHON", sys.executable)
+    command = [os.environ.get(variable.replace("ROOT", "PYTHON"), python), "main.py", "--cpu"]
     command += ["--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", base, "--extra-model-paths-config", base / "extra.yaml"]
     command += ["--database-url", "sqlite:///:memory:"]

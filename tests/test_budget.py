@@ -59,13 +59,22 @@ def test_a_budget_out_of_reach_names_the_smallest(deep, refused, run, tmp_path):
     error = refused("quantize", deep, "--size", "1MB")
     smallest = int(re.search(r"\(([\d,]+) bytes\)", error)[1].replace(",", ""))
     assert "smallest" in refused("quantize", deep, "--size", smallest - 1)
-    assert "fits without quantizing" in refused("quantize", deep, "--size", "1GB")
+    assert "fits as it is" in refused("quantize", deep, "--size", "1GB")
     assert "bits" in refused("quantize", deep, "--bits", "nan")
     assert "Only one" in refused("quantize", deep, "--bits", 6, "--like", deep)
     assert run("quantize", deep, "--size", smallest)[0] == 0
     assert (tmp_path / "deep_mixed.safetensors").stat().st_size == smallest
     flags = "--size", smallest, "--shard-size", "100kB", "-o", tmp_path / "shards"
     assert "over the size" in refused("quantize", deep, *flags)
+
+
+def test_a_quantized_source_never_grows(deep, refused):
+    source = wp.save(wp.quantize(wp.load(deep))).output
+    assert "fits as it is" in refused("quantize", source, "--size", "3MB")
+    report = wp.save(wp.quantize(wp.load(source), size="2.2MB", effort="fast"))
+    layers = {(t.format, t.converted) for t in report.tensors if t.name.startswith("blocks")}
+    assert layers - {("w4a4", True)} == {("fp8", False), ("w4a8", True)}
+    assert 2.15e6 < report.output_bytes <= 2.2e6
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -229,3 +229,10 @@ def test_diffusers_layers_are_fused_and_keep_answers_to_their_old_names(tmp_path
     assert plan_of(wp.quantize(source, like=foreign)) == {
         f"single_blocks.0.linear{n}": "nvfp4" for n in (1, 2)
     }
+
+
+def test_a_whole_name_keeps_only_that_tensor(tmp_path):
+    tensors = {f"{stack}.0.a.weight": noise(256, 256) for stack in ("blocks", "vace_blocks")}
+    source = wp.load(write(tmp_path / "m.safetensors", tensors))
+    report = wp.save(wp.quantize(source, keep="blocks.0.a.weight"), dry_run=True)
+    assert [t.name for t in report.tensors if t.converted] == ["vace_blocks.0.a.weight"]

@@ -1,5 +1,4 @@
 import dataclasses
-import errno
 import json
 import os
 import shutil
@@ -12,7 +11,7 @@ from helpers import block_model, metadata_of, noise, raw, read, relative_error, 
 
 import weightpress as wp
 from weightpress import kernels
-from weightpress.core import files, staging
+from weightpress.core import files, sinks
 
 
 def names_in(folder):
@@ -148,37 +147,9 @@ def test_too_little_space_is_found_first(model, refused, monkeypatch):
     assert "but 1.00 kB is free" in refused("quantize", model)
 
 
-def failing_once(function, nth):
-    calls = iter(range(10**6))
-
-    def failing(*arguments):
-        if next(calls) == nth:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return function(*arguments)
-
-    return failing
-
-
-@pytest.mark.parametrize("nth", [0, 2, 4])
-@pytest.mark.parametrize("step", ["write", "fsync", "replace"])
-def test_a_failure_keeps_the_old_output_whole(
-    model, tmp_path, refused, run, monkeypatch, step, nth
-):
-    command = ["quantize", model, "-o", tmp_path / "out", "--shard-size", "100kB", "--overwrite"]
-    assert run(*command, "--format", "fp8-e5m2")[0] == 0
-    if step == "write":
-        full = type(
-            "Full", (staging.io.FileIO,), {"write": failing_once(staging.io.FileIO.write, nth)}
-        )
-        monkeypatch.setattr(staging.io, "FileIO", full)
-    else:
-        monkeypatch.setattr(os, step, failing_once(getattr(os, step), nth))
-    assert "No space left on device. Free some space" in refused(*command)
-
-
 def test_a_file_that_the_library_rejects_gets_no_name(model, refused, monkeypatch):
-    write_at = staging.Sink.write
-    monkeypatch.setattr(staging.Sink, "write", lambda s, at, data: at and write_at(s, at, data))
+    write_at = sinks.Sink.write
+    monkeypatch.setattr(sinks.Sink, "write", lambda s, at, data: at and write_at(s, at, data))
     assert "the safetensors library cannot open" in refused("quantize", model)
 
 

@@ -36,8 +36,9 @@ def with_statistics(
             )
         elif choice.format:
             idle.append(name)
-    cause = f"{counted(len(idle), 'layer')} never ran in the calibration, and get none"
-    note = Message(f"{cause}: {some(idle)}.", "To include them, record a run that uses them.")
+    cause = f"{counted(len(idle), 'layer')} never ran in the calibration: {some(idle)}."
+    remedy = "Such layers are quantized without it. ComfyUI hides some layers of an INT8 model."
+    note = Message(cause, remedy)
     return result, [*calibration.notes, *([note] if idle else [])]
 
 

@@ -138,9 +138,12 @@ class Recorder:
             with self._around_probe(call) as prepared:
                 effects = effects_of(self._module, self._linears, prepared, self._probed)
         except Exception as error:  # A model that has no gradients can fail in any way.
+            if "Interrupt" in type(error).__name__:  # Cancel, in older releases of ComfyUI.
+                raise
             reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-            cause = f"The layers' effects on the output cannot be measured ({reason})."
-            remedy = "A size is then fitted by each layer's own error; nothing else needs them."
+            again = " any more" if self._probed else ""
+            cause = f"The layers' effects on the output cannot be measured{again} ({reason})."
+            remedy = "Only fitting a size uses them, and it works without."
             self._failure = Message(cause, remedy)
             return
         self._probed += 1

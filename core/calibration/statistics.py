@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,13 +14,12 @@ import numpy as np
 
 from ...kernels.numbers import Array
 from ..containers import read_file
-from ..containers.safetensors import make_header, verify
 from ..documents import parse_json
-from ..files import Reader
+from ..files import Reader, absolute
 from ..formats.moments import Moments
 from ..messages import Message, PathLike, WeightpressError, counted
 from ..sizes import format_size
-from ..staging import staging
+from ..staging import write_file, write_tensors
 from ..tensors import BytesTensor, Tensor
 
 VERSION = 1
@@ -95,19 +93,13 @@ class Calibration:
 
         An existing file is replaced.
         """
-        final = Path(os.path.abspath(path))
-        tensors, document = self._contents()
-        metadata = {KEY: json.dumps(document)}
-        header = make_header(((name, t.dtype, t.shape) for name, t in tensors.items()), metadata)
-        artefact = self._artefact() if final.suffix.lower() == ".json" else None
-        with staging(final.parent, len(artefact) if artefact else header.file_size) as area:
-            with area.create(final) as sink, closing(Reader()) as reader:
-                sink.write(0, artefact or header.data)
-                for name, offset in () if artefact else header.offsets.items():
-                    sink.write(offset, tensors[name].whole(reader))
-            if not artefact:
-                verify(area.path_of(final), final, header)
-            area.commit([])
+        final = absolute(path)
+        if final.suffix.lower() == ".json":
+            with write_file(final) as sink:
+                sink.write(0, self._artefact())
+        else:
+            tensors, document = self._contents()
+            write_tensors(tensors, final, {KEY: json.dumps(document)})
 
     def _artefact(self) -> bytes:
         values = {
@@ -138,7 +130,7 @@ class Calibration:
 
 def load_calibration(path: PathLike) -> Calibration:
     """Open a file that ``Calibration.save`` wrote. The moments are read when they are needed."""
-    file = Path(os.path.abspath(path))
+    file = absolute(path)
     if file.suffix.lower() == ".json":
         remedy = "Give the .safetensors file beside it, or put this one through {apply_amax}."
         raise WeightpressError("an amax artefact holds too little for this.", remedy, file)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .. import limits
 from ..documents import read_json
+from ..files import absolute
 from ..messages import PathLike, WeightpressError, explained, some
 from . import ggufs, pickles, safetensors, shards, side_files
 from .base import Container, Member
@@ -53,6 +54,8 @@ def locate(path: Path) -> Location:
         raise WeightpressError("there is no such file or folder.", "Check the path.", path)
     if path.is_dir():
         path = _main_file(path)
+    elif not path.is_file():
+        raise WeightpressError("it is a pipe or a device.", "Give a file.", path)
     index = path.with_name(shards.set_name(path.name) + shards.INDEX_SUFFIX)
     index = path if shards.is_index(path.name) else index
     if path == index or (path.name != shards.set_name(path.name) and index.is_file()):
@@ -64,23 +67,33 @@ def locate(path: Path) -> Location:
 
 
 def open_container(given: PathLike) -> Container:
-    path = Path(os.path.abspath(given))
+    path = absolute(given)
     with explained("read", path):
         files, index, weight_map = locate(path)
         if missing := [file.name for file in files if not file.is_file()]:
             cause = f"{len(missing)} of its {len(files)} shards are missing: {some(missing)}."
             raise WeightpressError(cause, "Download them into the same folder.", path)
         kind = _kind_by_content(files[0])
-        members = tuple(KINDS[kind].read(file) for file in files)
+        members = tuple(_read_members(kind, files))
         shards.check_set(members, weight_map, index)
         folder = _own_folder(path, index or files[0])
         scales = _side_scales(files[0], folder)
         return Container(kind, path, members, index, folder, _config(folder), scales)
 
 
+def _read_members(kind: str, files: list[Path]) -> Iterator[Member]:
+    count = 0
+    for file in files:
+        member = KINDS[kind].read(file)
+        limits.check(count := count + len(member.tensors), limits.TENSORS, "tensors", file)
+        longest = max(member.tensors, key=len, default="")
+        limits.check(len(longest), limits.NAME_LENGTH, "characters", file, f"{longest[:60]}...")
+        yield member
+
+
 def read_file(path: Path) -> Member:
     with explained("read", path):
-        return KINDS[_kind_by_content(path)].read(path)
+        return next(_read_members(_kind_by_content(path), [path]))
 
 
 def _kind_by_content(path: Path) -> str:
@@ -151,7 +164,11 @@ def _main_file(folder: Path) -> Path:
         if names:
             return folder / names[0]
     remedy = "Name a model file, or the subfolder that holds one."
-    raise WeightpressError("the folder holds no checkpoint.", remedy, folder)
+    inner = [path.name for path in sorted(folder.iterdir()) if path.is_dir()]
+    cause = "the folder holds no checkpoint" + (
+        f", only folders: {some(inner, 8)}." if inner else "."
+    )
+    raise WeightpressError(cause, remedy, folder)
 
 
 def _own_folder(path: Path, main: Path) -> Path | None:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .. import limits
+from ..documents import wrong_download
 from ..dtypes import BITS
 from ..files import InputFile
 from ..formats.foreign import Ggml
 from ..messages import DOWNLOAD_AGAIN, Message, WeightpressError
 from ..tensors import FileTensor, Shape
 from .base import Member
-from .safetensors import wrong_download
 
 SUFFIXES = (".gguf",)
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
@@ -34,6 +35,12 @@ def read_member(path: Path) -> Member:
         remedy = "Install it: pip install gguf."
         raise WeightpressError("reading GGUF needs the gguf package.", remedy, path) from error
     file = InputFile.at(path)
+    with path.open("rb") as handle:
+        opening = handle.read(24)
+    for count in (
+        (opening[8:16], opening[16:]) if opening[:4] == b"GGUF" and opening[4:5] > b"\0" else ()
+    ):
+        limits.check(int.from_bytes(count, "little"), limits.TENSORS, "tensors or fields", path)
     try:
         reader = gguf.GGUFReader(path)
         if reader.byte_order != "I":

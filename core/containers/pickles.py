@@ -18,14 +18,15 @@ from typing import Any
 import numpy as np
 
 from ...kernels.numbers import Array
+from ..documents import wrong_download
 from ..dtypes import BITS
 from ..files import InputFile, Reader
 from ..messages import DOWNLOAD_AGAIN, Message, WeightpressError, some
 from ..tensors import FileTensor, Tensor, scalar
 from .base import Member
-from .safetensors import wrong_download
 
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_SAFE_TORCH = "2.6"
 _WRAPPERS = ("state_dict", "module", "model")
 
 
@@ -61,6 +62,9 @@ def _load(path: Path, device: str) -> Any:
         import torch
     except ImportError as error:
         raise WeightpressError("reading a pickle needs torch.", "Install it.", path) from error
+    if torch.__version__ < _SAFE_TORCH:
+        cause = f"torch {torch.__version__} can be made to run a pickle's code (CVE-2025-32434)."
+        raise WeightpressError(cause, "Update torch to 2.6, or use a safetensors file.", path)
     try:
         return torch.load(path, map_location=device, weights_only=True)
     except Exception as error:  # Damage surfaces as nearly any kind.

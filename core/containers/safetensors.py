@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..documents import parse_json
+from .. import limits
+from ..documents import parse_json, wrong_download
 from ..dtypes import BITS, byte_count
 from ..files import InputFile
 from ..messages import DOWNLOAD_AGAIN, WeightpressError, brief, explained
@@ -17,21 +18,8 @@ from ..tensors import FileTensor, Shape
 from .base import Member
 
 SUFFIXES = (".safetensors", ".sft")
-LARGEST_HEADER = 100_000_000
 ALIGNMENT = 256
 METADATA = "__metadata__"
-
-_WRONG_FILES = {
-    b"version https://git-lfs": "it is a Git LFS pointer, not the model itself.",
-    b"<!doctype": "it is a web page, not a model.",
-    b"<html": "it is a web page, not a model.",
-}
-
-
-def wrong_download(path: Path) -> str | None:
-    with explained("read", path), path.open("rb") as handle:
-        text = handle.read(64).lstrip().lower()
-    return next((cause for start, cause in _WRONG_FILES.items() if text.startswith(start)), None)
 
 
 def read_member(path: Path) -> Member:
@@ -39,6 +27,7 @@ def read_member(path: Path) -> Member:
     file = InputFile.at(path)
     start, header = _read_header(file)
     metadata = header.pop(METADATA, None)
+    limits.check(len(header), limits.TENSORS, "tensors", path)
     metadata = {} if metadata is None else metadata
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise _damaged(file, "its metadata holds something other than text.")
@@ -68,11 +57,17 @@ def _read_header(file: InputFile) -> tuple[int, dict[str, Any]]:
         length = int.from_bytes(opening[:8], "little")
         if len(opening) < 8:
             raise _damaged(file, f"it has only {len(opening)} bytes: it is empty or cut short.")
-        if length > LARGEST_HEADER:
+        if not 0 < length <= limits.DOCUMENT_BYTES:
             cause = wrong_download(file.path)
-            raise _damaged(file, cause or "it is not a safetensors file, or it is damaged.")
+            raise _damaged(
+                file,
+                cause or "it is not a safetensors file, or its header is damaged or over 100 MB.",
+            )
         if 8 + length > file.size:
-            raise _damaged(file, "the file is cut short inside its header.")
+            raise _damaged(
+                file,
+                f"it is cut short inside its header, by over {8 + length - file.size:,} bytes.",
+            )
         data = handle.read(length)
     try:
         return 8 + length, parse_json(data.decode(), "its header", file.path)
@@ -135,7 +130,7 @@ def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str
         cause = f"A name or metadata is not Unicode: {brief(error.object[error.start :], 40)}."
         raise WeightpressError(cause, "Change it.") from None
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    if len(text) > LARGEST_HEADER:
+    if len(text) > limits.DOCUMENT_BYTES:
         cause = "The output's header would pass the format's limit of 100 MB."
         raise WeightpressError(cause, "Split it with {shard_size}.")
     data = len(text).to_bytes(8, "little") + text

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PureWindowsPath
 
-from ..documents import read_json
+from .. import limits
+from ..documents import any_case, read_json
 from ..messages import DOWNLOAD_AGAIN, WeightpressError, brief
 from .base import Member
 
@@ -50,15 +51,17 @@ def numbered_set(path: Path) -> list[Path]:
         return path.with_name(f"{match['stem']}{digits}-of-{match['count']}{match['suffix']}")
 
     count = int(match["count"])
+    limits.check(max(count, int(match["number"])), limits.SHARDS, "shards", path)
     if sibling(0).exists():  # Some sets count from 0, and some of those name the last number.
         return [sibling(number) for number in range(count + sibling(count).exists())]
     return [sibling(number) for number in range(1, max(count, int(match["number"])) + 1)]
 
 
 def read_weight_map(index: Path) -> dict[str, Path]:
-    weight_map = read_json(index, "the index").get("weight_map")
+    weight_map = any_case(read_json(index, "the index"), "the index", index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise WeightpressError("the index has no weight_map.", DOWNLOAD_AGAIN, index)
+    limits.check(len(weight_map), limits.TENSORS, "tensors", index)
     files: dict[str, Path] = {}
     for tensor, name in weight_map.items():
         if not isinstance(name, str) or (name not in files and not stays_inside(name)):
@@ -66,6 +69,7 @@ def read_weight_map(index: Path) -> dict[str, Path]:
             raise WeightpressError(cause, DOWNLOAD_AGAIN, index, tensor)
         if name not in files:
             files[name] = index.parent.joinpath(*PureWindowsPath(name).parts)
+            limits.check(len(files), limits.SHARDS, "shards", index)
     return {tensor: files[name] for tensor, name in weight_map.items()}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from browser import SETTINGS, wait_for_frontend, watched_page
-from comfy_server import serve
+from comfy_server import PACK, serve
 from faulty_files import undeclared
 from helpers import clip_l, noise, read, write
 
@@ -26,7 +26,7 @@ SAVED = """() => JSON.stringify(
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
-    with serve("COMFYUI_ROOT", tmp_path_factory.mktemp("browsed"), "weightpress") as server:
+    with serve("COMFYUI_ROOT", tmp_path_factory.mktemp("browsed")) as server:
         flux, models = server.make("flux"), server.base / "models"
         for name in ("flux1-dev", "my-fine-tune", "z_image_turbo_bf16"):
             shutil.copy(flux, server.models / f"{name}.safetensors")
@@ -50,14 +50,14 @@ def page(host, browser):
     with watched_page(browser, host.url) as page:
         page.goto(host.url)
         wait_for_frontend(page)
-        assert not [error for error in page.errors if "weightpress" in error]
+        assert not [error for error in page.errors if "press" in error]
         yield page
 
 
 def open_template(page, name):
     page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
     dialog = page.get_by_role("dialog")
-    dialog.get_by_text("weightpress", exact=True).first.click()
+    dialog.get_by_text(PACK, exact=True).first.click()
     dialog.get_by_test_id(f"template-workflow-{name}").click()
     dialog.wait_for(state="hidden")
     note = (
@@ -65,7 +65,7 @@ def open_template(page, name):
     )
     page.wait_for_function(note, arg=name)
     # The stock templates' pictures are a separate download.
-    page.errors[:] = [error for error in page.errors if "weightpress" in error]
+    page.errors[:] = [error for error in page.errors if "press.v1" in error]
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
@@ -100,4 +100,6 @@ def test_a_missing_model_gets_comfyuis_own_message(host, page):
 
 def test_help_pages_are_served(host, page):
     for name, title in wp.NODE_DISPLAY_NAME_MAPPINGS.items():
-        assert title in page.request.get(f"{host.url}/extensions/weightpress/docs/{name}.md").text()
+        assert (
+            title in page.request.get(f"{host.url}/extensions/weight press/docs/{name}.md").text()
+        )
