@@ -115,7 +115,7 @@ def _read_artefact(path: Path) -> tuple[dict[str, float], dict[str, float]]:
     found: dict[str, dict[str, float]] = {"weight": {}, "input": {}}
     for key, value in entries.items() if isinstance(entries, dict) else ():
         limits.check(len(key), limits.NAME_LENGTH, "characters in a name", path)
-        if (match := _QUANTIZER.fullmatch(key.strip())) and value is not None:
+        if match := _QUANTIZER.fullmatch(key.strip()):
             found[match[2].lower()][match[1]] = _largest(value, path, key)
     if not found["weight"]:
         cause = "it has no 'amax_values' with names that end in .weight_quantizer."

@@ -150,7 +150,7 @@ def _room(budget: Budget, smallest: Checkpoint, free: Sequence[str]) -> int:
     if room < least:
         bits = math.ceil(800 * least / max(count, 1)) / 100
         cause = (
-            f"the smallest file that these formats and layers give is {format_size(whole, round_up=True)} "
+            f"the smallest file with these formats and layers is {format_size(whole, True)} "
             f"({whole:,} bytes), at {bits} bits a weight."
         )
         raise WeightpressError(cause, "Ask for at least that in {size}.", smallest.container.path)

@@ -72,11 +72,23 @@ def parse_json(
     try:
         document = json.loads(text, object_pairs_hook=unique_keys, **how)
     except (ValueError, RecursionError) as error:
-        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise WeightpressError(f"{what} is not valid JSON: {why}.", _REMEDY, file, tensor) from None
+        cause = f"{what} is not valid JSON: {_fault(error)}."
+        raise WeightpressError(cause, _REMEDY, file, tensor) from None
     if not isinstance(document, dict):
         raise WeightpressError(f"{what} is not a JSON object.", _REMEDY, file, tensor)
     return document
+
+
+def _fault(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    if not (found := error.doc[error.pos : error.pos + 20].partition("\n")[0]):
+        return "it is empty or cut short"
+    comma = found[0] in "]}" and error.doc[: error.pos][-200:].rstrip().endswith(",")
+    why = (
+        "a comma must not come before" if comma else f"{error.msg.lower().removesuffix(' at')}, at"
+    )
+    return f"{why} {found!r} on line {error.lineno}"
 
 
 def _check_size(text: str, file: PathLike | None) -> None:

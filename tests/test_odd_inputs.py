@@ -86,6 +86,20 @@ def test_wrong_downloads_are_named(model, tmp_path, refused, data, cause, name):
     assert cause in refused("quantize", *([model, "--recipe"] if name == "r" else []), path)
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty or cut short"),
+        ('{"a": 1,\n}', "comma"),
+        ("```json\n{}", "at '```json' on line 1"),
+        ('{"amax_values": {"blocks.0.attn.weight_quantizer": null}}', "its amax is None"),
+    ],
+)
+def test_a_broken_artefact_names_the_cause(model, tmp_path, refused, text, cause):
+    (artefact := tmp_path / "a.json").write_text(text)
+    assert cause in refused("apply-amax", model, "--artefact", artefact)
+
+
 def test_a_cut_file_says_by_how_much_and_a_lora_that_it_is_one(model, tmp_path, refused):
     model.write_bytes(model.read_bytes()[:-12345])
     assert "by 12,345 bytes" in refused("quantize", model)
