@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -13,7 +15,7 @@ from ..core.messages import WeightpressError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # Nothing here multiplies matrices, and starting OpenBLAS's threads takes time.
+    # Our own threads use the cores, and starting OpenBLAS's takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from .arguments import parse
 
@@ -22,6 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     if arguments is None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if arguments is None:  # Imports make many objects and no garbage.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     options = parse(arguments)
     try:
         options.run(options)

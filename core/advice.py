@@ -11,7 +11,7 @@ from . import architectures
 from .checkpoint import Checkpoint
 from .diffusers import to_comfy_names
 from .families import family_of
-from .formats import FALLBACKS, FORMATS
+from .formats import FORMATS
 from .gpus import Gpu
 from .messages import Message
 from .plan import Choice, fitted
@@ -35,7 +35,7 @@ def format_choices(checkpoint: Checkpoint, gpu: Gpu | None) -> list[dict[str, An
     for label, format in FORMATS.items() if layers else ():
         size = kept
         for (shape, spared, _), names in alike.items():
-            wanted = Choice(FALLBACKS[label] if spared and format.packed else label)
+            wanted = Choice(format.fallback if spared and format.packed else label)
             chosen = FORMATS[fitted(names[0], weights[names[0]], wanted, "comfy").format or label]
             size += len(names) * sum(part.nbytes for part in chosen.layout(shape).values())
         needs = support_of([format])

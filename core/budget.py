@@ -15,7 +15,7 @@ from ..kernels.numbers import Array
 from . import architectures
 from .calibration.statistics import thawed
 from .checkpoint import Checkpoint
-from .formats import FALLBACKS, FORMATS
+from .formats import FORMATS
 from .formats.base import Tuning
 from .formats.moments import Moments
 from .gpus import Gpu
@@ -30,8 +30,6 @@ from .workers import Pool, Progress, Task, Worker
 
 _LADDER = ("w4a4", "w4a8", "int8-convrot")
 """At its size, each has less error than any other format of ComfyUI 0.33, on at least its GPUs."""
-_ROUNDS_INPUTS_ALIKE = ("w4a4", "nvfp4")
-"""Their matmul takes 4-bit inputs, which adds as much error again."""
 _SENSITIVE = 4.0
 _RUNS, _RUN_ROWS = 4, 32
 """A layer is measured on so many runs of so many rows."""
@@ -50,7 +48,7 @@ class Budget:
 
     def formats(self) -> list[str]:
         if self.format:
-            return [self.format, *filter(None, [FALLBACKS.get(self.format)])]
+            return [self.format, *filter(None, [FORMATS[self.format].fallback])]
         needs = {name: support_of([FORMATS[name]]) for name in _LADDER}
         native = [
             n for n, s in needs.items() if s and self.gpu and self.gpu.capability >= s.capability
@@ -133,9 +131,9 @@ def _options(
     kept = replace(choice, format=None, reason=_REASON, as_stored=stays)
     found: dict[str | None, Choice] = {None: kept}
     for format in budget.formats():
-        if FORMATS[format].packed and architectures.is_modulation(name):
-            format = FALLBACKS[format]
-        fit = fitted(name, weight, replace(choice, format=format), how.target)
+        spared = FORMATS[format].packed and architectures.is_modulation(name)
+        wanted = replace(choice, format=FORMATS[format].fallback if spared else format)
+        fit = fitted(name, weight, wanted, how.target)
         found[fit.format] = replace(fit, reason="")
     options = [_Option(choice, chosen_weight(weight, choice, how)) for choice in found.values()]
     smaller = [option for option in options if option.weight.nbytes < options[0].weight.nbytes]
@@ -200,9 +198,8 @@ def _costs(options: Sequence[_Option], worker: Worker) -> tuple[list[float], lis
                 error = moments.energies(
                     layer.format.rounded(values, tuning, worker.backend) - values
                 )
-            errors.append(
-                np.nan_to_num(error) * (1 + (option.choice.format in _ROUNDS_INPUTS_ALIKE))
-            )
+                error *= 2 if layer.format.input_bits < 8 else 1  # Its inputs lose as much.
+            errors.append(np.nan_to_num(error))
         signal = float(np.nan_to_num(moments.energies(values)).sum()) or 1.0
     own = [float(error.sum()) / signal for error in errors]
     if not (statistics and statistics.effect):

@@ -79,9 +79,9 @@ class Reader:
     def empty(self, shape: tuple[int, ...], dtype: str = "u1") -> Array:
         count = math.prod(shape) * np.dtype(dtype).itemsize
         if self._taken == len(self._buffers):
-            self._buffers.append(np.empty(count, np.uint8))
+            self._buffers.append(self._buffer(count))
         elif self._buffers[self._taken].size < count:
-            self._buffers[self._taken] = np.empty(count, np.uint8)
+            self._buffers[self._taken] = self._buffer(count)
         self._taken += 1
         return np.ndarray(shape, dtype, self._buffers[self._taken - 1])
 
@@ -95,6 +95,9 @@ class Reader:
                     raise file.changed()
                 rest = rest[got:]
         return out
+
+    def _buffer(self, count: int) -> Array:
+        return np.empty(count, np.uint8)
 
     def _handle(self, file: InputFile) -> io.FileIO:
         if file not in self._handles:

@@ -17,6 +17,7 @@ from .output import WeightFile, plan_output
 from .report import Report
 from .save import prepare, report_of
 from .stream import stream
+from .weights import mostly_searching
 from .workers import Pool, Progress
 
 
@@ -33,7 +34,8 @@ def in_memory(checkpoint: Checkpoint, progress: Progress | None = None) -> InMem
     output = plan_output(checkpoint, None, writer, None)
     (file,) = output.files
     checkpoint.container.check_unchanged()
-    pool = Pool("auto", sum(entry.nbytes for entry in file.entries), progress)
+    total = sum(entry.nbytes for entry in file.entries)
+    pool = Pool("auto", total, progress, mostly_searching(checkpoint.weights.values()))
     sink = _Tensors(file)
     measured = stream(file, sink, pool)
     checkpoint.container.check_unchanged()

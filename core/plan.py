@@ -11,7 +11,7 @@ from .calibration.statistics import LayerStatistics
 from .checkpoint import CONVERTED, Checkpoint
 from .computed import Decoded
 from .dtypes import COMPUTE, FP8_VALUES
-from .formats import FALLBACKS, FORMATS
+from .formats import FORMATS
 from .formats.base import Format
 from .formats.compensation import Guide
 from .formats.scaled import Scaled, scale_for
@@ -165,7 +165,7 @@ def _requantized(checkpoint: Checkpoint) -> tuple[Message, ...]:
 def fitted(name: str, weight: Weight, choice: Choice, target: str) -> Choice:
     """The choice, in the next wider format for as long as the layer cannot take it."""
     while choice.format and (obstacle := _obstacle(name, weight, choice.format, target)):
-        choice = replace(choice, format=FALLBACKS[choice.format], reason=obstacle)
+        choice = replace(choice, format=FORMATS[choice.format].fallback, reason=obstacle)
     return choice
 
 

@@ -14,7 +14,7 @@ from .calibration.statistics import Calibration, load_calibration
 from .checkpoint import Checkpoint
 from .diffusers import to_comfy_names
 from .families import PRESETS, family_of
-from .formats import FALLBACKS, FORMATS
+from .formats import FORMATS
 from .gpus import Gpu, named_gpu
 from .like import choices_like
 from .lora import refuse_lora
@@ -124,7 +124,7 @@ def _by_rule(weights: Mapping[str, Weight], format: str) -> tuple[dict[str, Choi
     if FORMATS[format].packed:
         layers = [name for name, why in reasons.items() if not why]
         for name, why in architectures.sensitive_layers(layers).items():
-            choices[name] = Choice(FALLBACKS[format], why)
+            choices[name] = Choice(FORMATS[format].fallback, why)
     unknown = Message("The architecture is unknown, so it got the rule for any model.", advice=True)
     return choices, [] if family else [unknown]
 

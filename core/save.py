@@ -23,7 +23,7 @@ from .sizes import parse_size
 from .staging import Staging, staging
 from .stream import Measured, stream
 from .support import native_gpus
-from .weights import Encoded
+from .weights import Encoded, mostly_searching
 from .workers import Pool, Progress
 
 _AMAX_TOLERANCE = 1 + 2**-7
@@ -68,7 +68,7 @@ def save(
     with staging(output.paths, set_name(output.files[0].path.name)) as area:
         check_destination(output, source, overwrite)
         total = sum(entry.nbytes for file in output.all_files for entry in file.entries)
-        pool = Pool(backend, total, progress)
+        pool = Pool(backend, total, progress, mostly_searching(checkpoint.weights.values()))
         measured = _write_weights(output, area, pool)
         for final, content in output.documents.items():
             with area.create(final) as sink:

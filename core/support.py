@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from .formats.base import Format
+from .formats.base import Format, Support
 
 Release = tuple[int, ...]
 NEWEST_TESTED: Release = (0, 33)
@@ -13,22 +12,6 @@ TENSOR_DECLARATIONS: Release = (0, 4)
 """Before this, only the header could declare a layer."""
 
 
-class Support(NamedTuple):
-    since: Release
-    capability: Release
-    """The CUDA compute capability from which the matmul is native."""
-
-
-_SUPPORT = {
-    "float8_e4m3fn": Support((0, 3, 68), (8, 9)),
-    "float8_e5m2": Support((0, 3, 68), (8, 9)),
-    "nvfp4": Support((0, 8), (10, 0)),
-    "mxfp8": Support((0, 18), (10, 0)),
-    "int8_tensorwise": Support((0, 27), (7, 5)),
-    "convrot_w4a4": Support((0, 28), (7, 5)),
-    "asym_w4a8_int8": Support((0, 31), (8, 0)),
-    "w6a8_int8": Support((0, 34), (8, 0)),
-}
 _GENERATIONS: dict[Release, str] = {
     (7, 5): "RTX 20",
     (8, 0): "RTX 30",
@@ -39,7 +22,7 @@ _GENERATIONS: dict[Release, str] = {
 
 def support_of(formats: Iterable[Format]) -> Support | None:
     """What all of these need; None if ComfyUI has none of them."""
-    found = [_SUPPORT[format.declaration["format"]] for format in formats if format.declaration]
+    found = [format.support for format in formats if format.support and format.declaration]
     return Support(*map(max, zip(*found, strict=True))) if found else None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -242,6 +242,12 @@ def unquantized(weight: Weight, dtype: str | None) -> Weight:
     if weight.format.quantized or (dtype and weight.floating and weight.format != plain):
         return Encoded(name=weight.name, shape=weight.shape, format=plain, source=weight)
     return weight
+
+
+def mostly_searching(weights: Iterable[Weight]) -> bool:
+    """Whether a GPU would win. Plain encoding waits for the disk, and a guide for the CPU."""
+    encoded = [weight for weight in weights if isinstance(weight, Encoded)]
+    return any(w.best and w.format.packed for w in encoded) and not any(w.guide for w in encoded)
 
 
 def exact_loss(reference: Array, other: Array) -> Loss:

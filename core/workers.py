@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
-from ..kernels import BACKENDS, BackendUnavailableError, choose_backend
+from ..kernels import BACKENDS, BackendUnavailableError, choose_backend, cpu_backend
 from ..kernels.backend import Backend
+from ..kernels.numbers import Array
 from .files import InputFile, Reader
 from .messages import Message, WeightpressError, check_choice
 
@@ -48,6 +49,22 @@ class Worker(Reader):
     def backend(self) -> Backend:
         return self._pool.backend
 
+    def attempt(self, work: Callable[[Any], T], argument: object) -> T:
+        """Work that may be done twice: if it fills the GPU, the job goes on with the CPU."""
+        backend = self.backend
+        try:
+            with self.borrowing():
+                return work(argument)
+        except Exception as error:
+            if not backend.is_full(error):
+                raise
+        self._pool.leave_gpu()
+        with self.borrowing():
+            return work(argument)
+
+    def _buffer(self, count: int) -> Array:
+        return self.backend.buffer(count)
+
     def scan(
         self,
         key: Hashable,
@@ -60,8 +77,7 @@ class Worker(Reader):
         with pool.changed:
             scan = pool.scans.get(key) or pool.scans.setdefault(key, _Scan(chunks()))
         while (item := pool.take(scan.pending)) is not None:
-            with self.borrowing():
-                scan.results[item[0]] = measure(item[1])
+            scan.results[item[0]] = self.attempt(measure, item[1])
             with pool.changed:
                 scan.missing -= 1
                 if not scan.missing:
@@ -78,14 +94,21 @@ class Worker(Reader):
 class Pool:
     """The threads of one job. They take tasks in order, so the disk sees nearly one stream."""
 
-    def __init__(self, backend: str, total: int = 0, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        backend: str,
+        total: int = 0,
+        progress: Progress | None = None,
+        searching: bool = False,
+    ) -> None:
         check_choice("backend", backend, ["auto", *BACKENDS])
         try:
-            self.backend, failures = choose_backend(backend)
+            self.backend, failures = choose_backend(backend, searching)
         except BackendUnavailableError as error:
             remedy = "Install it, or choose another with {backend}."
             raise WeightpressError(f"{error}.", remedy) from error
         self.notes = [Message(f"{reason}, so {self.backend.name} ran.") for reason in failures]
+        self._automatic = backend == "auto"
         self.changed = threading.Condition()
         self.scans: dict[Hashable, _Scan] = {}
         self.failure: BaseException | None = None
@@ -119,6 +142,17 @@ class Pool:
         for file in self.opened:
             file.check_unchanged()
 
+    def leave_gpu(self) -> None:
+        with self.changed:
+            if self.backend.device == "cpu":
+                return
+            if not self._automatic:
+                raise WeightpressError("The GPU's memory is full.", "Set {backend} to auto.")
+            self.backend = cpu_backend()
+            self.notes.append(
+                Message("The GPU's memory was full, so the CPU went on.", advice=True)
+            )
+
     def skip(self, size: int) -> None:
         self._done += size
 
@@ -134,10 +168,9 @@ class Pool:
 
     def _work(self, pending: Iterator[Task]) -> None:
         try:
-            with closing(Worker(self)) as worker:
+            with closing(Worker(self)) as worker, self.backend.on_thread():
                 while (task := self.take(pending)) is not None:
-                    with worker.borrowing():
-                        task.run(worker)
+                    worker.attempt(task.run, worker)
                     with self.changed:
                         self._done += task.size
                 self.opened.update(worker.opened)

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .backend import Backend
 
+GPU_BYTES = 500_000_000
+"""The most VRAM that a job takes."""
+
 
 class BackendUnavailableError(Exception):
     """A backend cannot run here; the message says why."""
@@ -35,10 +38,11 @@ def _triton() -> Backend:
 BACKENDS: dict[str, Callable[[], Backend]] = {"torch": _torch, "numba": _numba, "triton": _triton}
 
 
-def choose_backend(name: str) -> tuple[Backend, list[str]]:
+def choose_backend(name: str, searching: bool = False) -> tuple[Backend, list[str]]:
     """The named backend, or for ``auto`` the first that runs and why those before it did not."""
+    order = ["triton"] * (searching and gpu_is_started()) + ["numba", "torch"]
     failures: list[str] = []
-    for candidate in _preference() if name == "auto" else [name]:
+    for candidate in order if name == "auto" else [name]:
         try:
             return BACKENDS[candidate](), failures
         except Exception as error:  # A broken install raises anything, not only ImportError.
@@ -47,10 +51,16 @@ def choose_backend(name: str) -> tuple[Backend, list[str]]:
     raise BackendUnavailableError("; ".join(failures))
 
 
-def _preference() -> list[str]:
-    # Starting torch and CUDA takes longer than the GPU saves, so it is used only where torch is
-    # loaded already, as in ComfyUI.
+def cpu_backend() -> Backend:
+    try:
+        return _numba()
+    except Exception:
+        from .reference import TorchBackend
+
+        return TorchBackend("cpu")
+
+
+def gpu_is_started() -> bool:
+    """Starting torch and CUDA takes longer than the GPU saves; in ComfyUI that is done already."""
     torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_available():
-        return ["triton", "numba", "torch"]
-    return ["numba", "torch"]
+    return torch is not None and torch.cuda.is_available()

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .numbers import Array, Block, Element, Loss, Packing
 
@@ -70,6 +73,18 @@ class Backend(ABC):
     @property
     def label(self) -> str:
         return self.name if self.device == "cpu" else f"{self.name} on {self.device}"
+
+    def buffer(self, count: int) -> Array:
+        """Bytes that a thread reads into and writes from, again and again."""
+        return np.empty(count, np.uint8)
+
+    def on_thread(self) -> AbstractContextManager[object]:
+        """Entered by each thread that works with this backend."""
+        return nullcontext()
+
+    def is_full(self, error: Exception) -> bool:
+        """Whether ``error`` means that the device's memory has run out."""
+        return False
 
     def resident(self, values: Array) -> Values:
         """``values`` where this backend computes, so that several calls share one upload."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -34,6 +36,16 @@ class TorchBackend(Backend):
         self.device = device
         if device != "cpu":
             self.threads, self.chunk_elements = 4, 1 << 22
+
+    def buffer(self, count: int) -> Array:
+        return torch.empty(count, dtype=torch.uint8, pin_memory=self.device != "cpu").numpy()
+
+    def on_thread(self) -> AbstractContextManager[object]:
+        """With a stream each, one thread's copies overlap another's kernels."""
+        return torch.cuda.stream(None if self.device == "cpu" else torch.cuda.Stream(self.device))
+
+    def is_full(self, error: Exception) -> bool:
+        return self.device != "cpu" and "out of memory" in str(error)
 
     def resident(self, values: Values) -> Tensor:
         return (values if isinstance(values, Tensor) else shared_tensor(values)).to(self.device)

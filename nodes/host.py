@@ -6,6 +6,8 @@ from ..core.checkpoint import Checkpoint
 from ..core.gpus import Gpu
 from ..core.messages import Message
 from ..core.support import release_phrase, support_of
+from ..core.weights import mostly_searching
+from ..kernels import GPU_BYTES
 
 
 def gpu() -> Gpu | None:
@@ -17,6 +19,17 @@ def gpu() -> Gpu | None:
     if device.type != "cuda" or torch.version.hip:
         return None
     return Gpu(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
+
+
+def make_room(checkpoint: Checkpoint, backend: str) -> None:
+    """Have ComfyUI's memory manager free the VRAM that the job will take, if it takes any."""
+    import comfy.model_management as management
+
+    wanted = (
+        mostly_searching(checkpoint.weights.values()) if backend == "auto" else backend != "numba"
+    )
+    if wanted and (device := management.get_torch_device()).type == "cuda":
+        management.free_memory(GPU_BYTES, device)
 
 
 def unloadable(checkpoint: Checkpoint) -> list[Message]:

@@ -82,6 +82,7 @@ def _converted(checkpoint: Checkpoint) -> InMemory:
     refuse_lora(checkpoint)
     for message in host.unloadable(checkpoint):
         raise WeightpressError.of(replace(message, remedy="Update it, or choose another format."))
+    host.make_room(checkpoint, "auto")
     return in_memory(replace(checkpoint, target="comfy"), progress_bar())
 
 

@@ -63,7 +63,9 @@ class SaveSafetensors(SavedFiles, Node):
                 "shard_size": text(
                     "Such as 5GB. Stock loaders cannot open shards: leave it empty."
                 ),
-                "backend": choice([_AUTO, *BACKENDS], "What computes. All give the same bytes."),
+                "backend": choice(
+                    [_AUTO, *BACKENDS], "What computes. auto takes the GPU only where it wins."
+                ),
                 "convention": choice(
                     WRITERS,
                     "comfy is for today's ComfyUI, legacy also for releases before 0.3.68. "
@@ -95,6 +97,7 @@ class SaveSafetensors(SavedFiles, Node):
             notes += host.unloadable(checkpoint) if convention == "comfy" else []
             recipe = document_paths(path.stem, [".yaml"])[0]
             plan = recipe_text(checkpoint, recipe).encode() if save_recipe else b""
+            host.make_room(checkpoint, backend)
             report = save(
                 checkpoint,
                 path,

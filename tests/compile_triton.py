@@ -18,6 +18,7 @@ VARIANTS = [
     (programs.encode, {"values": "*fp32", "out": "*u8"}, encode_constants(E2M1, "high_first")),
     (programs.encode, {"values": "*fp32", "out": "*u8"}, encode_constants(INT4, "low_first")),
     (programs.encode_levels, {"values": "*fp32", "out": "*u8"}, {"GROUP": 16}),
+    (programs.encode_levels, {"values": "*fp32", "out": "*fp32"}, {"GROUP": 16}),
     (programs.rotate, {"values": "*i16", "out": "*fp32"}, {"PASSES": 4}),
     (programs.decode, {"codes": "*u8", "out": "*i16"}, {"PER_BYTE": 1}),
     (programs.decode, {"codes": "*u8", "out": "*fp16"}, {"PER_BYTE": 2}),

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from ..dtypes import BITS
+from ..formats import FORMATS
 from ..formats.base import Format
 from ..formats.grouped import Grouped
-from ..formats.mxfp8 import Mxfp8
 from ..formats.rotation import ROTATIONS, USUAL_ROTATION
 from ..formats.w4a4 import W4a4
 from ..messages import WeightpressError, brief
@@ -122,7 +122,6 @@ STOCK: dict[str, Callable[[_Layer], None]] = {
     "float8_e4m3fn": partial(_scaled, ("F8_E4M3",)),
     "float8_e5m2": partial(_scaled, ("F8_E5M2",)),
     "int8_tensorwise": partial(_scaled, ("I8",)),
-    "mxfp8": lambda layer: layer.claim(Mxfp8(), 32),
     "nvfp4": partial(_nvfp4, "weight_scale", "weight_scale_2"),
     "convrot_w4a4": _w4a4,
     "asym_w4a8_int8": partial(_grouped, 4),
@@ -138,13 +137,21 @@ FOREIGN: dict[str, Callable[[_Layer], None]] = {
 """What other tools declare, and no ComfyUI loads."""
 
 
+def _reader(label: str) -> Callable[[_Layer], None] | None:
+    """A format that is declared by its name alone needs no reader of its own."""
+    if read := STOCK.get(label) or FOREIGN.get(label):
+        return read
+    format = next((f for f in FORMATS.values() if f.declaration == {"format": label}), None)
+    return partial(_Layer.claim, format=format, group=format.multiples[1]) if format else None
+
+
 def read_layer(found: Evidence, layer: str, declaration: Any) -> None:
     name = f"{layer}.weight"
     options = declaration if isinstance(declaration, dict) else {"format": declaration}
     if isinstance(options.get("params"), dict):
         options = options["params"] | options
     label = options.get("format")
-    read = (STOCK | FOREIGN).get(label) if isinstance(label, str) else None
+    read = _reader(label) if isinstance(label, str) else None
     if read is None:
         for role in ("weight", "weight_scale", "weight_scale_2"):  # No other reader may guess.
             found.tensors.pop(f"{layer}.{role}", None)

@@ -20,13 +20,3 @@ FORMATS: dict[str, Format] = {
     "w6a8": Grouped(bits=6),
 }
 """The formats that can be asked for."""
-
-FALLBACKS = {
-    "int8-convrot": "int8",
-    "mxfp8": "fp8",
-    "nvfp4": "fp8",
-    "w4a8": "int8-convrot",
-    "w4a4": "int8-convrot",
-    "w6a8": "int8-convrot",
-}
-"""The next wider format that the same GPUs run, for a layer that cannot take the one asked for."""

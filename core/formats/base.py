@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,13 @@ class Tuning:
     """With one, the loss that ``encode`` gives is not against the values that it was given."""
 
 
+class Support(NamedTuple):
+    since: tuple[int, ...]
+    """The first release of ComfyUI that loads it."""
+    capability: tuple[int, ...]
+    """The CUDA compute capability from which the matmul is native."""
+
+
 class Format(ABC):
     """Roles are named as ComfyUI names the tensors: ``weight``, ``weight_scale`` and so on."""
 
@@ -70,6 +77,11 @@ class Format(ABC):
     best_by_default = False
     """Whether searching gains so much that it is worth its time."""
     fits_codebook = False
+    fallback: str | None = None
+    """The next wider format that the same GPUs run, for a layer that cannot take this one."""
+    support: Support | None = None
+    input_bits = 8
+    """What the native matmul rounds the layer's input to."""
     input_range: float | None = None
     """What an ``input_scale`` of 1 can hold, where the native matmul takes such a scale."""
 

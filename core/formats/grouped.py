@@ -18,7 +18,7 @@ import numpy as np
 from ...kernels.backend import Backend, Candidates, Levels, Scales, Values
 from ...kernels.numbers import E4M3, INT8, Array, Loss, byte_table
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Tuning
+from .base import Arrays, Format, Part, Support, Tuning
 from .compensation import Guide
 from .rotation import USUAL_ROTATION, decode_rotated, rotation_for
 from .scaled import scale_for
@@ -41,6 +41,11 @@ class Grouped(Format):
     group: int = 16
     scale_dtype: str = "F8_E4M3"
     best_by_default = True
+    fallback = "int8-convrot"
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        return Support((0, 31) if self.bits == 4 else (0, 34), (8, 0))
 
     @property
     def multiples(self) -> tuple[int, int]:  # type: ignore[override]

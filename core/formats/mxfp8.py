@@ -11,7 +11,7 @@ from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E4M3, Array, Loss, byte_table
 from ..dtypes import BYTE_VALUES
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Tuning, byte_scales, matrix_shape
+from .base import Arrays, Format, Part, Support, Tuning, byte_scales, matrix_shape
 from .search import least_error
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
@@ -23,6 +23,8 @@ _ONE = np.ones((1, 1), np.float32)
 @dataclass(frozen=True)
 class Mxfp8(Format):
     name = "mxfp8"
+    fallback = "fp8"
+    support = Support((0, 18), (10, 0))
     multiples = (32, GROUP)
 
     @property

@@ -13,7 +13,7 @@ import numpy as np
 from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Tuning, byte_scales, matrix_shape
+from .base import Arrays, Format, Part, Support, Tuning, byte_scales, matrix_shape
 from .scaled import scale_for
 from .search import least_error, neighbours
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
@@ -29,7 +29,9 @@ _TABLE = byte_table(E2M1.values, "high_first")
 @dataclass(frozen=True)
 class Nvfp4(Format):
     name = "nvfp4"
-    bits = 4
+    bits = input_bits = 4
+    fallback = "fp8"
+    support = Support((0, 8), (10, 0))
     multiples = (16, GROUP)  # The native matmul would pad other heights, and no file records that.
     needs_amax = best_by_default = True
     input_range = _RANGE

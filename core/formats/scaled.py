@@ -14,7 +14,7 @@ from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import E4M3, E5M2, INT8, Array, Block, Element, Loss, byte_table, grid_shape
 from ..dtypes import CODE_VALUES
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Tuning, matrix_shape
+from .base import Arrays, Format, Part, Support, Tuning, matrix_shape
 from .compensation import row_candidates
 from .rotation import decode_rotated, rotated, rotation_for
 from .search import clipped_rows
@@ -58,6 +58,14 @@ class Scaled(Format):
             return {"format": "int8_tensorwise"} | (options if self.rotation else {})
         declarable = self.dtype in _LABELS and self.block == PER_TENSOR
         return {"format": _LABELS[self.dtype]} if declarable else None
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        return Support((0, 27), (7, 5)) if self.dtype == "I8" else Support((0, 3, 68), (8, 9))
+
+    @property
+    def fallback(self) -> str | None:  # type: ignore[override]
+        return "int8" if self.rotation else None
 
     @property
     def needs_amax(self) -> bool:  # type: ignore[override]

@@ -10,7 +10,7 @@ import numpy as np
 from ...kernels.backend import Backend
 from ...kernels.numbers import Array, Loss
 from ..tensors import Shape
-from .base import Arrays, Format, Part
+from .base import Arrays, Format, Part, Support
 from .nvfp4 import Nvfp4
 
 ROLE = "pre_quant_scale"
@@ -27,6 +27,10 @@ class Smoothed(Format):
     @property
     def packed(self) -> bool:
         return self.inner.packed
+
+    @property
+    def support(self) -> Support | None:  # type: ignore[override]
+        return self.inner.support
 
     @property
     def declaration(self) -> dict[str, Any] | None:

@@ -1,23 +1,26 @@
 """The Triton backend: moves arrays to the GPU and launches the kernels.
 
-Reductions, casts and the error sums of searches are inherited, and run in torch on the GPU.
+Reductions and casts are inherited, and run in torch on the GPU.
 """
 
 from __future__ import annotations
 
 import os
 import threading
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend import Levels, Scales, Values
+from .. import cpu_backend
+from ..backend import Backend, Candidates, Feedback, Levels, Scales, Values
 from ..numbers import E4M3, Array, Element, Integer, Loss, Packing
 from ..reference import TorchBackend, shared_tensor
 from . import programs
 
+Constants = dict[str, Any]
 TILE = 4096
 OPTIONS = {"enable_fp_fusion": False, "num_warps": 16}
 
@@ -40,18 +43,24 @@ class TritonBackend(TorchBackend):
     def encode(
         self, values: Values, scales: Scales, element: Element, packing: Packing, out: Array
     ) -> Loss:
-        constants = encode_constants(element, packing)
-        return self._launch(programs.encode, self.resident(values), scales, out, constants)
+        return self._fill(out, programs.encode, values, scales, encode_constants(element, packing))
+
+    def errors(self, values: Values, scales: Scales, element: Element) -> Array:
+        constants = encode_constants(element, "byte")
+        return self._errors(scales.grid.shape[1], programs.encode, values, scales, constants)
 
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
-        tables = {"picks": self.resident(levels.picks), "levels": self.resident(levels.table)}
-        constants = tables | {"GROUP": out.shape[1] // levels.picks.shape[1]}
-        rows = Scales(levels.row_scales, (1, out.shape[1]))
-        return self._launch(programs.encode_levels, self.resident(values), rows, out, constants)
+        return self._fill(out, *self._levels_call(values, levels))
+
+    def level_errors(self, values: Values, levels: Levels) -> Array:
+        return self._errors(levels.picks.shape[1], *self._levels_call(values, levels))
+
+    def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
+        return self._cpu.round_in_turn(columns, feedback, candidates)
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         constants = {"table": self.resident(table), "PER_BYTE": table.shape[1]}
-        return self._launch(programs.decode, self.resident(codes), scales, out, constants)
+        return self._fill(out, programs.decode, codes, scales, constants)
 
     def rotate(self, values: Values, group: int) -> Tensor:
         source, tile = self.resident(values), max(TILE, group)
@@ -61,22 +70,46 @@ class TritonBackend(TorchBackend):
             launch(_raw(source), out, out.numel(), group.bit_length() // 2, tile, **OPTIONS)
         return out
 
-    def _launch(
-        self, program: Any, source: Tensor, scales: Scales, out: Array, constants: dict[str, Any]
+    @cached_property
+    def _cpu(self) -> Backend:
+        return cpu_backend()
+
+    def _levels_call(self, values: Values, levels: Levels) -> tuple[Any, Values, Scales, Constants]:
+        width = values.shape[1]
+        tables = {"picks": self.resident(levels.picks), "levels": self.resident(levels.table)}
+        constants = tables | {"GROUP": width // levels.picks.shape[1]}
+        return programs.encode_levels, values, Scales(levels.row_scales, (1, width)), constants
+
+    def _fill(
+        self, out: Array, program: Any, values: Values, scales: Scales, constants: Constants
     ) -> Loss:
         target = shared_tensor(out)
         result = torch.empty_like(target, device=self.device)
-        tiles = -(-out.size // TILE)
-        sums = torch.empty((tiles, 2), dtype=torch.float32, device=self.device)
-        arrays = _raw(source), self.resident(scales.grid), _raw(result), sums
-        sizes = out.size, max(source.shape[1], out.shape[1]), *scales.block
-        with _LAUNCH, torch.cuda.device_of(source):
-            program[(tiles,)](*arrays, *sizes, **constants, TILE=TILE, **OPTIONS)
+        sums = self.launch(program, self.resident(values), scales, result, constants)
         target.copy_(result)
         return Loss(*sums.sum(0).tolist())
 
+    def _errors(
+        self, groups: int, program: Any, values: Values, scales: Scales, constants: Constants
+    ) -> Array:
+        squares = torch.empty(values.shape, dtype=torch.float32, device=self.device)
+        self.launch(program, self.resident(values), scales, squares, constants)
+        return squares.view(len(squares), groups, -1).sum(2).cpu().numpy()
 
-def encode_constants(element: Element, packing: Packing) -> dict[str, Any]:
+    def launch(
+        self, program: Any, source: Tensor, scales: Scales, out: Tensor, constants: Constants
+    ) -> Tensor:
+        """Gives each tile's sums of squares."""
+        tiles = -(-out.numel() // TILE)
+        sums = torch.empty((tiles, 2), dtype=torch.float32, device=self.device)
+        arrays = _raw(source), self.resident(scales.grid), _raw(out), sums
+        sizes = out.numel(), max(source.shape[1], out.shape[1]), *scales.block
+        with _LAUNCH, torch.cuda.device_of(source):
+            program[(tiles,)](*arrays, *sizes, **constants, TILE=TILE, **OPTIONS)
+        return sums
+
+
+def encode_constants(element: Element, packing: Packing) -> Constants:
     return {
         "DROPPED_BITS": 23 - element.mantissa_bits,
         "SMALLEST_NORMAL": element.smallest_normal_bits,

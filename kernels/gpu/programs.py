@@ -43,6 +43,17 @@ def _widen(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _store_result(
+    out: tl.tensor, places: tl.tensor, inside: tl.tensor, byte: tl.tensor, error: tl.tensor
+) -> None:
+    """A search gives a float32 array, and gets the squared errors in place of the codes."""
+    if out.dtype.element_ty == tl.float32:
+        tl.store(out + places, error, mask=inside)
+    else:
+        tl.store(out + places, byte.to(tl.uint8), mask=inside)
+
+
+@triton.jit
 def _store_sums(sums: tl.tensor, error: tl.tensor, signal: tl.tensor) -> None:
     tl.store(sums + 2 * tl.program_id(0), tl.sum(error))
     tl.store(sums + 2 * tl.program_id(0) + 1, tl.sum(signal))
@@ -95,7 +106,7 @@ def encode(
         difference = (total - power.to(tl.float32, bitcast=True)) * scale - tl.abs(value)
         error += difference * difference
         signal += value * value
-    tl.store(out + places, byte.to(tl.uint8), mask=inside)
+    _store_result(out, places, inside, byte, error)
     _store_sums(sums, error, signal)
 
 
@@ -172,6 +183,6 @@ def encode_levels(
     whole -= (whole.to(tl.float32) > halves).to(tl.int32)
     pick = tl.load(picks + places // GROUP, mask=inside, other=0).to(tl.int32)
     word = tl.load(levels + pick * 512 + whole + 256).to(tl.int32)
-    tl.store(out + places, (word & 0xFF).to(tl.uint8), mask=inside)
     difference = (word >> 8).to(tl.float32) * scale - value
+    _store_result(out, places, inside, word & 0xFF, difference * difference)
     _store_sums(sums, difference * difference, value * value)

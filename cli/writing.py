@@ -1,32 +1,26 @@
-"""What each command does. Their docstrings are the help text."""
+"""The commands that write a checkpoint."""
 
 from __future__ import annotations
 
-import json
 import os
-import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from ..core import artefact, inspection, plan
+from ..core import artefact, plan
 from ..core.checkpoint import Checkpoint, load
-from ..core.compare import compare as compare_checkpoints
 from ..core.files import absolute
 from ..core.lora import apply_lora
 from ..core.messages import PathLike, WeightpressError, explained
 from ..core.page import document_bytes
 from ..core.quantize import quantize as quantize_checkpoint
 from ..core.recipes import recipe_text
-from ..core.report import Report
 from ..core.save import save
 from ..core.staging import write_file
-from ..core.workers import Progress
 from .demo import write_demo_model
+from .terminal import progress_bar, show_report
 
 _QUANTIZE_FLAGS = (
     *("format", "effort", "keep", "preset", "like", "like_input_scales", "recipe", "base_dtype"),
@@ -35,21 +29,18 @@ _QUANTIZE_FLAGS = (
 
 
 def quantize(options: Namespace) -> None:
-    """Make a model smaller: scaled FP8, unless another format is given."""
-    with _progress_bar(options.quiet or not (options.size or options.bits)) as progress:
+    with progress_bar(options.quiet or not (options.size or options.bits)) as progress:
         chosen = {name: getattr(options, name) for name in _QUANTIZE_FLAGS}
         checkpoint = quantize_checkpoint(_load(options), **chosen, progress=progress)
     _save(checkpoint, options)
 
 
 def dequantize(options: Namespace) -> None:
-    """Turn a quantized model back into BF16, FP16 or FP32."""
     checkpoint = _load(options)
     _save(plan.dequantize(checkpoint, options.dtype, keep_unscaled=options.keep_unscaled), options)
 
 
 def apply_amax(options: Namespace) -> None:
-    """Quantize to FP8 or NVFP4 with the scales of a calibration artefact."""
     checkpoint = artefact.apply_amax(
         _load(options),
         options.artefact,
@@ -61,35 +52,19 @@ def apply_amax(options: Namespace) -> None:
 
 
 def convert(options: Namespace) -> None:
-    """Move a model to another convention or container, with the numbers unchanged."""
     _save(
         plan.convert(_load(options), fp8_matmul=options.fp8_matmul, target=options.target), options
     )
 
 
-def inspect(options: Namespace) -> None:
-    """Say what a checkpoint is, and what would go wrong in ComfyUI."""
-    found = inspection.inspect(options.input, source_layout=options.source_layout, gpu=options.gpu)
-    print(_json(found.to_dict()) if options.json else found.text("cli"))
-
-
-def compare(options: Namespace) -> None:
-    """Measure the error of B against A, layer by layer."""
-    a, b = (load(path, source_layout=options.source_layout) for path in (options.a, options.b))
-    with _progress_bar(options.quiet) as progress:
-        comparison = compare_checkpoints(a, b, backend=options.backend, progress=progress)
-    print(_json(comparison.to_dict()) if options.json else comparison)
-
-
 def demo(options: Namespace) -> None:
-    """Make a small model, quantize it and show the report. Needs no download and no GPU."""
     with ExitStack() as stack:
         folder = options.output or stack.enter_context(tempfile.TemporaryDirectory())
         model = write_demo_model(Path(folder).absolute() / "demo.safetensors")
         print("Made a small Flux-shaped model of random weights. Quantizing it:\n", flush=True)
-        with _progress_bar(quiet=False) as progress:
+        with progress_bar(quiet=False) as progress:
             report = save(quantize_checkpoint(load(model)), progress=progress)
-        _show(report, quiet=False)
+        show_report(report, quiet=False)
     print("\nFor a model of your own: weightpress quantize MODEL.safetensors")
 
 
@@ -120,12 +95,12 @@ def _save(checkpoint: Checkpoint, options: Namespace) -> None:
             sinks[options.save_recipe].write(
                 0, recipe_text(checkpoint, options.save_recipe).encode()
             )
-        with _progress_bar(options.quiet or options.dry_run) as progress:
+        with progress_bar(options.quiet or options.dry_run) as progress:
             report = run(dry_run=options.dry_run, progress=progress)
         if options.report:
             page = document_bytes(report.to_dict(), options.report, report.output.name)
             sinks[options.report].write(0, page)
-    _show(report, options.quiet)
+    show_report(report, options.quiet)
     if options.dry_run or getattr(options, "debug", False):
         print(f"\n{report.listing()}")
 
@@ -148,33 +123,3 @@ def _check_extras(extras: list[Path], used: list[PathLike], options: Namespace) 
             if path.exists() and not options.overwrite:
                 remedy = "Choose another name, or replace it with {overwrite}."
                 raise WeightpressError("it exists already.", remedy, path)
-
-
-def _show(report: Report, quiet: bool) -> None:
-    if not quiet:
-        print(report.summary(), flush=True)
-    for note in report.notes:
-        if note.advice and not quiet:
-            print(f"Note: {note.text('cli')}", flush=True)
-        elif not note.advice:
-            print(f"Warning: {note.text('cli')}", file=sys.stderr)
-
-
-def _json(document: dict[str, Any]) -> str:
-    return json.dumps(document, indent=2, allow_nan=False)
-
-
-@contextmanager
-def _progress_bar(quiet: bool) -> Iterator[Progress | None]:
-    if quiet or not sys.stderr.isatty():
-        yield None
-        return
-    from tqdm import tqdm
-
-    with tqdm(unit="B", unit_scale=True, leave=False, dynamic_ncols=True) as bar:
-
-        def show(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield show

@@ -1,0 +1,73 @@
+"""A new format, convention or family is one definition and one row of a table."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from helpers import declaration_of, decoded, noise, read, relative_error, scaled, write
+
+import weightpress as wp
+from weightpress.core import families
+from weightpress.core.conventions import READERS
+from weightpress.core.conventions.scales import claim_scaled
+from weightpress.core.formats import FORMATS
+from weightpress.core.formats.base import Format, Part, Support
+from weightpress.core.weights import Inputs
+from weightpress.kernels.backend import Scales
+from weightpress.kernels.numbers import INT8, byte_table
+
+NAME = "blocks.0.attn.weight"
+
+
+@dataclass(frozen=True)
+class Int8By64(Format):
+    name, multiples, fallback = "int8x64", (1, 64), "int8"
+    support = Support((0, 40), (8, 0))
+
+    @property
+    def declaration(self):
+        return {"format": "int8_by_64"}
+
+    def layout(self, shape):
+        return {
+            "weight": Part("I8", shape),
+            "weight_scale": Part("F32", (shape[0], shape[1] // 64)),
+        }
+
+    def encode(self, values, tuning, parts, backend):
+        parts["weight_scale"][:] = backend.peaks(values, (1, 64)) / np.float32(127)
+        scales = Scales(parts["weight_scale"], (1, 64))
+        return backend.encode(values, scales, INT8, "byte", parts["weight"].view(np.uint8))
+
+    def decode(self, parts, out, backend):
+        scales = Scales(parts["weight_scale"], (1, 64))
+        return backend.decode(parts["weight"].view(np.uint8), scales, byte_table(INT8.values), out)
+
+
+def test_a_format(model, run, tmp_path, monkeypatch):
+    monkeypatch.setitem(FORMATS, "int8x64", Int8By64())
+    output = tmp_path / "model_a_int8x64.safetensors"
+    assert "after 0.33" in run("quantize", model, "--format", "int8x64")[1]
+    assert declaration_of(read(output), "blocks.0.attn") == {"format": "int8_by_64"}
+    assert relative_error(decoded(output)[NAME], read(model)[NAME]) < 0.007
+    assert "int8x64 (3 tensors)" in run("inspect", output)[1]
+
+
+def test_a_convention(tmp_path, monkeypatch):
+    def read_gain(found):
+        for layer, name in found.ending(".gain"):
+            claim_scaled(found, f"{layer}.weight", name, Inputs())
+
+    codes, scale = scaled(noise(256, 256))
+    path = write(tmp_path / "m.safetensors", {NAME: codes, "blocks.0.attn.gain": scale})
+    with pytest.raises(wp.WeightpressError):
+        decoded(path)
+    monkeypatch.setitem(READERS, "gain", read_gain)
+    assert torch.equal(decoded(path)[NAME], codes.float() * scale)
+
+
+def test_a_family(model, monkeypatch):
+    new = families.Family("Novel", "blocks.1.mlp.", keep="mlp")
+    monkeypatch.setattr(families, "FAMILIES", (new, *families.FAMILIES))
+    assert "Novel needs it in 16 bits" in str(wp.save(wp.quantize(wp.load(model)), dry_run=True))
