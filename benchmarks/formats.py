@@ -17,10 +17,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-from speed import WEIGHTPRESS, prepare_model
+from speed import FORMATS, WEIGHTPRESS, prepare_model
 from timing import measure, remove, warm
-
-FORMATS = ["fp8", "fp8-e5m2", "int8", "int8-convrot", "mxfp8", "nvfp4", "w4a8", "w4a4", "w6a8"]
 
 
 def our_rate(model: Path, format: str, backend: str) -> float:

@@ -1,4 +1,4 @@
-"""What weightpress is timed against: ``python peers.py copy|torch IN OUT``."""
+"""What weightpress is timed against: ``python peers.py copy|torch IN OUT``, or kitchen."""
 
 from __future__ import annotations
 
@@ -26,5 +26,16 @@ def load_everything(source: str, target: str) -> None:
     save_file(tensors, target)
 
 
+def kitchen(source: str, format: str) -> None:
+    """comfy-kitchen's CPU kernels, a layer at a time. It has no writer, so it is spared that."""
+    from kitchen import encode
+    from safetensors import safe_open
+
+    with safe_open(source, "pt") as file:
+        for name in file.keys():  # noqa: SIM118
+            if "_blocks." in name and name.endswith(".weight"):
+                encode(file.get_tensor(name), format)
+
+
 if __name__ == "__main__":
-    {"copy": copy, "torch": load_everything}[sys.argv[1]](*sys.argv[2:])
+    {"copy": copy, "torch": load_everything, "kitchen": kitchen}[sys.argv[1]](*sys.argv[2:])

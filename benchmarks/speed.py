@@ -3,15 +3,19 @@
     python benchmarks/speed.py --size 4 --repeat 3
 
 Every run is a fresh process, start-up included. The input is in the page cache, and the clock
-stops when the output is on the disk, for everyone alike.
+stops when the output is on the disk, for everyone alike. All the peers take over an hour:
+choose among them with ``--rows``.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import multiprocessing
 import os
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -22,7 +26,11 @@ from timing import Run, flush, measure, remove, warm
 HERE = Path(__file__).resolve().parent
 WEIGHTPRESS = [sys.executable, HERE.parent]
 PEERS = [sys.executable, HERE / "peers.py"]
-IMPORTS = "import numpy, numba, safetensors"
+FORMATS = ["fp8", "int8", "int8-convrot", "mxfp8", "nvfp4", "w4a8", "w4a4", "w6a8"]
+CTQ = {"fp8": "", "int8": "--int8 --scaling_mode row", "mxfp8": "--mxfp8", "nvfp4": "--nvfp4"}
+CTQ["int8-convrot"] = f"{CTQ['int8']} --convrot"
+OUTER = ["img_in", "txt_in", "time_in", "final_layer"]
+"""What every tool leaves alone; all of them convert every other matrix."""
 Case = tuple[list[object], Path]
 
 
@@ -41,56 +49,90 @@ def prepare_model(path: Path, gigabytes: float) -> None:
 
 
 def interleave(cases: dict[str, Case], output: Path, repeat: int) -> dict[str, list[Run]]:
+    """Peers take minutes, so they run in the first round only. Rows that quantize get an error."""
     runs: dict[str, list[Run]] = {row: [] for row in cases}
-    for round in range(-1, repeat):
+    for round in range(repeat):
         for row, (command, source) in cases.items():
-            if round < 0 and command[:2] != WEIGHTPRESS:
-                continue  # The round before the first only compiles our kernels.
+            if round and command[:2] != WEIGHTPRESS and row != "copy":
+                continue
             warm(source)
             run = measure(command, output)
+            if (
+                not round
+                and output.is_file()
+                and output.stat().st_size < 0.9 * source.stat().st_size
+            ):
+                compare = [*map(str, [*WEIGHTPRESS, "compare", source, output]), "--json"]
+                run = run._replace(error=json.loads(subprocess.check_output(compare))["error"])
             remove(output)
-            if round >= 0:
-                runs[row].append(run)
-                print(f"{row}: {run.seconds:.2f} s", file=sys.stderr, flush=True)
+            runs[row].append(run)
+            print(f"{row}: {run.seconds:.2f} s", file=sys.stderr, flush=True)
     return runs
 
 
-def cases(folder: Path, output: Path, backends: list[str]) -> dict[str, Case]:
+def our_cases(model: Path, output: Path) -> dict[str, Case]:
     """Each command, and the input that it reads."""
-    model, fp8 = folder / "bf16.safetensors", folder / "fp8.safetensors"
+    fp8 = model.with_name(f"{model.stem}_fp8_scaled.safetensors")
     measure([*WEIGHTPRESS, "quantize", model, "-o", fp8])
-    found = {"copy": ([*PEERS, "copy", model, output], model)}
-    for backend in backends:
-        flags = ["-o", output, "--backend", backend]
-        tag = "" if backend == "auto" else f" ({backend})"
-        found[f"quantize{tag}"] = [*WEIGHTPRESS, "quantize", model, *flags], model
-        found[f"dequantize{tag}"] = [*WEIGHTPRESS, "dequantize", fp8, *flags], fp8
-    found["load-everything"] = [*PEERS, "torch", model, output], model
-    if ctq := shutil.which("ctq", path=os.path.dirname(sys.executable)) or shutil.which("ctq"):
-        flags = ["--comfy_quant", "--save-quant-metadata", "--simple", "--low-memory"]
-        flags += ["--exclude-layers", "img_in|txt_in|time_in|final_layer"]
-        found["ctq"] = [ctq, "-i", model, "-o", output, *flags], model
-    else:
-        print("ctq is not installed, and is left out: pip install '.[benchmark]'")
-    return found
+    quantize = [*WEIGHTPRESS, "quantize", model, "-o", output, "--preset", "all"]
+    quantize += [word for name in OUTER for word in ("--keep", name)]
+    found = {
+        "convert": ([*WEIGHTPRESS, "convert", model, "-o", output], model),
+        "dequantize": ([*WEIGHTPRESS, "dequantize", fp8, "-o", output], fp8),
+    }
+    for format, effort in [*((format, "fast") for format in FORMATS), ("nvfp4", "best")]:
+        row = format + " best" * (effort == "best")
+        found[row] = [*quantize, "--format", format, "--effort", effort], model
+    return found | {
+        "inspect": ([*WEIGHTPRESS, "inspect", fp8], fp8),
+        "--help": ([*WEIGHTPRESS, "--help"], output),
+    }
+
+
+def peer_cases(model: Path, output: Path) -> dict[str, Case]:
+    found = {"load-everything fp8": [*PEERS, "torch", model, output]}
+    found |= {f"comfy-kitchen {name}": [*PEERS, "kitchen", model, name] for name in FORMATS}
+    ctq = shutil.which("ctq", path=os.path.dirname(sys.executable))
+    for format, flags in CTQ.items() if ctq else ():
+        flags = f"{flags} --comfy_quant --save-quant-metadata --simple --low-memory".split()
+        flags += ["--exclude-layers", "|".join(OUTER)]
+        found[f"ctq {format}"] = [ctq, "-i", model, "-o", output, *flags]
+    return {row: (command, model) for row, command in found.items()}
+
+
+def compile_times(folder: Path, output: Path) -> None:
+    """On a small model. This also compiles every kernel for the runs that are timed."""
+    prepare_model(small := folder / "small.safetensors", 0.15)
+    print("| first run, less a later one | seconds |\n|---|---|")
+    for row, (command, _) in our_cases(small, output).items():
+        if row in ("fp8", "dequantize", "nvfp4 best", "w4a8"):
+            cache, seconds = {"NUMBA_CACHE_DIR": str(folder / row)}, []
+            for _ in range(2):
+                seconds.append(measure(command, output, cache).seconds)
+                remove(output)
+            print(f"| {row} | {seconds[0] - seconds[1]:.1f} |", flush=True)
+        measure(command)
+        remove(output)
 
 
 def show(runs: dict[str, list[Run]], size: int) -> None:
-    imports = measure([sys.executable, "-c", IMPORTS]).peak
-    seconds = {name: median(run.seconds for run in found) for name, found in runs.items()}
-    peaks = {name: max(run.peak for run in found) for name, found in runs.items()}
-    ours = next((name for name in runs if "quantize" in name), "copy")
+    seconds = {row: median(run.seconds for run in found) for row, found in runs.items()}
     print(f"\n{size / 1e9:.2f} GB of BF16, {os.cpu_count()} cores, warm cache, writes flushed.")
-    print(f"`{IMPORTS}` alone peaks at {imports / 1e6:.0f} MB.")
     print(f"The copy takes {median(r.unflushed for r in runs['copy']):.2f} s without its flush.\n")
-    print("| | seconds | range | time / copy | time / ours | peak MB | memory / ours |")
-    print("|---|---|---|---|---|---|---|")
-    for name, found in runs.items():
-        print(
-            f"| {name} | {seconds[name]:.2f} | {min(found).seconds:.2f}-{max(found).seconds:.2f} "
-            f"| {seconds[name] / seconds['copy']:.2f} | {seconds[name] / seconds[ours]:.2f} "
-            f"| {peaks[name] / 1e6:.0f} | {peaks[name] / peaks[ours]:.1f} |"
-        )
+    print(
+        "| | seconds | range | / copy | / ours | peak MB | error |\n|---|---|---|---|---|---|---|"
+    )
+    for row, found in runs.items():
+        ours = seconds.get(row.partition(" ")[2])
+        cells = [
+            f"{seconds[row]:.2f}",
+            f"{min(found).seconds:.2f}-{max(found).seconds:.2f}" * (len(found) > 1),
+            f"{seconds[row] / seconds['copy']:.2f}",
+            f"{seconds[row] / ours:.1f}" if ours else "",
+            f"{max(run.peak for run in found) / 1e6:.0f}",
+            f"{found[0].error:.3%}" if found[0].error else "",
+        ]
+        print(f"| {row} | {' | '.join(cells)} |")
 
 
 def main() -> None:
@@ -98,16 +140,19 @@ def main() -> None:
     parser.add_argument("--size", type=float, default=4, help="of the BF16 file, in GB")
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
-    parser.add_argument("--backends", nargs="+", default=["auto"])
-    parser.add_argument("--skip", nargs="+", default=[], metavar="ROW", help="rows to leave out")
+    parser.add_argument(
+        "--rows", default=".*", metavar="REGEX", help="beside the copy; default: all"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         model, output = Path(name) / "bf16.safetensors", Path(name) / "out.safetensors"
+        if re.fullmatch(options.rows, "first run"):
+            compile_times(Path(name), output)
         prepare_model(model, options.size)
-        chosen = cases(Path(name), output, options.backends)
-        chosen = {row: case for row, case in chosen.items() if row not in options.skip}
-        runs = interleave(chosen, output, options.repeat)
-        show(runs, model.stat().st_size)
+        cases = our_cases(model, output) | peer_cases(model, output)
+        chosen = {"copy": ([*PEERS, "copy", model, output], model)}
+        chosen |= {row: case for row, case in cases.items() if re.fullmatch(options.rows, row)}
+        show(interleave(chosen, output, options.repeat), model.stat().st_size)
 
 
 if __name__ == "__main__":

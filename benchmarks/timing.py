@@ -19,6 +19,7 @@ class Run(NamedTuple):
     unflushed: float
     """Until the process ended."""
     peak: int
+    error: float = 0.0
 
 
 def files_of(path: Path) -> list[Path]:
@@ -43,10 +44,14 @@ def warm(path: Path) -> None:
                 pass
 
 
-def measure(command: Sequence[object], output: Path | None = None) -> Run:
+def measure(
+    command: Sequence[object], output: Path | None = None, environment: dict[str, str] | None = None
+) -> Run:
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=log, stderr=log, env=os.environ | (environment or {})
+        )
         peak = _wait(process)
         ended = time.perf_counter()
         if process.returncode:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from argparse import Namespace
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from ..core import artefact, plan
 from ..core.checkpoint import Checkpoint, load
-from ..core.files import absolute
+from ..core.files import absolute, identity
 from ..core.lora import apply_lora
 from ..core.messages import PathLike, WeightpressError, explained
 from ..core.page import document_bytes
@@ -114,9 +113,9 @@ def _inputs(checkpoint: Checkpoint, options: Namespace) -> list[PathLike]:
 
 
 def _check_extras(extras: list[Path], used: list[PathLike], options: Namespace) -> None:
-    taken = {os.path.normcase(os.path.realpath(path)) for path in used}
-    for path in extras:
-        if (real := os.path.normcase(os.path.realpath(path))) in taken:
+    taken = set(map(identity, used))
+    for path in map(absolute, extras):
+        if (real := identity(path)) in taken:
             raise WeightpressError("this job uses that file already.", "Choose another name.", path)
         taken.add(real)
         with explained("written", path):

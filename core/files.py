@@ -6,7 +6,7 @@ import io
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +26,17 @@ def absolute(given: PathLike) -> Path:
     if os.name == "nt" and len(path) > _LONG_PATH and not path.startswith(("\\\\?", "\\\\.")):
         path = "\\\\?\\" + ("UNC" + path[1:] if path.startswith("\\\\") else path)
     return Path(path)
+
+
+def identity(given: PathLike) -> object:
+    """Equal for any two paths to one file, through links too, whether or not it exists yet."""
+    path = absolute(given)
+    with suppress(OSError):
+        if (status := path.stat()).st_ino:  # Some network drives number every file 0.
+            return status.st_dev, status.st_ino
+    with suppress(OSError):
+        path = Path(os.path.realpath(path))
+    return os.path.normcase(path)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from .containers.base import Container
 from .containers.safetensors import SUFFIXES, Header, make_header
 from .conventions.writer import Entry, Writer
 from .documents import read_json
-from .files import absolute
+from .files import absolute, identity
 from .messages import PathLike, WeightpressError, explained, some
 
 _FALSE_METADATA = re.compile(
@@ -148,9 +148,9 @@ def check_destination(output: Output, source: Container, overwrite: bool) -> lis
             raise WeightpressError("it is a file, not a folder.", remedy, output.folder)
         replaced = output.replaced()
         inputs = [source.path, source.index, source.folder, *(file.path for file in source.files)]
-        identities = {_identity(path) for path in inputs if path and path.exists()}
+        identities = set(map(identity, filter(None, inputs)))
         for path in [output.path, *replaced]:
-            if path.exists() and _identity(path) in identities:
+            if path.exists() and identity(path) in identities:
                 raise WeightpressError("the output is the input.", "Change {output}.", path)
         for path in replaced:
             if path.is_dir():
@@ -159,11 +159,6 @@ def check_destination(output: Output, source: Container, overwrite: bool) -> lis
                 remedy = "Change {output}, or replace it with {overwrite}."
                 raise WeightpressError("it exists already.", remedy, path)
     return replaced
-
-
-def _identity(path: Path) -> object:
-    status = path.stat()  # Some network drives number every file 0.
-    return (status.st_dev, status.st_ino) if status.st_ino else os.path.normcase(path.resolve())
 
 
 def _stem_in_folder(source: Container) -> str:

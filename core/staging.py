@@ -28,6 +28,7 @@ from .tensors import Tensor
 
 _WORK_FOLDER = re.compile(r"\.weightpress-[0-9a-f]{8}")
 _WORK_FILE = re.compile(r"\d+\.(partial|done|old|new)|journal\.new")
+_LONGEST_NAME = 255
 _PIECE = 1 << 24
 _TRIES, _PAUSE = 10, 0.05
 """Another run may hold the lock for a moment, only to see whether the folder is rubbish."""
@@ -96,6 +97,11 @@ class Staging:
 def staging(finals: Sequence[Path], name: str | None = None) -> Iterator[Staging]:
     """Whatever is not committed is removed. Runs with one ``name`` exclude each other."""
     folder, name = finals[0].parent, name or finals[0].name
+    for final in finals:  # Else only the last rename would find out.
+        if len(final.name) > _LONGEST_NAME:
+            raise WeightpressError(
+                "it cannot be written: its name is too long.", "Shorten it.", final
+            )
     missing = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
     try:
         with explained("written", folder):

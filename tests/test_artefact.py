@@ -141,7 +141,7 @@ def test_bad_artefacts(model, artefact, refused, values, cause):
         ("disabled: [a]", "neither disable_list nor"),
         ("per_layer_dtype: {a: int3}", "'int3' is unknown"),
         ("per_layer_dtype: {a: nvfp4, a: fp8}", "occurs twice"),
-        ("- a", "not a mapping"),
+        ("- a", "not one mapping"),
     ],
 )
 def test_bad_configs(model, artefact, config, refused, yaml, cause):
