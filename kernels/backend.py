@@ -102,15 +102,15 @@ class Backend(ABC):
 
     @abstractmethod
     def errors(self, values: Values, scales: Scales, element: Element) -> Array:
-        """The squared error that ``encode`` would make in each block, for blocks of one row."""
+        """The squared error that ``encode`` would make in each row, with one scale a row."""
 
     @abstractmethod
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
         """Write the code of the nearest level, one a byte."""
 
     @abstractmethod
-    def level_errors(self, values: Values, levels: Levels) -> Array:
-        """The squared error that ``encode_levels`` would make in each group."""
+    def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
+        """For each group of 16 or 32 columns, the first of the picks with the least error."""
 
     @abstractmethod
     def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:

@@ -71,7 +71,8 @@ class TorchBackend(Backend):
 
     def errors(self, values: Values, scales: Scales, element: Element) -> Array:
         x = self.resident(values).float()
-        return _by_group(x, self._round(x, scales, element)[1], scales.grid.shape[1])
+        squares = (self._round(x, scales, element)[1] - x).square()
+        return squares.sum(1, keepdim=True).cpu().numpy()
 
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
         x = self.resident(values).float()
@@ -79,9 +80,13 @@ class TorchBackend(Backend):
         shared_tensor(out).copy_(codes)
         return _loss(x, rounded)
 
-    def level_errors(self, values: Values, levels: Levels) -> Array:
-        x = self.resident(values).float()
-        return _by_group(x, self._nearest_levels(x, levels)[1], levels.picks.shape[1])
+    def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
+        x, tried = self.resident(values).float(), self.resident(candidates.picks)
+        x = (x / self.resident(row_scales)).unflatten(1, (tried.shape[2], -1))
+        errors = [
+            (_on_grid(x, picks.int()[..., None], candidates) - x).square().sum(2) for picks in tried
+        ]
+        return tried.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0].cpu().numpy()
 
     def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
         # Thousands of tiny steps: a GPU would only wait for their launches.
@@ -171,16 +176,12 @@ def shared_tensor(array: Array) -> Tensor:
 def _on_grid(x: Tensor, picks: Tensor, candidates: Candidates) -> Tensor:
     if candidates.table is not None:
         halves = (x * 2).nan_to_num(255).clamp(-256, 255).floor().int()
-        return (shared_tensor(candidates.table)[picks, halves + 256] >> 8).float()
-    element, scale = candidates.element, shared_tensor(candidates.scales)[picks]
+        return (shared_tensor(candidates.table).to(x.device)[picks, halves + 256] >> 8).float()
+    element, scale = candidates.element, shared_tensor(candidates.scales).to(x.device)[picks]
     quotient = (x.abs() / scale).nan_to_num(element.largest).clamp(max=element.largest)
     exponent = (quotient.view(torch.int32) & 0x7F800000).clamp(min=element.smallest_normal_bits)
     step = exponent.view(torch.float32) * 2.0**-element.mantissa_bits
     return ((quotient / step).round() * step * scale).copysign(x)
-
-
-def _by_group(exact: Tensor, rounded: Tensor, groups: int) -> Array:
-    return (rounded - exact).square().reshape(len(exact), groups, -1).sum(2).cpu().numpy()
 
 
 def _loss(exact: Tensor, rounded: Tensor) -> Loss:

@@ -18,24 +18,26 @@ VARIANTS = [
     (programs.encode, {"values": "*fp32", "out": "*u8"}, encode_constants(E2M1, "high_first")),
     (programs.encode, {"values": "*fp32", "out": "*u8"}, encode_constants(INT4, "low_first")),
     (programs.encode_levels, {"values": "*fp32", "out": "*u8"}, {"GROUP": 16}),
-    (programs.encode_levels, {"values": "*fp32", "out": "*fp32"}, {"GROUP": 16}),
+    (programs.search, {"values": "*i16", "out": "*u8"}, encode_constants(E2M1, "byte")),
     (programs.rotate, {"values": "*i16", "out": "*fp32"}, {"PASSES": 4}),
     (programs.decode, {"codes": "*u8", "out": "*i16"}, {"PER_BYTE": 1}),
     (programs.decode, {"codes": "*u8", "out": "*fp16"}, {"PER_BYTE": 2}),
 ]
-TYPES = dict.fromkeys(["grid", "sums", "table"], "*fp32") | {"count": "i64"}
-TYPES |= {"picks": "*u8", "levels": "*i16"}
+TYPES = dict.fromkeys(["grid", "sums", "table", "row_scales", "lookup"], "*fp32") | {"count": "i64"}
+TYPES |= {"picks": "*u8", "levels": "*i16", "candidates": "*u8"}
 
 found = {}
 for target in TARGETS:
     divisions = set()
     for program, pointers, constants in VARIANTS:
-        constants = constants | {"TILE": TILE}
+        constants = {"TILE": TILE, "RUN": -1, "TRIES": 9, "GROUP": 16} | constants
+        constants = {name: value for name, value in constants.items() if name in program.arg_names}
         types = TYPES | pointers | dict.fromkeys(constants, "constexpr")
         signature = {name: types.get(name, "i32") for name in program.arg_names}
         compiled = triton.compile(ASTSource(program, signature, constants), target, OPTIONS)
         assert compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
         text = compiled.asm["ptx" if target.backend == "cuda" else "amdgcn"]
-        divisions |= set(re.findall(r"\bdiv\.[a-z.]*f32|v_div_fixup_f32", text))
+        if program is not programs.search:  # It only compares errors.
+            divisions |= set(re.findall(r"\bdiv\.[a-z.]*f32|v_div_fixup_f32", text))
     found[target.arch] = sorted(divisions)
 print(json.dumps(found))

@@ -165,4 +165,6 @@ def test_grid_counts_ragged_blocks():
 
 
 def test_auto_takes_triton_on_a_gpu_and_numba_elsewhere():
-    assert choose_backend("auto")[0].name == ("triton" if torch.cuda.is_available() else "numba")
+    assert choose_backend("auto", searching=True)[0].name == (
+        "triton" if torch.cuda.is_available() else "numba"
+    )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.backend import Backend, Scales
+from ...kernels.backend import Backend, Candidates, Scales, Values
 from ...kernels.numbers import Array, Loss, byte_table
 from ..dtypes import NUMPY, byte_count
 from ..tensors import Shape
@@ -55,6 +55,14 @@ class Tuning:
     codebook: Array | None = None
     guide: Guide | None = None
     """With one, the loss that ``encode`` gives is not against the values that it was given."""
+
+    def choose(
+        self, values: Values, rotation: int, rows: Array, candidates: Candidates, backend: Backend
+    ) -> tuple[Values, Array]:
+        """The values to encode, and each group's best pick."""
+        if self.guide:
+            return self.guide.round(values, rotation, rows, candidates, backend)
+        return values, backend.search(values, rows, candidates)
 
 
 class Support(NamedTuple):

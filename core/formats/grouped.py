@@ -19,15 +19,15 @@ from ...kernels.backend import Backend, Candidates, Levels, Scales, Values
 from ...kernels.numbers import E4M3, INT8, Array, Loss, byte_table
 from ..tensors import Shape
 from .base import Arrays, Format, Part, Support, Tuning
-from .compensation import Guide
 from .rotation import USUAL_ROTATION, decode_rotated, rotation_for
 from .scaled import scale_for
-from .search import least_error, neighbours
+from .search import neighbours
 
 _HALF = np.array([0.0504, 0.1534, 0.2607, 0.374, 0.4987, 0.6357, 0.7954, 0.985], np.float32)
 CODEBOOK = np.concatenate([-_HALF[::-1], _HALF])
 """Fitted to groups of 16 Gaussian values, which is what rotation makes of nearly any layer."""
 _STEPS = {4: (-2, -1, 1, 2, 3), 6: (-1, 1, 2, 3)}
+_BEST = Tuning(best=True)
 _FITTING_ROUNDS = 3
 _WORTHWHILE = 0.96
 """The share of the sample's squared error below which a layer gets a codebook of its own."""
@@ -80,7 +80,7 @@ class Grouped(Format):
         exact = np.empty(sample.shape, np.float32)
         backend.cast(rotated, exact)
         for _ in range(_FITTING_ROUNDS):  # Lloyd's steps: each level moves to its values' mean.
-            levels, codes, loss = self._encode(rotated, fitted, True, backend)
+            levels, codes, loss = self._encode(rotated, fitted, _BEST, backend)
             errors.append((loss.error, fitted))
             steps = (E4M3.values.take(levels.picks) * levels.row_scales.astype("f8")).repeat(
                 self.group, 1
@@ -94,8 +94,8 @@ class Grouped(Format):
             return None
         gain = 0.0  # The sample may mislead, so the whole layer decides.
         for rows in (backend.rotate(values, self.rotation) for values in layer):
-            gain += self._encode(rows, CODEBOOK, True, backend)[2].error
-            gain -= self._encode(rows, fitted, True, backend)[2].error
+            gain += self._encode(rows, CODEBOOK, _BEST, backend)[2].error
+            gain -= self._encode(rows, fitted, _BEST, backend)[2].error
         return fitted if gain > 0 else None
 
     def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
@@ -104,18 +104,13 @@ class Grouped(Format):
             codebook = CODEBOOK if tuning.codebook is None else tuning.codebook
             parts["weight_codebook"][:] = codebook
         rotated = backend.rotate(values, self.rotation)
-        levels, codes, loss = self._encode(rotated, codebook, tuning.best, backend, tuning.guide)
+        levels, codes, loss = self._encode(rotated, codebook, tuning, backend)
         parts["weight_s_rel"][:], parts["weight_s_channel"][:] = levels.picks, levels.row_scales
         _pack(codes, parts["weight"].view(np.uint8))
         return loss
 
     def _encode(
-        self,
-        rotated: Values,
-        codebook: Array,
-        best: bool,
-        backend: Backend,
-        guide: Guide | None = None,
+        self, rotated: Values, codebook: Array, tuning: Tuning, backend: Backend
     ) -> tuple[Levels, Array, Loss]:
         peaks, table = backend.peaks(rotated, (1, self.group)), _table(codebook.tobytes())
         rows = scale_for(peaks.max(1, keepdims=True), INT8.largest)
@@ -123,16 +118,9 @@ class Grouped(Format):
         reach = Scales(rows * np.float32(1 if self.codebook else 30.25), (1, peaks.shape[1]))
         picks, codes = np.empty(peaks.shape, np.uint8), np.empty(rotated.shape, np.uint8)
         backend.encode(peaks, reach, E4M3, "byte", picks)
-        if guide:
-            tried = np.stack([picks, *neighbours(picks, _STEPS[self.bits])])
-            candidates = Candidates(tried, E4M3.values, INT8, table)
-            rotated, picks = guide.round(rotated, self.rotation, rows, candidates, backend)
-        elif best:
-            picks = least_error(
-                picks,
-                neighbours(picks, _STEPS[self.bits]),
-                lambda tried: backend.level_errors(rotated, Levels(rows, tried, table)),
-            )
+        if tuning.best or tuning.guide:
+            tried = Candidates(neighbours(picks, _STEPS[self.bits]), E4M3.values, INT8, table)
+            rotated, picks = tuning.choose(rotated, self.rotation, rows, tried, backend)
         levels = Levels(rows, picks, table)
         return levels, codes, backend.encode_levels(rotated, levels, codes)
 

@@ -12,11 +12,11 @@ from ...kernels.numbers import E4M3, Array, Loss, byte_table
 from ..dtypes import BYTE_VALUES
 from ..tensors import Shape
 from .base import Arrays, Format, Part, Support, Tuning, byte_scales, matrix_shape
-from .search import least_error
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 32
 _BLOCK = (1, GROUP)
+_POWERS = BYTE_VALUES["F8_E8M0"] * (np.arange(256) > 0)
 _ONE = np.ones((1, 1), np.float32)
 
 
@@ -44,15 +44,9 @@ class Mxfp8(Format):
         carried = (peaks.view(np.uint32) + 0x1FFFFF) >> 23
         # comfy-kitchen reads b = 0 as a scale of zero, so only blocks of zeros get that.
         exponents = (np.maximum(carried, 9) - 8).astype(np.uint8) * (peaks != 0)
-        lower = [np.maximum(exponents, 2) - 1]
-        if tuning.guide:
-            scales = np.concatenate([np.zeros(1, np.float32), BYTE_VALUES["F8_E8M0"][1:]])
-            tried = Candidates(np.stack([exponents, *lower]), scales, E4M3)
-            resident, exponents = tuning.guide.round(resident, 0, _ONE, tried, backend)
-        elif tuning.best:
-            exponents = least_error(
-                exponents, lower, lambda b: backend.errors(resident, _scales(b, backend), E4M3)
-            )
+        if tuning.best or tuning.guide:
+            tried = Candidates(np.stack([exponents, np.maximum(exponents, 2) - 1]), _POWERS, E4M3)
+            resident, exponents = tuning.choose(resident, 0, _ONE, tried, backend)
         parts["weight_scale"][:] = swizzle(exponents)
         return backend.encode(resident, _scales(exponents, backend), E4M3, "byte", parts["weight"])
 

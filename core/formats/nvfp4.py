@@ -15,7 +15,7 @@ from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
 from ..tensors import Shape
 from .base import Arrays, Format, Part, Support, Tuning, byte_scales, matrix_shape
 from .scaled import scale_for
-from .search import least_error, neighbours
+from .search import neighbours
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 16
@@ -54,15 +54,9 @@ class Nvfp4(Format):
         wanted = backend.peaks(resident, _BLOCK) / np.float32(E2M1.largest)
         codes = np.empty(wanted.shape, np.uint8)
         backend.encode(wanted, Scales(layer_scale, wanted.shape), E4M3, "byte", codes)
-        if tuning.guide:
-            tried = Candidates(np.stack([codes, *neighbours(codes, _STEPS)]), E4M3.values, E2M1)
-            resident, codes = tuning.guide.round(resident, 0, layer_scale, tried, backend)
-        elif tuning.best:
-
-            def errors(codes: Array) -> Array:
-                return backend.errors(resident, _scales(codes, layer_scale, backend), E2M1)
-
-            codes = least_error(codes, neighbours(codes, _STEPS), errors)
+        if tuning.best or tuning.guide:
+            tried = Candidates(neighbours(codes, _STEPS), E4M3.values, E2M1)
+            resident, codes = tuning.choose(resident, 0, layer_scale, tried, backend)
         parts["weight_scale"][:] = swizzle(codes)
         scales = _scales(codes, layer_scale, backend)
         return backend.encode(resident, scales, E2M1, "high_first", parts["weight"])

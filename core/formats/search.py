@@ -2,39 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 from ...kernels.backend import Backend, Scales, Values
 from ...kernels.numbers import Array, Element
 
-_LARGEST_E4M3_CODE = 0x7E
+_LARGEST = 0x7E
 
 
-def least_error(plain: Array, others: Iterable[Array], errors: Callable[[Array], Array]) -> Array:
-    """For each block, the candidate whose error is least."""
-    chosen, least = plain.copy(), errors(plain)
-    bits = chosen.view(f"u{chosen.itemsize}")
-    for candidate in others:
-        error = errors(candidate)
-        bits ^= (bits ^ candidate.view(bits.dtype)) * (error < least)  # np.where, with no branch
-        np.fmin(least, error, out=least)
-    return chosen
-
-
-def neighbours(codes: Array, steps: Iterable[int]) -> Iterator[Array]:
-    """The E4M3 codes that lie so many steps from ``codes``."""
-    for step in steps:
-        yield (codes.astype(np.int16) + step).clip(0, _LARGEST_E4M3_CODE).astype(np.uint8)
+def neighbours(codes: Array, steps: Iterable[int]) -> Array:
+    """``codes``, and then the E4M3 codes that lie so many steps from them."""
+    moved = (
+        codes.clip(max(-step, 0), _LARGEST - max(step, 0)) + np.uint8(step % 256) for step in steps
+    )
+    return np.stack([codes, *moved])
 
 
 def clipped_rows(
     values: Values, plain: Array, element: Element, ratios: Iterable[float], backend: Backend
 ) -> Array:
     """Each row's scale, cut so that its largest values saturate where that lowers the error."""
-    block = 1, values.shape[1]
-    others = (plain * np.float32(ratio) for ratio in ratios)
-    return least_error(
-        plain, others, lambda grid: backend.errors(values, Scales(grid, block), element)
-    )
+    grids = np.stack([plain * np.float32(ratio) for ratio in (1, *ratios)])
+    errors = [backend.errors(values, Scales(grid, (1, values.shape[1])), element) for grid in grids]
+    return np.take_along_axis(grids, np.argmin(errors, 0, keepdims=True), 0)[0]

@@ -55,10 +55,15 @@ class Change(NamedTuple):
 
 def is_lora(names: Collection[str]) -> bool:
     """Whether most of these tensors are a LoRA's. A model with adapters inside it is not one."""
-    ours = sum(bool(_KEY.fullmatch(name)) for name in names)
-    others = [name for name in names if not _KEY.fullmatch(name) and not _refused(name)]
-    weights = sum(name.endswith(".weight") for name in others)
-    return ours > len(others) and not weights and not all(n.endswith(".alpha") for n in names)
+    ours = others = 0
+    for name in names:
+        if _KEY.fullmatch(name):
+            ours += 1
+        elif not _refused(name):
+            others += 1
+            if name.endswith(".weight"):
+                return False
+    return ours > others and not all(name.endswith(".alpha") for name in names)
 
 
 def read_changes(lora: Container) -> list[Change]:

@@ -8,8 +8,7 @@ import numpy as np
 
 from ..backend import Backend, Candidates, Feedback, Levels, Scales, Values
 from ..numbers import Array, Block, Element, Integer, Loss, Packing, grid_shape
-from . import loops
-from .feedback import round_in_turn
+from . import loops, searches
 from .vectors import PADDING
 
 _MOST_THREADS = 16
@@ -38,26 +37,31 @@ class NumbaBackend(Backend):
         return Loss(*loops.encode(_typed(values), grid, _constants(element), mask, scratch, out))
 
     def errors(self, values: Values, scales: Scales, element: Element) -> Array:
-        out, scratch = np.empty_like(scales.grid), _row(values, np.float32)
-        loops.errors(_typed(values), scales.grid, _constants(element), scratch, out)
+        out = np.empty_like(scales.grid)
+        loops.errors(_typed(values), scales.grid, _constants(element), out)
         return out
 
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
-        return _levels(values, levels, out, np.empty((0, 0), np.float32))
+        tables = levels.row_scales, levels.picks, levels.table.ravel()
+        scratch = _row(values, np.int32), _row(values, np.int16)
+        return Loss(*loops.levels(_typed(values), tables, scratch, out))
 
-    def level_errors(self, values: Values, levels: Levels) -> Array:
-        out = np.empty(levels.picks.shape, np.float32)
-        _levels(values, levels, np.empty((0, 0), np.uint8), out)
-        return out
+    def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
+        picks, (scales, table) = candidates.picks[0].copy(), _lookups(candidates)
+        groups = picks.shape[1]
+        scratch = (
+            np.empty((count, groups), np.float32) for count in (values.shape[1] // groups, 4)
+        )
+        rule = np.resize(row_scales, len(values)), scales, _constants(candidates.element)
+        searches.search(_typed(values), candidates.picks, rule, table, tuple(scratch), picks)
+        return picks
 
     def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
-        picks, scales, table = candidates.picks[0].copy(), candidates.scales, candidates.table
-        if table is not None:  # The loop then takes a pick's place in the table for its scale.
-            scales, table = np.arange(256, table.size, 512, dtype=np.float32), table.ravel()
+        picks, (scales, table) = candidates.picks[0].copy(), _lookups(candidates)
         rule = *feedback, scales, _constants(candidates.element)
         trial = np.empty((len(columns) // len(picks), columns.shape[1]), np.float32)
-        scratch = trial, np.empty((4, columns.shape[1]), np.float32)
-        round_in_turn(columns, candidates.picks, rule, table, scratch, picks)
+        scratch = trial, np.empty((5, columns.shape[1]), np.float32)
+        searches.round_in_turn(columns, candidates.picks, rule, table, scratch, picks)
         return picks
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
@@ -96,7 +100,8 @@ def _constants(element: Element) -> loops.Element:
     )
 
 
-def _levels(values: Array, levels: Levels, codes: Array, errors: Array) -> Loss:
-    tables = levels.row_scales, levels.picks, levels.table.ravel()
-    scratch = _row(values, np.int32), _row(values, np.int16)
-    return Loss(*loops.levels(_typed(values), tables, scratch, codes, errors))
+def _lookups(candidates: Candidates) -> tuple[Array, Array | None]:
+    """With a table, the loops take the middle of a pick's row in it for its scale."""
+    if (table := candidates.table) is None:
+        return candidates.scales, None
+    return np.arange(256, table.size, 512, dtype=np.float32), table.ravel()

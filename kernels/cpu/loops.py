@@ -18,7 +18,7 @@ from numpy import uint32 as u32
 from ..numbers import Array, Block
 from .bits import MAGNITUDE, add_square, bits_of, load, round_magnitude, store, use_widest_vectors
 from .jit import helper, kernel
-from .vectors import LANES, fill, fold_largest, fold_squares, mix_4, mix_16, mix_across
+from .vectors import LANES, fill, fold_largest, mix_4, mix_16, mix_across
 
 Sums = tuple[float, float]
 Element = tuple[i32, i32, f32, u8]
@@ -48,22 +48,6 @@ def _spread(scales: Array, width: int, out: Array) -> None:
 def _magnitude(value: Any) -> i32:
     """Magnitudes order as their bits do, with NaN above infinity."""
     return i32(bits_of(load(value)) & MAGNITUDE)
-
-
-@helper
-def _sum_squares(line: Array, out: Array) -> None:
-    width = line.size // out.size
-    if width == LANES:
-        for run in range(0, out.size, LANES):
-            fold_squares(line, run)
-        for run in range(out.size):
-            out[run] = line[run]
-        return
-    for run in range(out.size):
-        total, rest = f32(0), line[run * width :]
-        for column in range(width):
-            total = add_square(total, rest[column])
-        out[run] = total
 
 
 @helper
@@ -144,28 +128,22 @@ def encode(
 
 
 @kernel
-def errors(values: Array, grid: Array, element: Element, scratch: Array, out: Array) -> None:
+def errors(values: Array, grid: Array, element: Element, out: Array) -> None:
     use_widest_vectors()
     for row in range(values.shape[0]):
-        line = values[row]
-        _spread(grid[row], line.size // grid.shape[1], scratch)
+        line, scale, total = values[row], grid[row, 0], f32(0)
         for column in range(line.size):
-            scratch[column] = _nearest(load(line[column]), scratch[column], element)[1]
-        _sum_squares(scratch, out[row])
+            total = add_square(total, _nearest(load(line[column]), scale, element)[1])
+        out[row, 0] = total
 
 
 @kernel
 def levels(
-    values: Array,
-    tables: tuple[Array, Array, Array],
-    scratch: tuple[Array, Array],
-    codes: Array,
-    out: Array,
+    values: Array, tables: tuple[Array, Array, Array], scratch: tuple[Array, Array], codes: Array
 ) -> Sums:
-    """Fills ``codes``, or if that has no rows, ``out`` with each group's squared error."""
     use_widest_vectors()
     (row_scales, picks, table), (places, words) = tables, scratch
-    differences, error, signal = places.view(f32), 0.0, 0.0
+    error = signal = 0.0
     for row in range(values.shape[0]):
         line, scale = values[row], row_scales[row, 0]
         _spread(picks[row], line.size // picks.shape[1], places)
@@ -176,16 +154,12 @@ def levels(
         for column in range(line.size):
             words[column] = table[u32(places[column])]
         row_error = row_signal = f32(0)
+        target = codes[row]
         for column in range(line.size):
-            value = load(line[column])
-            differences[column] = difference = f32(i32(words[column] >> 8)) * scale - value
-            row_error, row_signal = add_square(row_error, difference), add_square(row_signal, value)
-        if codes.size:
-            target = codes[row]
-            for column in range(line.size):
-                target[column] = u8(words[column])
-        else:
-            _sum_squares(differences, out[row])
+            value, word = load(line[column]), i32(words[column])
+            target[column] = u8(word)
+            row_error = add_square(row_error, f32(i32(word >> 8)) * scale - value)
+            row_signal = add_square(row_signal, value)
         error += float(row_error)
         signal += float(row_signal)
     return error, signal

@@ -6,7 +6,7 @@ array of 32-bit values and a position, and checks no bounds.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -43,32 +43,26 @@ def fill(typing_context: Any, array: Any, at: Any, value: Any) -> Any:
     return types.none(array, types.intp, array.dtype), emit
 
 
-def _folder(prepare: Callable[[Any, Any], Any], combine: Callable[[Any, Any, Any], Any]) -> Any:
-    """Reduces each of 16 runs of 16 values, from ``at * 16``, to one value, stored from ``at``."""
+@intrinsic
+def fold_largest(typing_context: Any, array: Any, at: Any) -> Any:
+    """Reduces each of 16 runs of 16 values, from ``at * 16``, to its largest, put from ``at``."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def larger_neighbours(a: Any, b: Any) -> Any:
+            even, odd = (_shuffled(builder, a, range(first, 2 * LANES, 2), b) for first in (0, 1))
+            return builder.select(builder.icmp_signed(">", even, odd), even, odd)
+
         data, at = arguments
         first = builder.mul(at, at.type(LANES))
         places = (builder.add(first, at.type(LANES * run)) for run in range(LANES))
         addresses = (_address(context, builder, signature, (data, place)) for place in places)
-        vectors = [prepare(builder, builder.load(address, align=4)) for address in addresses]
-        while len(vectors) > 1:  # Each step combines neighbours, and packs two vectors in one.
-            vectors = [
-                combine(
-                    builder, *(_shuffled(builder, a, range(odd, 2 * LANES, 2), b) for odd in (0, 1))
-                )
-                for a, b in zip(vectors[::2], vectors[1::2], strict=True)
-            ]
+        vectors = [builder.load(address, align=4) for address in addresses]
+        while len(vectors) > 1:
+            vectors = list(map(larger_neighbours, vectors[::2], vectors[1::2]))
         builder.store(vectors[0], _address(context, builder, signature, arguments), align=4)
         return context.get_dummy_value()
 
-    return intrinsic(lambda typing_context, array, at: (types.none(array, types.intp), emit))
-
-
-fold_largest = _folder(
-    lambda _, x: x, lambda make, a, b: make.select(make.icmp_signed(">", a, b), a, b)
-)
-fold_squares = _folder(lambda make, x: make.fmul(x, x), lambda make, a, b: make.fadd(a, b))
+    return types.none(array, types.intp), emit
 
 
 def _mixer(lanes: int, strides: tuple[int, ...]) -> Any:

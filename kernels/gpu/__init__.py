@@ -46,14 +46,27 @@ class TritonBackend(TorchBackend):
         return self._fill(out, programs.encode, values, scales, encode_constants(element, packing))
 
     def errors(self, values: Values, scales: Scales, element: Element) -> Array:
+        squares = torch.empty(values.shape, dtype=torch.float32, device=self.device)
         constants = encode_constants(element, "byte")
-        return self._errors(scales.grid.shape[1], programs.encode, values, scales, constants)
+        self.launch(programs.encode, self.resident(values), scales, squares, constants)
+        return squares.sum(1, keepdim=True).cpu().numpy()
 
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
-        return self._fill(out, *self._levels_call(values, levels))
+        tables = {"picks": self.resident(levels.picks), "levels": self.resident(levels.table)}
+        constants = tables | {"GROUP": out.shape[1] // levels.picks.shape[1]}
+        rows = Scales(levels.row_scales, (1, out.shape[1]))
+        return self._fill(out, programs.encode_levels, values, rows, constants)
 
-    def level_errors(self, values: Values, levels: Levels) -> Array:
-        return self._errors(levels.picks.shape[1], *self._levels_call(values, levels))
+    def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
+        lookup = candidates.scales if candidates.table is None else candidates.table
+        arrays = values, np.resize(row_scales, len(values)), candidates.picks, lookup
+        source, rows, tried, table = map(self.resident, arrays)
+        out, rounding = torch.empty_like(tried[0]), _rounding(candidates.element).values()
+        sizes = out.numel(), out.shape[1], len(tried), *rounding, source.numel() // out.numel()
+        with _LAUNCH, torch.cuda.device_of(source):
+            launch = programs.search[(-(-source.numel() // TILE),)]
+            launch(_raw(source), rows, tried, table, out, *sizes, TILE, **OPTIONS)
+        return out.cpu().numpy()
 
     def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
         return self._cpu.round_in_turn(columns, feedback, candidates)
@@ -74,12 +87,6 @@ class TritonBackend(TorchBackend):
     def _cpu(self) -> Backend:
         return cpu_backend()
 
-    def _levels_call(self, values: Values, levels: Levels) -> tuple[Any, Values, Scales, Constants]:
-        width = values.shape[1]
-        tables = {"picks": self.resident(levels.picks), "levels": self.resident(levels.table)}
-        constants = tables | {"GROUP": width // levels.picks.shape[1]}
-        return programs.encode_levels, values, Scales(levels.row_scales, (1, width)), constants
-
     def _fill(
         self, out: Array, program: Any, values: Values, scales: Scales, constants: Constants
     ) -> Loss:
@@ -89,13 +96,6 @@ class TritonBackend(TorchBackend):
         target.copy_(result)
         return Loss(*sums.sum(0).tolist())
 
-    def _errors(
-        self, groups: int, program: Any, values: Values, scales: Scales, constants: Constants
-    ) -> Array:
-        squares = torch.empty(values.shape, dtype=torch.float32, device=self.device)
-        self.launch(program, self.resident(values), scales, squares, constants)
-        return squares.view(len(squares), groups, -1).sum(2).cpu().numpy()
-
     def launch(
         self, program: Any, source: Tensor, scales: Scales, out: Tensor, constants: Constants
     ) -> Tensor:
@@ -103,17 +103,30 @@ class TritonBackend(TorchBackend):
         tiles = -(-out.numel() // TILE)
         sums = torch.empty((tiles, 2), dtype=torch.float32, device=self.device)
         arrays = _raw(source), self.resident(scales.grid), _raw(out), sums
-        sizes = out.numel(), max(source.shape[1], out.shape[1]), *scales.block
+        (down, across), width = scales.block, max(source.shape[1], out.shape[1])
+        short = down == 1 and across in (16, 32) and not width % across
+        sizes = (
+            out.numel(),
+            width,
+            down,
+            across,
+            0 if scales.grid.shape == (1, 1) else across if short else -1,
+        )
         with _LAUNCH, torch.cuda.device_of(source):
             program[(tiles,)](*arrays, *sizes, **constants, TILE=TILE, **OPTIONS)
         return sums
 
 
-def encode_constants(element: Element, packing: Packing) -> Constants:
+def _rounding(element: Element) -> Constants:
     return {
         "DROPPED_BITS": 23 - element.mantissa_bits,
         "SMALLEST_NORMAL": element.smallest_normal_bits,
         "LARGEST": element.largest,
+    }
+
+
+def encode_constants(element: Element, packing: Packing) -> Constants:
+    return _rounding(element) | {
         "BITS": element.bits,
         "INTEGER": isinstance(element, Integer),
         "PER_BYTE": 1 if packing == "byte" else 2,

@@ -7,7 +7,7 @@ its interpreter truncates float32 to BF16. BF16 therefore arrives and leaves as 
 import triton
 import triton.language as tl
 
-_SIZES = ["count", "columns", "block_rows", "block_columns"]
+_SIZES = ["columns", "block_rows", "block_columns"]
 
 
 @triton.jit
@@ -23,14 +23,21 @@ def _scales(
     columns: tl.tensor,
     block_rows: tl.tensor,
     block_columns: tl.tensor,
+    RUN: tl.constexpr,
 ) -> tl.tensor:
-    # Dividing in 64 bits is slow, so only the tile's first place is.
-    first_row = tl.min(places) // columns
-    along = (places - first_row * columns).to(tl.int32)
-    row, column = first_row.to(tl.int32) + along // columns, along % columns
-    across = (columns + block_columns - 1) // block_columns
-    place = (row // block_rows).to(tl.int64) * across + column // block_columns
-    return tl.load(grid + place, mask=inside, other=0.0)
+    """``RUN`` is how many values in a row share a scale: 0 for all, and -1 for any other block."""
+    if RUN == 0:
+        scale = tl.load(grid) + tl.zeros(places.shape, tl.float32)
+    elif RUN > 0:
+        scale = tl.load(grid + places // RUN, mask=inside, other=0.0)
+    else:  # Dividing in 64 bits is slow, so only the tile's first place is.
+        first_row = tl.min(places) // columns
+        along = (places - first_row * columns).to(tl.int32)
+        row, column = first_row.to(tl.int32) + along // columns, along % columns
+        across = (columns + block_columns - 1) // block_columns
+        place = (row // block_rows).to(tl.int64) * across + column // block_columns
+        scale = tl.load(grid + place, mask=inside, other=0.0)
+    return scale
 
 
 @triton.jit
@@ -43,14 +50,28 @@ def _widen(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_result(
-    out: tl.tensor, places: tl.tensor, inside: tl.tensor, byte: tl.tensor, error: tl.tensor
-) -> None:
-    """A search gives a float32 array, and gets the squared errors in place of the codes."""
-    if out.dtype.element_ty == tl.float32:
-        tl.store(out + places, error, mask=inside)
-    else:
-        tl.store(out + places, byte.to(tl.uint8), mask=inside)
+def _nearest(
+    magnitude: tl.tensor, DROPPED_BITS: tl.constexpr, SMALLEST_NORMAL: tl.constexpr
+) -> tl.tensor:
+    """The code and the value.
+
+    Adding a power of two whose last bit is one step of the small float rounds, ties to even, and
+    leaves the number of steps in the sum's low bits.
+    """
+    exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) & 0x7F800000, SMALLEST_NORMAL)
+    power = exponent + (DROPPED_BITS << 23)
+    total = magnitude + power.to(tl.float32, bitcast=True)
+    steps = total.to(tl.int32, bitcast=True) - power
+    code = steps + ((exponent - SMALLEST_NORMAL) >> DROPPED_BITS)
+    return code, total - power.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _level_word(value: tl.tensor, pick: tl.tensor, levels: tl.tensor) -> tl.tensor:
+    halves = tl.maximum(tl.where(value * 2 < 255, value * 2, 255.0), -256.0)
+    whole = halves.to(tl.int32)  # A GPU's floor may take a negative subnormal for zero.
+    whole -= (whole.to(tl.float32) > halves).to(tl.int32)
+    return tl.load(levels + pick.to(tl.int32) * 512 + whole + 256).to(tl.int32)
 
 
 @triton.jit
@@ -69,6 +90,7 @@ def encode(
     columns: tl.int32,
     block_rows: tl.int32,
     block_columns: tl.int32,
+    RUN: tl.constexpr,
     DROPPED_BITS: tl.constexpr,
     SMALLEST_NORMAL: tl.constexpr,
     LARGEST: tl.constexpr,
@@ -86,27 +108,24 @@ def encode(
     for half in tl.static_range(PER_BYTE):
         sources = places * PER_BYTE + half
         value = _widen(tl.load(values + sources, mask=inside, other=0))
-        scale = _scales(grid, sources, inside, columns, block_rows, block_columns)
+        scale = _scales(grid, sources, inside, columns, block_rows, block_columns, RUN)
         # The ordinary "/" is approximate on a GPU.
         quotient = tl.div_rn(tl.abs(value), tl.where(scale > 0, scale, 1.0))
         quotient = tl.where(scale > 0, tl.where(quotient < LARGEST, quotient, LARGEST), 0.0)
-        # Adding a power of two whose last bit is one step of the small float rounds, ties to
-        # even, and leaves the number of steps in the sum's low bits.
-        exponent = tl.maximum(quotient.to(tl.int32, bitcast=True) & 0x7F800000, SMALLEST_NORMAL)
-        power = exponent + (DROPPED_BITS << 23)
-        total = quotient + power.to(tl.float32, bitcast=True)
-        steps = total.to(tl.int32, bitcast=True) - power
-        code = steps + ((exponent - SMALLEST_NORMAL) >> DROPPED_BITS)
+        code, rounded = _nearest(quotient, DROPPED_BITS, SMALLEST_NORMAL)
         negative = value.to(tl.int32, bitcast=True) >> 31
         if INTEGER:
             code = ((code ^ negative) - negative) & ((1 << BITS) - 1)
         else:
             code |= negative & (1 << (BITS - 1))
         byte |= code << (FIRST_SHIFT ^ (4 * half))
-        difference = (total - power.to(tl.float32, bitcast=True)) * scale - tl.abs(value)
+        difference = rounded * scale - tl.abs(value)
         error += difference * difference
         signal += value * value
-    _store_result(out, places, inside, byte, error)
+    if out.dtype.element_ty == tl.float32:  # A search wants the errors, and not the codes.
+        tl.store(out + places, error, mask=inside)
+    else:
+        tl.store(out + places, byte.to(tl.uint8), mask=inside)
     _store_sums(sums, error, signal)
 
 
@@ -120,6 +139,7 @@ def decode(
     columns: tl.int32,
     block_rows: tl.int32,
     block_columns: tl.int32,
+    RUN: tl.constexpr,
     table: tl.tensor,
     PER_BYTE: tl.constexpr,
     TILE: tl.constexpr,
@@ -128,7 +148,7 @@ def decode(
     inside = places < count
     byte = tl.load(codes + places // PER_BYTE, mask=inside, other=0)
     value = tl.load(table + byte.to(tl.int32) * PER_BYTE + places % PER_BYTE, mask=inside, other=0)
-    value *= _scales(grid, places, inside, columns, block_rows, block_columns)
+    value *= _scales(grid, places, inside, columns, block_rows, block_columns, RUN)
     if out.dtype.element_ty == tl.int16:
         bits = value.to(tl.int32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -168,6 +188,7 @@ def encode_levels(
     columns: tl.int32,
     block_rows: tl.int32,
     block_columns: tl.int32,
+    RUN: tl.constexpr,
     picks: tl.tensor,
     levels: tl.tensor,
     GROUP: tl.constexpr,
@@ -176,13 +197,47 @@ def encode_levels(
     places = _places(TILE)
     inside = places < count
     value = _widen(tl.load(values + places, mask=inside, other=0))
-    scale = _scales(grid, places, inside, columns, block_rows, block_columns)
-    halves = tl.div_rn(value, tl.where(inside, scale, 1.0)) * 2
-    halves = tl.maximum(tl.where(halves < 255, halves, 255.0), -256.0)
-    whole = halves.to(tl.int32)  # A GPU's floor may take a negative subnormal for zero.
-    whole -= (whole.to(tl.float32) > halves).to(tl.int32)
-    pick = tl.load(picks + places // GROUP, mask=inside, other=0).to(tl.int32)
-    word = tl.load(levels + pick * 512 + whole + 256).to(tl.int32)
+    scale = _scales(grid, places, inside, columns, block_rows, block_columns, RUN)
+    pick = tl.load(picks + places // GROUP, mask=inside, other=0)
+    word = _level_word(tl.div_rn(value, tl.where(inside, scale, 1.0)), pick, levels)
     difference = (word >> 8).to(tl.float32) * scale - value
-    _store_result(out, places, inside, word & 0xFF, difference * difference)
+    tl.store(out + places, (word & 0xFF).to(tl.uint8), mask=inside)
     _store_sums(sums, difference * difference, value * value)
+
+
+@triton.jit(do_not_specialize=["count", "across"])
+def search(
+    values: tl.tensor,
+    row_scales: tl.tensor,
+    candidates: tl.tensor,
+    lookup: tl.tensor,
+    out: tl.tensor,
+    count: tl.int64,
+    across: tl.int32,
+    TRIES: tl.constexpr,
+    DROPPED_BITS: tl.constexpr,
+    SMALLEST_NORMAL: tl.constexpr,
+    LARGEST: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """``lookup`` is each pick's scale, or an int16 table of levels."""
+    groups = _places(TILE // GROUP)
+    inside = groups < count
+    places = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    x = _widen(tl.load(values + places, mask=inside[:, None], other=0))
+    x = x / tl.load(row_scales + groups // across, mask=inside, other=1.0)[:, None]
+    chosen = tl.load(candidates + groups, mask=inside, other=0)
+    least = tl.full([TILE // GROUP], float("inf"), tl.float32)
+    for number in range(TRIES):
+        pick = tl.load(candidates + number * count + groups, mask=inside, other=0)
+        if lookup.dtype.element_ty == tl.int16:
+            error = (_level_word(x, pick[:, None], lookup) >> 8).to(tl.float32) - x
+        else:
+            scale = tl.load(lookup + pick.to(tl.int32))[:, None]
+            quotient = tl.minimum(tl.abs(x) / tl.where(scale > 0, scale, 1.0), LARGEST)
+            _, rounded = _nearest(quotient, DROPPED_BITS, SMALLEST_NORMAL)
+            error = rounded * scale - tl.abs(x)
+        cost = tl.sum(error * error, 1)
+        chosen, least = tl.where(cost < least, pick, chosen), tl.minimum(cost, least)
+    tl.store(out + groups, chosen, mask=inside)
