@@ -17,16 +17,14 @@ Rule = tuple[Array, Array, Array, Element]
 
 
 @helper
-def _levels(line: Array, middles: Array, table: Array, out: Array) -> Array:
-    """The nearest levels, on ``out``'s memory. Only the lookup is left unvectorized."""
-    words = out.view(i32)
+def _levels(line: Array, middles: Array, table: Array, words: Array) -> None:
+    """The nearest levels. Only the lookup is left unvectorized."""
     for at in range(line.size):
         halves = line[at] * f32(2)
         halves = max(halves if halves < 255 else f32(255), f32(-256))
         words[at] = i32(floor(halves) + middles[at])
     for at in range(line.size):
         words[at] = table[u32(words[at])] >> 8
-    return words
 
 
 @kernel
@@ -42,6 +40,7 @@ def search(
     use_widest_vectors()
     (row_scales, scale_values, element), (lines, work) = rule, scratch
     scales, inverses, cost = work[0], work[1], work[2]
+    levels = inverses.view(i32)
     for row in range(len(values)):
         source, chosen, inverse = values[row], picks[row], f32(1) / row_scales[row]
         for turn in range(len(lines)):
@@ -64,7 +63,7 @@ def search(
                         error = rounded * scales[at] - abs(line[at])
                         cost[at] += error * error
                 else:
-                    levels = _levels(line, scales, table, inverses)
+                    _levels(line, scales, table, levels)
                     for at in range(line.size):
                         error = f32(levels[at]) - line[at]
                         cost[at] += error * error
@@ -91,7 +90,8 @@ def _round(line: Array, element: Element, table: Array | None, work: Array) -> N
             rounded = copysign(magnitude, line[at])
             error[at], line[at] = line[at] - rounded, rounded
     else:
-        levels = _levels(line, scales, table, work[4])
+        levels = work[4].view(i32)
+        _levels(line, scales, table, levels)
         for at in range(line.size):
             rounded = f32(levels[at])
             error[at], line[at] = line[at] - rounded, rounded
