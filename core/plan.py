@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from . import architectures
-from .calibration.statistics import LayerStatistics
 from .checkpoint import CONVERTED, Checkpoint
 from .computed import Decoded
 from .dtypes import COMPUTE, FP8_VALUES
@@ -17,6 +17,9 @@ from .formats.compensation import Guide
 from .formats.scaled import Scaled, scale_for
 from .messages import Message, WeightpressError, check_choice, counted, some
 from .weights import Encoded, Inputs, Weight, unquantized
+
+if TYPE_CHECKING:
+    from .calibration.statistics import LayerStatistics
 
 TARGETS = ("comfy", "any")
 EFFORTS = ("auto", "fast", "best")

@@ -10,7 +10,7 @@ from . import architectures, limits
 from .advice import with_gpu_warning
 from .budget import Budget, fit_budget
 from .calibration.matching import with_statistics
-from .calibration.statistics import Calibration, load_calibration
+from .calibration.statistics import Calibration
 from .checkpoint import Checkpoint
 from .diffusers import to_comfy_names
 from .families import PRESETS, family_of
@@ -78,14 +78,10 @@ def quantize(
     else:
         choices, notes = _by_rule(checkpoint.weights, default)
         choices |= pinned
-    patterns = list(dict.fromkeys([keep] if isinstance(keep, str) else keep))
-    trials, path = len(patterns) * len(choices), checkpoint.container.path
-    limits.check(trials, limits.PATTERN_TRIALS, "pairs of a keep pattern and a tensor", path)
-    for pattern in patterns:
-        choices |= _kept(checkpoint, choices, pattern, old_names)
+    choices |= _kept(
+        checkpoint, choices, [keep] if isinstance(keep, str) else list(keep), old_names
+    )
     if calibration is not None:
-        if not isinstance(calibration, Calibration):
-            calibration = load_calibration(calibration)
         choices, more = with_statistics(checkpoint, choices, calibration, backend)
         notes += more
     checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *notes))
@@ -145,16 +141,17 @@ def _by_preset(
 
 
 def _kept(
-    checkpoint: Checkpoint,
-    choices: Mapping[str, Choice],
-    pattern: str,
-    old_names: OldNames,
+    checkpoint: Checkpoint, choices: Mapping[str, Choice], patterns: list[str], old_names: OldNames
 ) -> dict[str, Choice]:
-    matches = matching(choices, pattern, old_names)
-    if not matches:
-        cause = f"the keep pattern '{pattern}' matches no tensor. {nearest(pattern, choices)}"
-        raise WeightpressError(cause, "Correct it in {keep}.", checkpoint.container.path)
-    return {name: Choice(None, f"matches '{pattern}'") for name in matches if choices[name].format}
+    trials, path = len(patterns) * len(choices), checkpoint.container.path
+    kept: dict[str, Choice] = {}
+    limits.check(trials, limits.PATTERN_TRIALS, "pairs of a keep pattern and a tensor", path)
+    for pattern in reversed(patterns):  # The first that matches gives the reason.
+        if not (matches := matching(choices, pattern, old_names)):
+            cause = f"the keep pattern '{pattern}' matches no tensor. {nearest(pattern, choices)}"
+            raise WeightpressError(cause, "Correct it in {keep}.", path)
+        kept |= {n: Choice(None, f"matches '{pattern}'") for n in matches if choices[n].format}
+    return kept
 
 
 def _renamed(checkpoint: Checkpoint) -> tuple[Checkpoint, OldNames]:

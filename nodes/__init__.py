@@ -1,4 +1,7 @@
-"""The ComfyUI nodes: the only code that imports ComfyUI, and only once a node is used."""
+"""The ComfyUI nodes: the only code that imports ComfyUI, and only once a node is used.
+
+Each node imports its step when it runs, which keeps ComfyUI's start short.
+"""
 
 from .calibrate import (
     WeightpressCalibrate,

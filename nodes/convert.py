@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from ..core.artefact import apply_amax, parse_config
-from ..core.calibration.statistics import Calibration
+from typing import TYPE_CHECKING
+
 from ..core.checkpoint import Checkpoint
 from ..core.dtypes import COMPUTE
 from ..core.families import PRESETS
 from ..core.messages import WeightpressError
 from ..core.plan import TARGETS, dequantize
-from ..core.quantize import quantize
 from . import folders
 from .base import (
     CALIBRATION,
@@ -21,6 +20,9 @@ from .base import (
     switch,
     text,
 )
+
+if TYPE_CHECKING:
+    from ..core.calibration.statistics import Calibration
 
 NONE, _UNCHANGED = "none", "unchanged"
 KEEP = text(
@@ -102,6 +104,8 @@ class QuantizeFP8Scaled(Node):
         base_dtype: str = _UNCHANGED,
         calibration: Calibration | None = None,
     ) -> tuple[Checkpoint]:
+        from ..core.quantize import quantize
+
         with graph_errors():
             result = quantize(
                 checkpoint,
@@ -158,6 +162,8 @@ class ApplyAmaxArtefact(Node):
         fp8_matmul: bool = False,
         target: str = "comfy",
     ) -> tuple[Checkpoint]:
+        from ..core.artefact import apply_amax, parse_config
+
         with graph_errors():
             if config != NONE and config_text.strip():
                 raise WeightpressError("Both config and config_text are set.", "Clear one.")
