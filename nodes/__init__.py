@@ -1,41 +1,46 @@
-"""The ComfyUI nodes: the only code that imports ComfyUI, and only once a node is used.
+"""The ComfyUI nodes: the only code that imports ComfyUI, and only once a node is used."""
 
-Each node imports its step when it runs, which keeps ComfyUI's start short.
-"""
+from __future__ import annotations
 
-from .calibrate import (
-    WeightpressCalibrate,
-    WeightpressLoadCalibration,
-    WeightpressSaveAmax,
-    WeightpressSnapshot,
-)
-from .convert import ApplyAmaxArtefact, DequantizeToBF16, QuantizeFP8Scaled
-from .load import LoadCheckpointFP8
-from .models import WeightpressFromClip, WeightpressFromModel, WeightpressToClip, WeightpressToModel
-from .quantize import WeightpressQuantize
-from .reports import WeightpressCompare, WeightpressInspect
-from .save import SaveSafetensors
+from importlib import import_module
+from typing import Any
+
 from .web_files import add_routes
 
 _NODES = {
-    LoadCheckpointFP8: "Load Checkpoint (weightpress)",
-    DequantizeToBF16: "Dequantize to BF16",
-    QuantizeFP8Scaled: "Quantize to Scaled FP8",
-    ApplyAmaxArtefact: "Apply Amax Artefact",
-    SaveSafetensors: "Save Safetensors",
-    WeightpressQuantize: "Quantize (weightpress)",
-    WeightpressToModel: "Checkpoint to Model",
-    WeightpressToClip: "Checkpoint to CLIP",
-    WeightpressFromModel: "Model to Checkpoint",
-    WeightpressFromClip: "CLIP to Checkpoint",
-    WeightpressCalibrate: "Calibrate",
-    WeightpressSnapshot: "Calibration Snapshot",
-    WeightpressSaveAmax: "Save Amax Artefact",
-    WeightpressLoadCalibration: "Load Calibration",
-    WeightpressInspect: "Inspect Checkpoint",
-    WeightpressCompare: "Compare Checkpoints",
+    "LoadCheckpointFP8": ("load", "Load Checkpoint (weightpress)"),
+    "DequantizeToBF16": ("convert", "Dequantize to BF16"),
+    "QuantizeFP8Scaled": ("convert", "Quantize to Scaled FP8"),
+    "ApplyAmaxArtefact": ("convert", "Apply Amax Artefact"),
+    "SaveSafetensors": ("save", "Save Safetensors"),
+    "WeightpressQuantize": ("quantize", "Quantize (weightpress)"),
+    "WeightpressToModel": ("models", "Checkpoint to Model"),
+    "WeightpressToClip": ("models", "Checkpoint to CLIP"),
+    "WeightpressFromModel": ("models", "Model to Checkpoint"),
+    "WeightpressFromClip": ("models", "CLIP to Checkpoint"),
+    "WeightpressCalibrate": ("calibrate", "Calibrate"),
+    "WeightpressSnapshot": ("calibrate", "Calibration Snapshot"),
+    "WeightpressSaveAmax": ("calibrate", "Save Amax Artefact"),
+    "WeightpressLoadCalibration": ("calibrate", "Load Calibration"),
+    "WeightpressInspect": ("reports", "Inspect Checkpoint"),
+    "WeightpressCompare": ("reports", "Compare Checkpoints"),
 }
-add_routes()
+"""Each id is a class of that module."""
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
-NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _NODES.items()}
+
+class _Deferred(type):
+    """Stands for the node of its name, so that ComfyUI starts without importing the core."""
+
+    def __getattr__(cls, name: str) -> Any:
+        module = import_module(f".{_NODES[cls.__name__][0]}", __name__)
+        node = getattr(module, cls.__name__)
+        return node if name == "_node" else getattr(node, name)
+
+    def __call__(cls) -> Any:
+        return cls._node()
+
+
+NODE_CLASS_MAPPINGS = {name: _Deferred(name, (), {}) for name in _NODES}
+NODE_DISPLAY_NAME_MAPPINGS = {name: title for name, (_, title) in _NODES.items()}
+
+add_routes()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from ..core.calibration.statistics import load_calibration
 from ..core.messages import WeightpressError
 from . import folders
 from .base import CALIBRATION, InputTypes, Node, choice, graph_errors, switch, text
@@ -220,7 +221,5 @@ class WeightpressLoadCalibration(Node):
         return folders.stamp([folders.find_document(name)]) if name else float("nan")
 
     def run(self, name: str) -> tuple[Calibration]:
-        from ..core.calibration.statistics import load_calibration
-
         with graph_errors():
             return (load_calibration(folders.find_document(name)),)

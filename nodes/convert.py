@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from ..core.artefact import apply_amax, parse_config
+from ..core.calibration.statistics import Calibration
 from ..core.checkpoint import Checkpoint
 from ..core.dtypes import COMPUTE
 from ..core.families import PRESETS
 from ..core.messages import WeightpressError
 from ..core.plan import TARGETS, dequantize
+from ..core.quantize import quantize
 from . import folders
 from .base import (
     CALIBRATION,
@@ -20,9 +21,6 @@ from .base import (
     switch,
     text,
 )
-
-if TYPE_CHECKING:
-    from ..core.calibration.statistics import Calibration
 
 NONE, _UNCHANGED = "none", "unchanged"
 KEEP = text(
@@ -104,8 +102,6 @@ class QuantizeFP8Scaled(Node):
         base_dtype: str = _UNCHANGED,
         calibration: Calibration | None = None,
     ) -> tuple[Checkpoint]:
-        from ..core.quantize import quantize
-
         with graph_errors():
             result = quantize(
                 checkpoint,
@@ -162,8 +158,6 @@ class ApplyAmaxArtefact(Node):
         fp8_matmul: bool = False,
         target: str = "comfy",
     ) -> tuple[Checkpoint]:
-        from ..core.artefact import apply_amax, parse_config
-
         with graph_errors():
             if config != NONE and config_text.strip():
                 raise WeightpressError("Both config and config_text are set.", "Clear one.")

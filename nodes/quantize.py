@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core.advice import choice_lines, format_choices
 from ..core.checkpoint import Checkpoint
 from ..core.formats import FORMATS
 from ..core.gpus import named_gpu
 from ..core.messages import WeightpressError, printable
 from ..core.plan import EFFORTS
+from ..core.quantize import quantize
+from ..core.recipes import parse_recipe, read_recipe
 from ..core.support import support_of
 from . import folders, host
 from .base import (
@@ -85,10 +88,6 @@ class WeightpressQuantize(Node):
         gpu: str = "",
         **options: Any,
     ) -> dict[str, Any]:
-        from ..core.advice import choice_lines, format_choices
-        from ..core.quantize import quantize
-        from ..core.recipes import parse_recipe, read_recipe
-
         with graph_errors():
             if recipe != NONE and recipe_text.strip():
                 raise WeightpressError("Both recipe and recipe_text are set.", "Clear one.")

@@ -6,6 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.checkpoint import Checkpoint
+from ..core.compare import compare
+from ..core.inspection import inspect
+from ..core.save import plan_report
 from ..core.weights import Stored
 from . import host
 from .base import CHECKPOINT, InputTypes, Node, graph_errors, progress_bar, with_panel
@@ -30,9 +33,6 @@ class WeightpressInspect(_Viewer):
         return {"required": {"checkpoint": (CHECKPOINT, {"tooltip": tooltip})}}
 
     def run(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        from ..core.inspection import inspect
-        from ..core.save import plan_report
-
         source = checkpoint.container
         with graph_errors():
             if source.loaded or not all(isinstance(w, Stored) for w in checkpoint.weights.values()):
@@ -60,8 +60,6 @@ class WeightpressCompare(_Viewer):
         }
 
     def run(self, a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
-        from ..core.compare import compare
-
         with graph_errors():
             comparison = compare(a, b, progress=progress_bar())
         return with_panel(comparison.to_dict(), str(comparison))

@@ -14,6 +14,11 @@ from ..core.checkpoint import Checkpoint
 from ..core.containers import shards
 from ..core.conventions import WRITERS
 from ..core.messages import Message, check_choice, explained
+from ..core.output import default_name
+from ..core.page import document_bytes
+from ..core.recipes import recipe_text
+from ..core.save import save
+from ..core.staging import write_file
 from ..kernels import BACKENDS
 from . import folders, host
 from .base import (
@@ -85,10 +90,6 @@ class SaveSafetensors(SavedFiles, Node):
         save_report: bool = False,
         unique_id: str | None = None,
     ) -> dict[str, Any]:
-        from ..core.page import document_bytes
-        from ..core.recipes import recipe_text
-        from ..core.save import save
-
         with graph_errors():
             check_choice("convention", convention, WRITERS)
             suffix = _SUFFIX if WRITERS[convention].for_comfyui else ""
@@ -119,8 +120,6 @@ class SaveSafetensors(SavedFiles, Node):
 
 
 def _write_document(what: str, path: Path, content: bytes) -> Message:
-    from ..core.staging import write_file
-
     with write_file(path) as sink:
         sink.write(0, content)
     return Message(f"The {what} is output/weightpress/{path.name}.", advice=True)
@@ -129,8 +128,6 @@ def _write_document(what: str, path: Path, content: bytes) -> Message:
 def _destination(
     checkpoint: Checkpoint, filename: str, folder: str, overwrite: bool, suffix: str
 ) -> tuple[Path, list[Message]]:
-    from ..core.output import default_name
-
     places = folders.save_folders()
     check_choice("folder", folder, [_AUTO, *places])
     if folder == _AUTO:

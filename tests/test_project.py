@@ -49,7 +49,7 @@ def test_loading_the_nodes_imports_nothing_heavy(tmp_path):
     code = "import sys, weightpress; weightpress.NODE_CLASS_MAPPINGS; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).split()
     assert "weightpress.nodes" in modules
-    assert not {"torch", "numba", "triton", "comfy"} & set(modules)
+    assert not {"torch", "numba", "triton", "comfy", "weightpress.core"} & set(modules)
 
 
 def test_every_public_name_resolves():

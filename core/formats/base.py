@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.backend import Backend, Candidates, Scales, Values
-from ...kernels.numbers import Array, Loss, byte_table
+from ...kernels.backend import Backend, Candidates, Values
+from ...kernels.numbers import Array, Loss
 from ..dtypes import NUMPY, byte_count
 from ..tensors import Shape
 from .compensation import Guide
@@ -135,18 +135,6 @@ class Format(ABC):
         self.encode(values, tuning, parts, backend)
         self.decode(parts, out, backend)
         return out
-
-
-def byte_scales(codes: Array, values: Array, factor: Array, group: int, backend: Backend) -> Scales:
-    """Scales stored as one byte for each ``group`` columns: ``values[byte] * factor``."""
-    grid: Array = np.empty(codes.shape, np.float32)
-    backend.decode(
-        np.ascontiguousarray(codes),
-        Scales(factor, (len(grid), grid.shape[1])),
-        byte_table(values),
-        grid,
-    )
-    return Scales(grid, (1, group))
 
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:

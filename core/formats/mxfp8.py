@@ -11,7 +11,7 @@ from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E4M3, Array, Loss, byte_table
 from ..dtypes import BYTE_VALUES
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Support, Tuning, byte_scales, matrix_shape
+from .base import Arrays, Format, Part, Support, Tuning, matrix_shape
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 32
@@ -48,14 +48,12 @@ class Mxfp8(Format):
             tried = Candidates(np.stack([exponents, np.maximum(exponents, 2) - 1]), _POWERS, E4M3)
             resident, exponents = tuning.choose(resident, 0, _ONE, tried, backend)
         parts["weight_scale"][:] = swizzle(exponents)
-        return backend.encode(resident, _scales(exponents, backend), E4M3, "byte", parts["weight"])
+        return backend.encode(resident, _scales(exponents), E4M3, "byte", parts["weight"])
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         exponents = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)
-        return backend.decode(
-            parts["weight"], _scales(exponents, backend), byte_table(E4M3.values), out
-        )
+        return backend.decode(parts["weight"], _scales(exponents), byte_table(E4M3.values), out)
 
 
-def _scales(exponents: Array, backend: Backend) -> Scales:
-    return byte_scales(exponents, BYTE_VALUES["F8_E8M0"], _ONE, GROUP, backend)
+def _scales(exponents: Array) -> Scales:
+    return Scales(BYTE_VALUES["F8_E8M0"].take(exponents), _BLOCK)

@@ -13,7 +13,7 @@ import numpy as np
 from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Support, Tuning, byte_scales, matrix_shape
+from .base import Arrays, Format, Part, Support, Tuning, matrix_shape
 from .scaled import scale_for
 from .search import neighbours
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
@@ -58,15 +58,14 @@ class Nvfp4(Format):
             tried = Candidates(neighbours(codes, _STEPS), E4M3.values, E2M1)
             resident, codes = tuning.choose(resident, 0, layer_scale, tried, backend)
         parts["weight_scale"][:] = swizzle(codes)
-        scales = _scales(codes, layer_scale, backend)
+        scales = _scales(codes, layer_scale)
         return backend.encode(resident, scales, E2M1, "high_first", parts["weight"])
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         codes = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)
-        return backend.decode(
-            parts["weight"], _scales(codes, parts["weight_scale_2"], backend), _TABLE, out
-        )
+        return backend.decode(parts["weight"], _scales(codes, parts["weight_scale_2"]), _TABLE, out)
 
 
-def _scales(codes: Array, layer_scale: Array, backend: Backend) -> Scales:
-    return byte_scales(codes, E4M3.values, layer_scale, GROUP, backend)
+def _scales(codes: Array, layer_scale: Array) -> Scales:
+    with np.errstate(over="ignore"):
+        return Scales((E4M3.values * layer_scale[0]).take(codes), _BLOCK)
