@@ -1,17 +1,21 @@
 """Files as people have them, and files past the limits."""
 
+import io
 import json
 import os
 import tracemalloc
+from contextlib import closing
 
 import fuzz
 import pytest
 import torch
-from helpers import block_model, converted, noise, raw, write, write_json
+from helpers import block_model, converted, noise, raw, relative_error, write, write_json
 
 import weightpress as wp
 from weightpress.core import limits
 from weightpress.core.files import absolute
+from weightpress.core.sinks import Sink
+from weightpress.core.workers import Pool, Worker
 
 RECIPE = 'format: int8\nlayers:\n  "blocks.1.mlp": nvfp4\n'
 CONFIG = 'disable_list:\n  - "blocks.0*"\nper_layer_dtype:\n  "*": nvfp4\n'
@@ -230,3 +234,18 @@ def test_a_costly_config_is_refused(model, tmp_path, refused, text, cause):
 def test_damage_gives_only_our_own_errors(target, tmp_path):
     accepted = sum(fuzz.trial(target, seed, tmp_path) for seed in range(200))
     assert 0 < accepted < 200
+
+
+def test_rows_beyond_4_gib_and_2_to_the_31_elements(tmp_path):
+    """Only the last rows are written and read; benchmarks/large.py converts such a file whole."""
+    (rows, width), last, path = (131_200, 16_384), noise(4, 16_384), tmp_path / "m.safetensors"
+    entry = {"dtype": "BF16", "shape": [rows, width], "data_offsets": [0, 2 * rows * width]}
+    fuzz.write(path, {}, dump=lambda _: json.dumps({"blocks.0.a.weight": entry}).encode())
+    with io.FileIO(path, "r+") as handle:
+        Sink(handle, path).write(path.stat().st_size + 2 * (rows - 4) * width, raw(last)[2])
+    (layer,) = wp.quantize(wp.load(path), "int8").weights.values()
+    with closing(Worker(Pool("numba"))) as worker:
+        result = torch.from_numpy(layer.float32(range(rows - 4, rows), worker))
+    path.unlink()
+    assert relative_error(result, last) < 0.012
+    assert layer.layout["weight"].span(range(rows - 4, rows), rows)[0] == (rows - 4) * width > 2**31
