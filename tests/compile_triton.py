@@ -14,11 +14,24 @@ TARGETS = [GPUTarget("cuda", sm, 32) for sm in (75, 86, 89, 90, 120)]
 TARGETS.append(GPUTarget("hip", "gfx1100", 32))
 VARIANTS = [
     (programs.encode, {"values": "*i16", "out": "*u8"}, encode_constants(E4M3, "byte")),
-    (programs.encode, {"values": "*fp16", "out": "*u8"}, encode_constants(E5M2, "byte")),
-    (programs.encode, {"values": "*fp32", "out": "*u8"}, encode_constants(E2M1, "high_first")),
+    (
+        programs.encode,
+        {"values": "*fp16", "out": "*u8"},
+        encode_constants(E5M2, "byte") | {"RUN": 0},
+    ),
+    (
+        programs.encode,
+        {"values": "*fp32", "out": "*u8"},
+        encode_constants(E2M1, "high_first") | {"RUN": 16},
+    ),
     (programs.encode, {"values": "*fp32", "out": "*u8"}, encode_constants(INT4, "low_first")),
     (programs.encode_levels, {"values": "*fp32", "out": "*u8"}, {"GROUP": 16}),
     (programs.search, {"values": "*i16", "out": "*u8"}, encode_constants(E2M1, "byte")),
+    (
+        programs.search,
+        {"values": "*fp32", "out": "*u8", "lookup": "*i16"},
+        encode_constants(INT4, "byte"),
+    ),
     (programs.rotate, {"values": "*i16", "out": "*fp32"}, {"PASSES": 4}),
     (programs.decode, {"codes": "*u8", "out": "*i16"}, {"PER_BYTE": 1}),
     (programs.decode, {"codes": "*u8", "out": "*fp16"}, {"PER_BYTE": 2}),

@@ -62,3 +62,11 @@ def test_a_real_gpu_stays_within_its_bound_and_may_be_full(tmp_path):
         assert "memory was full" in str(wp.save(plan, overwrite=True))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_every_backend_passes_the_gpus_rehearsal(backend):
+    pytest.importorskip("triton", reason="Triton is not installed")
+    from weightpress.kernels.gpu import _rehearsal
+
+    expected = _rehearsal(NumbaBackend())
+    assert _rehearsal(backend) == expected and len(set(expected[:64])) > 1

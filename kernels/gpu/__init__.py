@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import cpu_backend
 from ..backend import Backend, Candidates, Feedback, Levels, Scales, Values
-from ..numbers import E4M3, Array, Element, Integer, Loss, Packing
+from ..numbers import E2M1, E4M3, Array, Element, Integer, Loss, Packing
 from ..reference import TorchBackend, shared_tensor
 from . import programs
 
@@ -37,8 +37,8 @@ class TritonBackend(TorchBackend):
             raise RuntimeError("torch sees no GPU")
         super().__init__("cpu" if interpreted else None)
         # Triton can import and still lack a C compiler or support for this GPU: find out now.
-        ones = np.ones((1, 1), np.float32)
-        self.encode(ones, Scales(ones, (1, 1)), E4M3, "byte", np.empty((1, 1), np.uint8))
+        if not interpreted and _rehearsal(self) != _rehearsal(TorchBackend("cpu")):
+            raise RuntimeError("its kernels give wrong numbers on this GPU")
 
     def encode(
         self, values: Values, scales: Scales, element: Element, packing: Packing, out: Array
@@ -115,6 +115,18 @@ class TritonBackend(TorchBackend):
         with _LAUNCH, torch.cuda.device_of(source):
             program[(tiles,)](*arrays, *sizes, **constants, TILE=TILE, **OPTIONS)
         return sums
+
+
+def _rehearsal(backend: Backend) -> bytes:
+    """What a backend makes of a small search, and of encoding with the scales that it found."""
+    values = np.random.default_rng(0).standard_normal((16, 64), np.float32)
+    tried = np.broadcast_to(np.array([[[0x28]], [[0x2C]], [[0x30]]], "u1"), (3, 16, 4)).copy()
+    picks = backend.search(
+        values, np.ones((1, 1), np.float32), Candidates(tried, E4M3.values, E2M1)
+    )
+    codes = np.empty((16, 32), np.uint8)
+    backend.encode(values, Scales(E4M3.values[picks], (1, 16)), E2M1, "high_first", codes)
+    return picks.tobytes() + codes.tobytes()
 
 
 def _rounding(element: Element) -> Constants:

@@ -156,12 +156,12 @@ def test_cancel_leaves_no_file(comfy):
     layer = noise(4096, 4096)
     source = write(comfy.models / "large.sft", {f"blocks.{n}.fc.weight": layer for n in range(12)})
     prompt = comfy.queue(**conversion(source.name, FP8, filename="cancelled", backend="torch"))
-    until(lambda: list(comfy.models.glob("cancelled*")))
+    until(lambda: list(comfy.models.glob(".weightpress-*/*.partial")))
     comfy.call("/interrupt", {})
     with pytest.raises(WorkflowFailed, match="SaveSafetensors: execution_interrupted"):
         comfy.wait(prompt)
     source.unlink()
-    assert not list(comfy.models.glob("cancelled*"))
+    assert not [*comfy.models.glob("cancelled*"), *comfy.models.glob(".*")]
 
 
 def test_every_input_has_a_tooltip(comfy):
