@@ -158,6 +158,7 @@ def ctq(folder: Path, formats: list[str]) -> None:
         "--overwrite",
     ]
     theirs = [shutil.which("ctq", path=Path(sys.executable).parent), "-i", subject.source]
+    measure([*ours, "--calibration", statistics])  # This compiles.
     print("| FP8, one block | output error | seconds |\n|---|---|---|")
     for label, command in {
         "plain": ours,

@@ -82,7 +82,7 @@ def parse_json(
 def _fault(error: Exception) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-    if not (found := error.doc[error.pos : error.pos + 20].partition("\n")[0]):
+    if not (found := error.doc[error.pos : error.pos + 20].partition("\n")[0].rstrip("\r")):
         return "it is empty or cut short"
     comma = found[0] in "]}" and error.doc[: error.pos][-200:].rstrip().endswith(",")
     why = (
