@@ -140,6 +140,13 @@ def test_nan_and_interruption_leave_no_hook():
     assert np.isfinite(recorder.snapshot().layers["blocks.0.q"].input.moments().blocks).all()
 
 
+def test_a_pooled_output_does_not_spoil_the_effects():
+    model = Model()
+    model.forward = lambda x: (y := Model.forward(model, x), y.mean(1) * torch.nan)
+    calibration = record(model, inputs(1, 16)[None]).snapshot()
+    assert not calibration.notes and thawed(calibration.layers["blocks.0.q"].effect).min() > 0
+
+
 def test_a_model_without_gradients_still_calibrates(source):
     model = Model()
     model.forward = lambda x: Model.forward(model, x).detach()

@@ -41,6 +41,8 @@ def effects_of(
             outputs = [
                 out for out in pytree.tree_leaves(model(*arguments, **options)) if _live(out)
             ]
+        # A pooled vector adds little, and its projection may be one that the file never filled.
+        outputs = [out for out in outputs if out.ndim > 2] or outputs
         random = torch.Generator().manual_seed(seed)
         noises = [torch.randn(out.shape, generator=random).to(out) for out in outputs]
         torch.autograd.grad(outputs, anchor, noises, allow_unused=True)
