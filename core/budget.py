@@ -161,8 +161,6 @@ def _measure(
     backend: str,
     progress: Progress | None,
 ) -> dict[str, list[float]]:
-    known = [some[0].choice.statistics for some in options.values()]
-    by_effect = any(layer and layer.effect for layer in known)
     costs: dict[str, list[float]] = {}
     guessed, scales = [], []
 
@@ -177,8 +175,9 @@ def _measure(
     sizes = {name: some[-1].weight.nbytes for name, some in options.items()}
     pool = Pool(backend, sum(sizes.values()), progress)
     pool.run(Task(size, partial(measure, name)) for name, size in sizes.items())
-    for name in guessed if by_effect and scales else ():  # Taken to be as telling as most.
-        costs[name] = [cost * float(np.median(scales)) for cost in costs[name]]
+    usual = float(np.median(scales)) if scales else 1.0
+    for name in guessed:  # Taken to be as telling as most.
+        costs[name] = [cost * usual for cost in costs[name]]
     return costs
 
 
