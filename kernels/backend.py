@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .numbers import Array, Block, Element, Loss, Packing
 
@@ -46,7 +50,10 @@ class Candidates(NamedTuple):
     """The scale that each pick stands for."""
     element: Element
     table: Array | None = None
-    """As in ``Levels``, for a row scale of 1; it stands in for ``scales`` and ``element``."""
+    """As in ``Levels``, for a row scale of 1; it stands in for ``scales`` and ``element``.
+
+    With one, a group's picks are less than 8 apart.
+    """
 
 
 class Feedback(NamedTuple):
@@ -54,6 +61,16 @@ class Feedback(NamedTuple):
     """What share of column i's error (value - rounded) is taken from each later column j."""
     weights: Array
     """What each column's squared error costs."""
+
+
+class _Spare(threading.local):
+    """It goes with its thread, and so with the job."""
+
+    def __init__(self) -> None:
+        self.memory: list[bytearray] = []
+
+
+_SPARE = _Spare()
 
 
 class Backend(ABC):
@@ -77,6 +94,18 @@ class Backend(ABC):
     def buffer(self, count: int) -> Array:
         """Bytes that a thread reads into and writes from, again and again."""
         return np.empty(count, np.uint8)
+
+    def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """An array whose memory is used again once it is dropped.
+
+        The system clears fresh memory a page at a time, which takes longer than a kernel's pass.
+        """
+        size, spare = math.prod(shape) * np.dtype(dtype).itemsize, _SPARE.memory
+        memory = spare.pop() if spare else bytearray()
+        memory = memory if len(memory) >= size else bytearray(size)
+        array: Array = np.ndarray(shape, dtype, memory)
+        weakref.finalize(array, spare.append, memory)
+        return array
 
     def on_thread(self) -> AbstractContextManager[object]:
         """Entered by each thread that works with this backend."""

@@ -27,6 +27,8 @@ _HALF = np.array([0.0504, 0.1534, 0.2607, 0.374, 0.4987, 0.6357, 0.7954, 0.985],
 CODEBOOK = np.concatenate([-_HALF[::-1], _HALF])
 """Fitted to groups of 16 Gaussian values, which is what rotation makes of nearly any layer."""
 _STEPS = {4: (-2, -1, 1, 2, 3), 6: (-1, 1, 2, 3)}
+_TOPS = ((np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3) << 4).astype("u1").view("u4").ravel()
+"""For each byte of top bits, what it adds to its four codes."""
 _BEST = Tuning(best=True)
 _FITTING_ROUNDS = 3
 _WORTHWHILE = 0.96
@@ -116,7 +118,7 @@ class Grouped(Format):
         rows = scale_for(peaks.max(1, keepdims=True), INT8.largest)
         # A codebook spans about -1 to 1. The uniform levels reach 31, and fit best a little short.
         reach = Scales(rows * np.float32(1 if self.codebook else 30.25), (1, peaks.shape[1]))
-        picks, codes = np.empty(peaks.shape, np.uint8), np.empty(rotated.shape, np.uint8)
+        picks, codes = np.empty(peaks.shape, np.uint8), backend.scratch(rotated.shape, np.uint8)
         backend.encode(peaks, reach, E4M3, "byte", picks)
         if tuning.best or tuning.guide:
             tried = Candidates(neighbours(picks, _STEPS[self.bits]), E4M3.values, INT8, table)
@@ -131,8 +133,9 @@ class Grouped(Format):
             levels = parts["weight_codebook"][0] if self.codebook else _uniform(4)
             table = byte_table(levels, "low_first")
         else:
-            codes, table = _unpack_six(codes), byte_table(np.resize(_uniform(6), 256))
-        expanded, integers = np.empty(out.shape, np.float32), np.empty(out.shape, np.uint8)
+            codes = _unpack_six(codes, backend.scratch(out.shape, "u1"))
+            table = byte_table(np.resize(_uniform(6), 256))
+        expanded, integers = backend.scratch(out.shape, "f4"), backend.scratch(out.shape, "u1")
         if not backend.decode(codes, Scales(relative, (1, self.group)), table, expanded).finite:
             return backend.cast(expanded, out)  # Rounding to integers would hide a NaN.
         one = Scales(np.ones((1, 1), np.float32), (out.shape[0], out.shape[1]))
@@ -169,11 +172,11 @@ def _pack(codes: Array, out: Array) -> None:
     np.right_shift(pairs, 8, out=out[:, :split], casting="unsafe")
 
 
-def _unpack_six(packed: Array) -> Array:
-    # In words: each pair of low bytes and each top byte spreads over four codes.
-    split = packed.shape[1] * 2 // 3
-    low: Array = np.ascontiguousarray(packed[:, :split]).view(np.uint16).astype(np.uint32)
-    top: Array = packed[:, split:].astype(np.uint32)
-    low = (low | low << 8) & 0x00FF00FF
-    top = (top | top << 12) & 0x000F000F
-    return ((low | low << 4) & 0x0F0F0F0F | (top << 4 | top << 10) & 0x30303030).view(np.uint8)
+def _unpack_six(packed: Array, codes: Array) -> Array:
+    # Each low byte spreads over two codes, and each top byte over four.
+    pairs, split = codes.view(np.uint16), codes.shape[1] // 2
+    np.left_shift(packed[:, :split], 4, out=pairs, dtype=np.uint16)
+    pairs |= packed[:, :split]
+    pairs &= 0x0F0F
+    codes |= _TOPS.take(packed[:, split:]).view(np.uint8)
+    return codes

@@ -24,6 +24,6 @@ def decode_rotated(
 ) -> Loss:
     if not rotation:
         return backend.decode(codes, scales, table, out)
-    stored = np.empty(out.shape, np.float32)
+    stored = backend.scratch(out.shape, np.float32)
     backend.decode(codes, scales, table, stored)
     return backend.cast(backend.rotate(stored, rotation), out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,12 +12,11 @@ from ...kernels.numbers import Array, Element
 _LARGEST = 0x7E
 
 
-def neighbours(codes: Array, steps: Iterable[int]) -> Array:
-    """``codes``, and then the E4M3 codes that lie so many steps from them."""
-    moved = (
-        codes.clip(max(-step, 0), _LARGEST - max(step, 0)) + np.uint8(step % 256) for step in steps
-    )
-    return np.stack([codes, *moved])
+def neighbours(codes: Array, steps: Sequence[int]) -> Array:
+    """``codes``, and then the E4M3 codes that lie so many steps from them, where those exist."""
+    moved = codes + np.array([0, *steps], np.int8).view(np.uint8)[:, None, None]
+    np.copyto(moved, codes, where=moved > _LARGEST)
+    return moved
 
 
 def clipped_rows(

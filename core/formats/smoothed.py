@@ -41,7 +41,7 @@ class Smoothed(Format):
         return self.inner.layout(shape) | {ROLE: Part("F32", shape[-1:], None)}
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
-        stored = np.empty(out.shape, np.float32)
+        stored = backend.scratch(out.shape, np.float32)
         self.inner.decode(parts, stored, backend)
         with np.errstate(all="ignore"):
             stored *= parts[ROLE]

@@ -1,251 +1,214 @@
-"""The compiled loops.
+"""The kernels that make one pass over their values.
 
-Each works a row at a time. A row's scales are first spread to one per column, so that a single
-long vector loop serves every block size. Sums run in float32 along a row and in float64 down.
+A block of scales is ``down`` rows high and ``run`` columns wide, where 0 is the whole row.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from numpy import float32 as f32
-from numpy import floor
-from numpy import int32 as i32
-from numpy import uint8 as u8
-from numpy import uint16 as u16
-from numpy import uint32 as u32
+from numpy import float64, int32, uint8, uint16
 
-from ..numbers import Array, Block
-from .bits import MAGNITUDE, add_square, bits_of, load, round_magnitude, store, use_widest_vectors
-from .jit import helper, kernel
-from .vectors import LANES, fill, fold_largest, mix_4, mix_16, mix_across
+from ..numbers import Element, Integer, Packing
+from .floats import level_case, narrow, nearest, widen
+from .jit import kernel
+from .memory import Buffer, Lanes, Variable, span, vectors
+from .vectors import LANES, Value, constant, maximum, minimum, where
 
-Sums = tuple[float, float]
-Element = tuple[i32, i32, f32, u8]
-"""The mantissa bits dropped, the smallest normal's bits, the largest value and the sign bit."""
+_PIECE = 4096
+"""How many values of a flat array are taken as a row."""
 
 
-@helper
-def _spread(scales: Array, width: int, out: Array) -> None:
-    whole = out.size // width
-    if width == LANES:
-        for run in range(whole):
-            fill(out, run * LANES, scales[run])
-    elif width % LANES == 0:
-        for run in range(whole):
-            for at in range(run * width, (run + 1) * width, LANES):
-                fill(out, at, scales[run])
-    else:
-        for run in range(whole):
-            scale, columns = scales[run], out[run * width :]
-            for column in range(width):
-                columns[column] = scale
-    for column in range(whole * width, out.size):
-        out[column] = scales[whole]
+@contextmanager
+def _squares(sums: Buffer) -> Iterator[Callable[[Lanes, Value, Value], None]]:
+    """Adds the errors and the values of one row to ``sums``, in float32 along the row."""
+    totals = Variable(0, f32), Variable(0, f32)
+
+    def add(at: Lanes, *values: Value) -> None:
+        for total, value in zip(totals, values, strict=True):
+            total.value += at.masked(value * value)
+
+    yield add
+    for number, total in enumerate(totals):
+        sums[number] += total.value.reduce(Value.__add__).astype(float64)
 
 
-@helper
-def _magnitude(value: Any) -> i32:
-    """Magnitudes order as their bits do, with NaN above infinity."""
-    return i32(bits_of(load(value)) & MAGNITUDE)
+def _by_column(line: Buffer, run: int) -> Callable[[Lanes], Value]:
+    """What a row with one number for each block holds for some columns."""
+    if not run:
+        only = line[0]
+        return lambda at: only
+    if not run % LANES:
+        return lambda at: line[at.start // run]
+    return lambda at: line[[column // run for column in at.each()]]
 
 
-@helper
-def _nearest(value: f32, scale: f32, element: Element) -> tuple[i32, f32]:
+def _pieces(flat: Buffer) -> Iterator[Iterator[Lanes]]:
+    for start in span(flat.shape[0], 0, _PIECE):
+        yield vectors(minimum(flat.shape[0] - start, _PIECE), start)
+
+
+def _rounded(value: Value, scale: Value, element: Element) -> tuple[Value, Value]:
     """The code of the magnitude, and the error."""
-    quotient = abs(value) / scale
-    quotient = quotient if quotient < element[2] else element[2]
-    code, rounded = round_magnitude(quotient if scale > 0 else f32(0), element[0], element[1])
+    limit = where(scale > 0, constant(element.largest, f32), 0)
+    code, rounded = nearest(minimum(abs(value) / abs(scale), limit), element)
     return code, rounded * scale - abs(value)
 
 
 @kernel
-def peaks(values: Array, block: Block, scratch: Array, out: Array) -> None:
-    """``out`` is the zeroed grid, viewed as int32."""
-    use_widest_vectors()
-    width = block[1]
-    short = width in (LANES, 2 * LANES) and values.shape[1] % width == 0
-    for row in range(values.shape[0]):
-        line, grid = values[row], out[row // block[0]]
-        if short:
-            for column in range(line.size):
-                scratch[column] = _magnitude(line[column])
-            for run in range(0, line.size // LANES, LANES):
-                fold_largest(scratch, run)
-            if width == LANES:
-                for run in range(grid.size):
-                    grid[run] = max(grid[run], scratch[run])
-            else:
-                for run in range(grid.size):
-                    grid[run] = max(grid[run], max(scratch[2 * run], scratch[2 * run + 1]))
-            continue
-        for run in range(grid.size):
-            peak, columns = grid[run], line[run * width : (run + 1) * width]
-            for column in range(columns.size):
-                peak = max(peak, _magnitude(columns[column]))
-            grid[run] = peak
+def peaks(values: Buffer, down: Value, across: Value, out: Buffer, *, short: int) -> None:
+    """``out`` is the zeroed grid as int32, and ``short`` is ``across`` if all blocks are so wide.
+
+    Magnitudes order as their bits do, with NaN above infinity.
+    """
+    bits = f"u{values.dtype.itemsize}"
+    for row in span(values.shape[0]):
+        line, grid = values.row(row), out.row(row // down)
+        for block in span(grid.shape[0]):
+            start, peak = block * (short or across), Variable(0, bits)
+            for at in vectors(short or minimum(line.shape[0] - start, across), start):
+                peak.value = maximum(peak.value, line[at].view(bits) << 1)
+            largest = (peak.value.reduce(maximum) >> 1).view(values.dtype)
+            grid[block] = maximum(grid[block], widen(largest).view(int32))
 
 
 @kernel
 def encode(
-    values: Array,
-    scales: tuple[Array, Block],
+    values: Buffer,
+    grid: Buffer,
+    down: Value,
+    out: Buffer,
+    sums: Buffer,
+    *,
+    run: int,
     element: Element,
-    integer_mask: u8 | None,
-    scratch: tuple[Array, Array, bool],
-    out: Array,
-) -> Sums:
-    (grid, block), (spread, unpacked, high_first) = scales, scratch
-    sign_bit, pairs = element[3], unpacked.view(u16)
-    packed = out.shape[1] < values.shape[1]
-    use_widest_vectors()
-    error = signal = 0.0
-    for row in range(values.shape[0]):
-        if row % block[0] == 0:
-            _spread(grid[row // block[0]], block[1], spread)
-        line, target = values[row], out[row]
-        codes = unpacked if packed else target
-        row_error = row_signal = f32(0)
-        for column in range(line.size):
-            value = load(line[column])
-            code, difference = _nearest(value, spread[column], element)
-            negative = i32(bits_of(value) >> 31)
-            if integer_mask is None:  # Settled when compiling.
-                codes[column] = u8(code | (negative & sign_bit))
-            else:
-                codes[column] = u8(((code ^ negative) - negative) & integer_mask)
-            row_error = add_square(row_error, difference)
-            row_signal = add_square(row_signal, value)
-        if packed and high_first:
-            for pair in range(target.size):
-                target[pair] = u8(u16(pairs[pair] << 4) | u16(pairs[pair] >> 8))
-        elif packed:
-            for pair in range(target.size):
-                target[pair] = u8(pairs[pair] | u16(pairs[pair] >> 4))
-        error += float(row_error)
-        signal += float(row_signal)
-    return error, signal
+    packing: Packing,
+) -> None:
+    for row in span(values.shape[0]):
+        line, target, scale = values.row(row), out.row(row), _by_column(grid.row(row // down), run)
+        with _squares(sums) as add:
+            for at in vectors(line.shape[0]):
+                value = widen(line[at])
+                code, error = _rounded(value, scale(at), element)
+                add(at, error, value)
+                negative = value.view(int32) >> 31
+                if isinstance(element, Integer):
+                    code = (code ^ negative) - negative & (1 << element.bits) - 1
+                else:
+                    code |= negative & 1 << element.bits - 1
+                target[at if packing == "byte" else at.halved()] = _packed(code, packing)
+
+
+def _packed(codes: Value, packing: Packing) -> Value:
+    if packing == "byte":
+        return codes.astype(uint8)
+    pairs = codes.astype(uint8).view(uint16)
+    joined = pairs << 4 | pairs >> 8 if packing == "high_first" else pairs | pairs >> 4
+    return joined.astype(uint8)
 
 
 @kernel
-def errors(values: Array, grid: Array, element: Element, out: Array) -> None:
-    use_widest_vectors()
-    for row in range(values.shape[0]):
-        line, scale, total = values[row], grid[row, 0], f32(0)
-        for column in range(line.size):
-            total = add_square(total, _nearest(load(line[column]), scale, element)[1])
-        out[row, 0] = total
+def errors(values: Buffer, scales: Buffer, out: Buffer, *, element: Element) -> None:
+    for row in span(values.shape[0]):
+        line, scale, total = values.row(row), scales[row], Variable(0, f32)
+        for at in vectors(line.shape[0]):
+            _, error = _rounded(widen(line[at]), scale, element)
+            total.value += error * error
+        out[row] = total.value.reduce(Value.__add__)
 
 
 @kernel
 def levels(
-    values: Array, tables: tuple[Array, Array, Array], scratch: tuple[Array, Array], codes: Array
-) -> Sums:
-    use_widest_vectors()
-    (row_scales, picks, table), (places, words) = tables, scratch
-    error = signal = 0.0
-    for row in range(values.shape[0]):
-        line, scale = values[row], row_scales[row, 0]
-        _spread(picks[row], line.size // picks.shape[1], places)
-        for column in range(line.size):
-            halves = load(line[column]) / scale * f32(2)
-            halves = max(halves if halves < 255 else f32(255), f32(-256))
-            places[column] = i32(i32(places[column] << 9) + i32(floor(halves)) + 256)
-        for column in range(line.size):
-            words[column] = table[u32(places[column])]
-        row_error = row_signal = f32(0)
-        target = codes[row]
-        for column in range(line.size):
-            value, word = load(line[column]), i32(words[column])
-            target[column] = u8(word)
-            row_error = add_square(row_error, f32(i32(word >> 8)) * scale - value)
-            row_signal = add_square(row_signal, value)
-        error += float(row_error)
-        signal += float(row_signal)
-    return error, signal
+    values: Buffer,
+    scales: Buffer,
+    picks: Buffer,
+    table: Buffer,
+    places: Buffer,
+    out: Buffer,
+    sums: Buffer,
+    *,
+    run: int,
+) -> None:
+    """A row's ``places`` in the table go through memory: taking them out of a vector is slower."""
+    for row in span(values.shape[0]):
+        line, scale, pick = values.row(row), scales[row], _by_column(picks.row(row), run)
+        for at in vectors(line.shape[0]):
+            places[at] = level_case(widen(line[at]) / scale) + (pick(at).astype(int32) << 9)
+        with _squares(sums) as add:
+            for at in vectors(line.shape[0]):
+                value, words = widen(line[at]), table.lookup(places, at)
+                out.row(row)[at] = words.astype(uint8)
+                add(at, (words >> 8).astype(f32) * scale - value, value)
 
 
 @kernel
 def decode(
-    codes: Array, scales: tuple[Array, Block], table: Array, scratch: Array, out: Array
-) -> Sums:
-    """``table`` has one integer per byte, as wide as the float32 values that the byte holds."""
-    grid, block = scales
-    spread, plain = scratch[0], scratch[1]
-    looked_up = plain.view(table.dtype)
-    use_widest_vectors()
-    error = signal = 0.0
-    for row in range(codes.shape[0]):
-        if row % block[0] == 0:
-            _spread(grid[row // block[0]], block[1], spread)
-        line, target = codes[row], out[row]
-        for column in range(line.size):
-            looked_up[column] = table[line[column]]
-        row_error = row_signal = f32(0)
-        for column in range(target.size):
-            value = plain[column] * spread[column]
-            stored = store(value, out)
-            target[column] = stored
-            row_error = add_square(row_error, load(stored) - value)
-            row_signal = add_square(row_signal, value)
-        error += float(row_error)
-        signal += float(row_signal)
-    return error, signal
+    codes: Buffer, grid: Buffer, down: Value, table: Buffer, out: Buffer, sums: Buffer, *, run: int
+) -> None:
+    """``table`` has one integer for each byte, as wide as the float32 values that it holds."""
+    for row in span(codes.shape[0]):
+        line, target, scale = codes.row(row), out.row(row), _by_column(grid.row(row // down), run)
+        with _squares(sums) as add:
+            for at in vectors(target.shape[0]):
+                words = table.lookup(line, at if table.dtype.itemsize == 4 else at.halved())
+                value = words.view(f32) * scale(at)
+                target[at] = stored = narrow(value, out.dtype)
+                add(at, widen(stored) - value, value)
 
 
 @kernel
-def rotate(values: Array, group: int, out: Array) -> None:
-    use_widest_vectors()
-    for row in range(values.shape[0]):
-        line, target = values[row], out[row]
-        for column in range(line.size):
-            target[column] = load(line[column])
-        if group == 4:
-            for at in range(0, line.size, 4):
-                mix_4(target, at)
-            continue
-        for at in range(0, line.size, LANES):
-            mix_16(target, at)
-        stride = LANES
-        while stride < group:
-            for start in range(0, line.size, 4 * stride):
-                for vector in range(stride // LANES):
-                    mix_across(target, start + vector * LANES, stride)
-            stride *= 4
-
-
-_RUN = 4096
-"""How many values of a flat array are summed in float32."""
+def cast(values: Buffer, out: Buffer, sums: Buffer) -> None:
+    for piece in _pieces(values):
+        with _squares(sums) as add:
+            for at in piece:
+                value = widen(values[at])
+                out[at] = stored = narrow(value, out.dtype)
+                add(at, widen(stored) - value, value)
 
 
 @kernel
-def cast(values: Array, out: Array) -> Sums:
-    use_widest_vectors()
-    error = signal = 0.0
-    for start in range(0, values.size, _RUN):
-        run, target = values[start : start + _RUN], out[start:]
-        run_error = run_signal = f32(0)
-        for index in range(run.size):
-            value = load(run[index])
-            stored = store(value, out)
-            target[index] = stored
-            run_error = add_square(run_error, load(stored) - value)
-            run_signal = add_square(run_signal, value)
-        error += float(run_error)
-        signal += float(run_signal)
-    return error, signal
+def distance(reference: Buffer, other: Buffer, sums: Buffer) -> None:
+    for piece in _pieces(reference):
+        with _squares(sums) as add:
+            for at in piece:
+                add(at, other[at] - reference[at], reference[at])
 
 
 @kernel
-def distance(reference: Array, other: Array) -> Sums:
-    use_widest_vectors()
-    error = signal = 0.0
-    for start in range(0, reference.size, _RUN):
-        exact, rounded = reference[start : start + _RUN], other[start:]
-        run_error = run_signal = f32(0)
-        for index in range(exact.size):
-            run_error = add_square(run_error, rounded[index] - exact[index])
-            run_signal = add_square(run_signal, exact[index])
-        error += float(run_error)
-        signal += float(run_signal)
-    return error, signal
+def rotate(values: Buffer, out: Buffer, *, group: int) -> None:
+    """Both are flat, and whole runs of ``group``."""
+
+    def within(at: Lanes) -> Value:
+        x = _mixed_within(widen(values[at]), 1)
+        return _mixed_within(x, 4) if group > 4 else x
+
+    if group <= LANES:
+        for at in vectors(values.shape[0]):
+            out[at] = within(at)
+        return
+    for first in span(values.shape[0], 0, group):
+        for stride in (4**digit for digit in range(2, group.bit_length() // 2)):
+            for start in span(first + group, first, 4 * stride):
+                for at in vectors(stride, start):
+                    places = [Lanes(at.start + n * stride) for n in range(4)]
+                    four = [within(place) if stride == LANES else out[place] for place in places]
+                    for place, result in zip(places, _mixed(*four), strict=True):
+                        out[place] = result * 0.5
+
+
+def _mixed(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, ...]:
+    return a + b + (c - d), a + b - (c - d), c + d + (a - b), c + d - (a - b)
+
+
+def _mixed_within(x: Value, stride: int) -> Value:
+    """(a, b, c, d) to (a+b, a-b, c+d, c-d), and from those the four results."""
+    digits = [lane // stride % 4 for lane in range(LANES)]
+    signs = constant([-1.0 if digit % 2 else 1.0 for digit in digits], f32)
+
+    def taken(*order: int) -> Value:
+        return x.take(lane + (order[digit] - digit) * stride for lane, digit in enumerate(digits))
+
+    x = x * signs + taken(1, 0, 3, 2)
+    return (taken(0, 0, 2, 2) + taken(3, 3, 1, 1) * signs) * 0.5

@@ -1,143 +1,151 @@
-"""The compiled loops that choose among scales. Each lane of their vectors is another group."""
+"""The kernels that choose among scales."""
 
 from __future__ import annotations
 
-from numpy import copysign, floor
+from collections.abc import Callable
+
+import numpy as np
 from numpy import float32 as f32
 from numpy import int32 as i32
-from numpy import uint32 as u32
 
-from ..numbers import Array
-from .bits import load, round_magnitude, use_widest_vectors
-from .jit import helper, kernel
-from .loops import Element
+from ..numbers import Element
+from .floats import SIGN, level_case, nearest, widen
+from .jit import kernel
+from .memory import Buffer, Lanes, Variable, span, vectors, when
+from .vectors import LANES, Value, constant, minimum, where
 
-Rule = tuple[Array, Array, Array, Element]
-"""The feed, the weights, the scale of each pick, and the element."""
-
-
-@helper
-def _levels(line: Array, middles: Array, table: Array, words: Array) -> None:
-    """The nearest levels. Only the lookup is left unvectorized."""
-    for at in range(line.size):
-        halves = line[at] * f32(2)
-        halves = max(halves if halves < 255 else f32(255), f32(-256))
-        words[at] = i32(floor(halves) + middles[at])
-    for at in range(line.size):
-        words[at] = table[u32(words[at])] >> 8
+WINDOW = 8
+"""How many neighbouring picks ``search_levels`` tries at once."""
 
 
 @kernel
 def search(
-    values: Array,
-    candidates: Array,
-    rule: tuple[Array, Array, Element],
-    table: Array | None,
-    scratch: tuple[Array, Array],
-    picks: Array,
+    values: Buffer,
+    row_scales: Buffer,
+    candidates: Buffer,
+    scales: Buffer,
+    picks: Buffer,
+    *,
+    size: int,
+    element: Element,
 ) -> None:
-    """It multiplies by inverses. That can move only a near tie, where the error is the same."""
-    use_widest_vectors()
-    (row_scales, scale_values, element), (lines, work) = rule, scratch
-    scales, inverses, cost = work[0], work[1], work[2]
-    levels = inverses.view(i32)
-    for row in range(len(values)):
-        source, chosen, inverse = values[row], picks[row], f32(1) / row_scales[row]
-        for turn in range(len(lines)):
-            line = lines[turn]
-            for at in range(line.size):
-                line[at] = load(source[u32(at * len(lines) + turn)]) * inverse
-        for number in range(len(candidates)):
-            tried = candidates[number, row]
-            for at in range(tried.size):
-                scales[at] = scale_values[tried[at]]
-            for at in range(tried.size):
-                inverses[at], cost[at] = f32(1) / scales[at], 0
-            for turn in range(len(lines)):
-                line = lines[turn]
-                if table is None:  # Settled when compiling.
-                    for at in range(line.size):
-                        quotient = abs(line[at]) * inverses[at]
-                        quotient = quotient if quotient < element[2] else element[2]
-                        rounded = round_magnitude(quotient, element[0], element[1])[1]
-                        error = rounded * scales[at] - abs(line[at])
-                        cost[at] += error * error
-                else:
-                    _levels(line, scales, table, levels)
-                    for at in range(line.size):
-                        error = f32(levels[at]) - line[at]
-                        cost[at] += error * error
-            _keep_better(number == 0, tried, chosen, work)
+    """Each lane is another group of ``size`` columns.
+
+    It multiplies by inverses. That can move only a near tie, where the error is the same.
+    """
+    turned, one = Buffer.zeros(size * LANES, f32), constant(1, f32)
+    for row in span(values.shape[0]):
+        line, row_inverse = values.row(row), one / row_scales[row]
+        for at in vectors(picks.shape[1]):
+            firsts = [group * size for group in at.each()]
+            for turn in span(size):
+                stored = line[[first + turn for first in firsts]]
+                turned[Lanes(turn * LANES)] = abs(widen(stored) * row_inverse)
+            least, chosen = Variable(np.inf, f32), Variable(picks.row(row)[at], np.uint8)
+            for number in span(candidates.shape[0]):
+                tried, cost = candidates.row(number).row(row), Variable(0, f32)
+                inverse = one / (scale := scales.lookup(tried, at))
+                for x in (turned[place] for place in vectors(size * LANES)):
+                    error = nearest(minimum(x * inverse, element.largest), element)[1] * scale - x
+                    cost.value += error * error
+                chosen.value = where(cost.value < least.value, tried[at], chosen.value)
+                least.value = minimum(cost.value, least.value)
+            picks.row(row)[at] = chosen.value
 
 
-@helper
-def _keep_better(first: bool, tried: Array, chosen: Array, work: Array) -> None:
-    cost, least = work[2], work[3]
-    for at in range(cost.size):
-        better = first | (cost[at] < least[at])
-        chosen[at] = tried[at] if better else chosen[at]
-        least[at] = cost[at] if better else least[at]
-
-
-@helper
-def _round(line: Array, element: Element, table: Array | None, work: Array) -> None:
-    scales, error = work[0], work[1]
-    if table is None:  # Settled when compiling.
-        for at in range(line.size):
-            quotient = abs(line[at]) / scales[at]
-            quotient = quotient if quotient < element[2] else element[2]
-            magnitude = round_magnitude(quotient, element[0], element[1])[1] * scales[at]
-            rounded = copysign(magnitude, line[at])
-            error[at], line[at] = line[at] - rounded, rounded
-    else:
-        levels = work[4].view(i32)
-        _levels(line, scales, table, levels)
-        for at in range(line.size):
-            rounded = f32(levels[at])
-            error[at], line[at] = line[at] - rounded, rounded
-
-
-@helper
-def _sweep(
-    lines: Array, span: tuple[int, int], picks: Array, rule: Rule, table: Array | None, work: Array
+@kernel
+def search_levels(
+    values: Buffer,
+    row_scales: Buffer,
+    candidates: Buffer,
+    table: Buffer,
+    work: Buffer,
+    picks: Buffer,
+    *,
+    size: int,
+    tries: int,
 ) -> None:
-    """Round the first lines, which are the columns ``span``, and pass their errors to the rest."""
-    feed, weights, scale_values, element = rule
-    scales, error, cost = work[0], work[1], work[2]
-    for at in range(picks.size):
-        scales[at], cost[at] = scale_values[picks[at]], 0
-    for turn in range(span[1] - span[0]):
-        _round(lines[turn], element, table, work)
-        weight, shares = weights[span[0] + turn], feed[span[0] + turn, span[0] :]
-        for at in range(error.size):
-            cost[at] += weight * error[at] * error[at]
-        for later in range(turn + 1, len(lines)):
-            share, line = shares[later], lines[later]
-            if share != 0:
-                for at in range(line.size):
-                    line[at] -= share * error[at]
+    """Each lane is another pick, from the lowest one that ``picks`` holds at first.
+
+    ``table`` is the levels as [case, pick], so one load has a value's level under all of them.
+    """
+    scaled, cases, costs = work.row(0), work.row(1).view(i32), Buffer.zeros(WINDOW, f32)
+    for row in span(values.shape[0]):
+        inverse = constant(1, f32) / row_scales[row]
+        for at in vectors(values.shape[1]):
+            scaled[at] = x = widen(values.row(row)[at]) * inverse
+            cases[at] = level_case(x) * table.shape[1].astype(i32)
+        for group in span(picks.shape[1]):
+            lowest, cost = picks.row(row)[group], constant([0] * WINDOW, f32)
+            for column in (group * size + turn for turn in range(size)):
+                window = Lanes(cases[column].astype(np.intp) + lowest.astype(np.intp), None, WINDOW)
+                error = table[window].astype(f32) - scaled[column]
+                cost += error * error
+            costs[Lanes(constant(0, np.intp), None, WINDOW)] = cost
+            chosen, *others = (candidates.row(n).row(row)[group] for n in range(tries))
+            least = costs[chosen - lowest]
+            for tried in others:
+                chosen = where(costs[tried - lowest] < least, tried, chosen)
+                least = minimum(costs[tried - lowest], least)
+            picks.row(row)[group] = chosen
 
 
 @kernel
 def round_in_turn(
-    columns: Array,
-    candidates: Array,
-    rule: Rule,
-    table: Array | None,
-    scratch: tuple[Array, Array],
-    picks: Array,
+    columns: Buffer,
+    candidates: Buffer,
+    feed: Buffer,
+    weights: Buffer,
+    table: Buffer,
+    work: Buffer,
+    picks: Buffer,
+    *,
+    element: Element | None,
 ) -> None:
-    use_widest_vectors()
-    trial, work = scratch
-    for group in range(len(picks)):
-        first, chosen = group * len(trial), picks[group]
-        span = first, first + len(trial)
-        for number in range(len(candidates) if len(candidates) > 1 else 0):
-            for turn in range(len(trial)):
-                source, target = columns[first + turn], trial[turn]
-                for at in range(source.size):
-                    target[at] = source[at]
-            tried = candidates[number, group]
-            _sweep(trial, span, tried, rule, table, work)
-            _keep_better(number == 0, tried, chosen, work)
-        _sweep(columns[first:], span, chosen, rule, table, work)
+    """Each lane is another row. ``work`` has four lines, and then one for each column of a group.
+
+    ``table`` is each pick's scale, or with no ``element`` that of ``Levels``.
+    """
+    (height, width), size = columns.shape, work.shape[0] - 4
+    scales, errors, cost, least = (work.row(number) for number in range(4))
+
+    def rounded(x: Value, tried: Buffer, at: Lanes) -> Value:
+        if element is None:
+            places = (level_case(x) + (tried[at].astype(i32) << 9)).view(np.uint32)
+            return (table[[places.lane(lane) for lane in range(LANES)]] >> 8).astype(f32)
+        magnitude = nearest(minimum(abs(x) / scales[at], element.largest), element)[1] * scales[at]
+        return (abs(magnitude).view(i32) | x.view(i32) & SIGN).view(f32)
+
+    def sweep(line_of: Callable[[Value], Buffer], first: Value, end: Value, tried: Buffer) -> None:
+        """Round one group's columns, and pass their errors to the later ones before ``end``."""
+        for at in vectors(width):
+            cost[at], scales[at] = 0, table.lookup(tried, at) if element else 0
+        for column in span(first + size, first):
+            line, weight = line_of(column), weights[column]
+            for at in vectors(width):
+                line[at] = result = rounded(x := line[at], tried, at)
+                errors[at] = error = x - result
+                cost[at] += weight * error * error
+            for later in span(end, column + 1):
+                share, line = feed.row(column)[later], line_of(later)
+                with when(abs(share) > 0):
+                    for at in vectors(width):
+                        line[at] -= share * errors[at]
+
+    for group in span(picks.shape[0]):
+        first, chosen = group * size, picks.row(group)
+
+        def trial(column: Value, first: Value = first) -> Buffer:
+            return work.row(column - first + 4)
+
+        for at in vectors(width):
+            least[at] = np.inf
+        for number in span(where(candidates.shape[0] > 1, candidates.shape[0], 0)):
+            for column in span(first + size, first):
+                for at in vectors(width):
+                    trial(column)[at] = columns.row(column)[at]
+            sweep(trial, first, first + size, tried := candidates.row(number).row(group))
+            for at in vectors(width):
+                chosen[at] = where(cost[at] < least[at], tried[at], chosen[at])
+                least[at] = minimum(cost[at], least[at])
+        sweep(columns.row, first, height, chosen)

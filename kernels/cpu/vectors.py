@@ -1,112 +1,153 @@
-"""Steps on 16 values at once, for short runs that LLVM does not vectorize by itself.
+"""Numbers as a kernel sees them: each operator writes an LLVM instruction, in numpy's words.
 
-They are written with LLVM's own vector type, which it fits to any processor. Each takes a flat
-array of 32-bit values and a position, and checks no bounds.
+LLVM fits its vectors to any processor. No instruction has a fast-math flag, so all processors give
+the same results.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+from numba.core import cgutils
+from numpy.typing import DTypeLike
 
 LANES = 16
-PADDING = LANES * LANES
-"""How far past its values a fold may read: scratch arrays have this much to spare."""
+BUILDER: ContextVar[Any] = ContextVar("BUILDER")
+"""Where the instructions go, while a kernel is compiled."""
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, lanes: int = LANES) -> Any:
-    """Of the vector at ``arguments[1]`` in the array ``arguments[0]``."""
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    vector = ir.VectorType(context.get_value_type(signature.args[0].dtype), lanes)
-    return builder.bitcast(builder.gep(data, [arguments[1]]), vector.as_pointer())
+def llvm_type(dtype: DTypeLike, lanes: int | None = None) -> Any:
+    dtype = np.dtype(dtype)
+    if dtype.kind == "f":
+        one = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    else:
+        one = ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
+    return ir.VectorType(one, lanes) if lanes else one
 
 
-def _shuffled(builder: Any, vector: Any, order: Iterable[int], second: Any = None) -> Any:
-    lanes = list(order)
-    mask = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes)
-    return builder.shuffle_vector(vector, vector if second is None else second, mask)
+def _operator(**instructions: str) -> Callable[[Value, Operand], Value]:
+    """Takes the instruction for each kind of dtype: float, signed, unsigned or bool."""
+
+    def apply(self: Value, other: Operand) -> Value:
+        emit = getattr(BUILDER.get(), instructions[self.dtype.kind])
+        return Value(emit(*_alike(self, other)), self.dtype)
+
+    return apply
 
 
-@intrinsic
-def fill(typing_context: Any, array: Any, at: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        one = ir.VectorType(arguments[2].type, 1)(None)
-        one = builder.insert_element(one, arguments[2], ir.IntType(32)(0))
-        address = _address(context, builder, signature, arguments)
-        builder.store(_shuffled(builder, one, [0] * LANES), address, align=4)
-        return context.get_dummy_value()
+def _comparison(sign: str) -> Callable[[Value, Operand], Value]:
+    """False for a NaN."""
 
-    return types.none(array, types.intp, array.dtype), emit
+    def apply(self: Value, other: Operand) -> Value:
+        name = {"f": "fcmp_ordered", "i": "icmp_signed", "u": "icmp_unsigned"}[self.dtype.kind]
+        return Value(getattr(BUILDER.get(), name)(sign, *_alike(self, other)), bool)
+
+    return apply
 
 
-@intrinsic
-def fold_largest(typing_context: Any, array: Any, at: Any) -> Any:
-    """Reduces each of 16 runs of 16 values, from ``at * 16``, to its largest, put from ``at``."""
+class Value:
+    """One number, or a vector of them. Unlike in numpy, two dtypes never mix by themselves."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def larger_neighbours(a: Any, b: Any) -> Any:
-            even, odd = (_shuffled(builder, a, range(first, 2 * LANES, 2), b) for first in (0, 1))
-            return builder.select(builder.icmp_signed(">", even, odd), even, odd)
+    def __init__(self, code: Any, dtype: DTypeLike) -> None:
+        self.code, self.dtype = code, np.dtype(dtype)
+        self.lanes: int | None = getattr(code.type, "count", None)
 
-        data, at = arguments
-        first = builder.mul(at, at.type(LANES))
-        places = (builder.add(first, at.type(LANES * run)) for run in range(LANES))
-        addresses = (_address(context, builder, signature, (data, place)) for place in places)
-        vectors = [builder.load(address, align=4) for address in addresses]
-        while len(vectors) > 1:
-            vectors = list(map(larger_neighbours, vectors[::2], vectors[1::2]))
-        builder.store(vectors[0], _address(context, builder, signature, arguments), align=4)
-        return context.get_dummy_value()
+    __add__ = _operator(f="fadd", i="add", u="add")
+    __sub__ = _operator(f="fsub", i="sub", u="sub")
+    __mul__ = _operator(f="fmul", i="mul", u="mul")
+    __truediv__ = _operator(f="fdiv")
+    __floordiv__ = _operator(i="udiv")  # Of places, which are never negative.
+    __and__ = _operator(i="and_", u="and_")
+    __or__ = _operator(i="or_", u="or_", b="or_")
+    __xor__ = _operator(i="xor", u="xor")
+    __lshift__ = _operator(i="shl", u="shl")
+    __rshift__ = _operator(i="ashr", u="lshr")
+    __lt__, __gt__, equals = _comparison("<"), _comparison(">"), _comparison("==")
 
-    return types.none(array, types.intp), emit
+    def __bool__(self) -> bool:
+        raise TypeError("It is known only when the kernel runs: use where() or when().")
+
+    def __abs__(self) -> Value:
+        return self._call("fabs")
+
+    def floor(self) -> Value:
+        return self._call("floor")
+
+    def view(self, dtype: DTypeLike) -> Value:
+        lanes = self.lanes and self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize
+        return Value(BUILDER.get().bitcast(self.code, llvm_type(dtype, lanes)), dtype)
+
+    def astype(self, dtype: DTypeLike) -> Value:
+        old, new = self.dtype, np.dtype(dtype)
+        if "f" in (old.kind, new.kind):
+            name = {"ff": "fpext", "if": "sitofp", "fi": "fptosi"}[old.kind + new.kind]
+        else:
+            name = "trunc" if new.itemsize < old.itemsize else "sext" if old.kind == "i" else "zext"
+        return Value(getattr(BUILDER.get(), name)(self.code, llvm_type(new, self.lanes)), new)
+
+    def take(self, lanes: Iterable[int]) -> Value:
+        order = constant(list(lanes), np.int32).code
+        return Value(BUILDER.get().shuffle_vector(self.code, self.code, order), self.dtype)
+
+    def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
+        assert self.lanes
+        if half := self.lanes // 2:
+            return combine(self.take(range(half)), self.take(range(half, 2 * half))).reduce(combine)
+        return self.lane(0)
+
+    def lane(self, number: int) -> Value:
+        return Value(BUILDER.get().extract_element(self.code, ir.IntType(32)(number)), self.dtype)
+
+    def _call(self, name: str) -> Value:
+        builder, type = BUILDER.get(), self.code.type
+        name = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}f32"
+        signature = ir.FunctionType(type, [type])
+        function = cgutils.get_or_insert_function(builder.module, signature, name)
+        return Value(builder.call(function, [self.code]), self.dtype)
 
 
-def _mixer(lanes: int, strides: tuple[int, ...]) -> Any:
-    """The rotation's passes for the digits that lie within one vector."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments, lanes)
-        x = builder.load(address, align=4)
-        for stride in strides:
-            digits = [lane // stride % 4 for lane in range(lanes)]
-            signs = x.type([-1.0 if digit % 2 else 1.0 for digit in digits])
-            # (a, b, c, d) to (a+b, a-b, c+d, c-d), and from those the four results.
-            for picks in (((0, 0, 2, 2), (1, 1, 3, 3)), ((0, 0, 2, 2), (3, 3, 1, 1))):
-                first, second = (
-                    _shuffled(
-                        builder, x, (at + (pick[d] - d) * stride for at, d in enumerate(digits))
-                    )
-                    for pick in picks
-                )
-                x = builder.fadd(first, builder.fmul(second, signs))
-            x = builder.fmul(x, x.type([0.5] * lanes))
-        builder.store(x, address, align=4)
-        return context.get_dummy_value()
-
-    return intrinsic(lambda typing_context, array, at: (types.none(array, types.intp), emit))
+Operand = Value | float
 
 
-mix_4, mix_16 = _mixer(4, (1,)), _mixer(LANES, (1, 4))
+def constant(numbers: float | list[float] | list[int], dtype: DTypeLike) -> Value:
+    lanes = len(numbers) if isinstance(numbers, list) else None
+    return Value(llvm_type(dtype, lanes)(np.array(numbers, dtype).tolist()), dtype)
 
 
-@intrinsic
-def mix_across(typing_context: Any, array: Any, at: Any, stride: Any) -> Any:
-    """The rotation's pass over four vectors that lie ``stride`` apart."""
+def stack(numbers: list[Value]) -> Value:
+    vector = llvm_type(numbers[0].dtype, len(numbers))(ir.Undefined)
+    for lane, number in enumerate(numbers):
+        vector = BUILDER.get().insert_element(vector, number.code, ir.IntType(32)(lane))
+    return Value(vector, numbers[0].dtype)
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data, at, stride = arguments
-        places = (builder.add(at, builder.mul(stride, stride.type(n))) for n in range(4))
-        addresses = [_address(context, builder, signature, (data, place)) for place in places]
-        a, b, c, d = (builder.load(address, align=4) for address in addresses)
-        add, subtract = builder.fadd, builder.fsub
-        p, m, q, n = add(a, b), subtract(a, b), add(c, d), subtract(c, d)
-        results = add(p, n), subtract(p, n), add(q, m), subtract(q, m)
-        for result, address in zip(results, addresses, strict=True):
-            builder.store(builder.fmul(result, a.type([0.5] * LANES)), address, align=4)
-        return context.get_dummy_value()
 
-    return types.none(array, types.intp, types.intp), emit
+def broadcast(value: Operand, dtype: DTypeLike, lanes: int | None) -> Value:
+    if not isinstance(value, Value):
+        return constant([value] * lanes if lanes else value, dtype)
+    if value.dtype != dtype:
+        raise TypeError(f"{value.dtype} is not {np.dtype(dtype)}")
+    return stack([value]).take([0] * lanes) if lanes and not value.lanes else value
+
+
+def _alike(*operands: Operand, lanes: int | None = None) -> list[Any]:
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    lanes = lanes or next((value.lanes for value in values if value.lanes), None)
+    return [broadcast(operand, values[0].dtype, lanes).code for operand in operands]
+
+
+def where(condition: Value, then: Value, otherwise: Operand) -> Value:
+    choices = _alike(then, otherwise, lanes=condition.lanes)
+    return Value(BUILDER.get().select(condition.code, *choices), then.dtype)
+
+
+def minimum(value: Value, limit: Operand) -> Value:
+    """``limit``, for a NaN."""
+    return where(value < limit, value, limit)
+
+
+def maximum(value: Value, limit: Operand) -> Value:
+    return where(value > limit, value, limit)

@@ -1,0 +1,59 @@
+"""Widening and rounding, by bit arithmetic.
+
+numba has no 16-bit floats on the CPU: BF16 arrives as ``uint16`` and float16 as ``int16``.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import float32 as f32
+from numpy import int32 as i32
+
+from ..numbers import BF16, Element, Integer, SmallFloat
+from .vectors import Value, constant, maximum, minimum, where
+
+SIGN = -(1 << 31)
+_EXPONENT = 0x7F800000
+_FLOAT16 = SmallFloat(bits=16, mantissa_bits=10, bias=15, largest=65504.0)
+
+
+def widen(stored: Value) -> Value:
+    if stored.dtype == f32:
+        return stored
+    bits = stored.astype(i32)
+    if stored.dtype == BF16:
+        return (bits << 16).view(f32)
+    magnitude = bits & 0x7FFF
+    rebias = where(magnitude < 0x7C00, constant(112 << 23, i32), 224 << 23)
+    subnormal = (magnitude.astype(f32) * 2.0**-24).view(i32)
+    return (where(magnitude < 0x400, subnormal, (magnitude << 13) + rebias) | bits & SIGN).view(f32)
+
+
+def narrow(value: Value, dtype: np.dtype[np.generic]) -> Value:
+    if dtype == f32:
+        return value
+    bits, is_number = value.view(i32), value.equals(value)
+    if dtype == BF16:
+        return (where(is_number, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000) >> 16).astype(dtype)
+    code, _ = nearest(minimum(abs(value), 65536), _FLOAT16)  # That is the code of infinity.
+    return (where(is_number, code, 0x7E00) | bits >> 16 & 0x8000).astype(dtype)
+
+
+def nearest(magnitude: Value, element: Element) -> tuple[Value, Value]:
+    """The code and the value.
+
+    Adding a power of two whose last bit is one step of the small float makes the processor round,
+    ties to even, and leaves the number of steps in the sum's low bits.
+    """
+    dropped, exponent = 23 - element.mantissa_bits, constant(element.smallest_normal_bits, i32)
+    if not isinstance(element, Integer):
+        exponent = maximum(magnitude.view(i32) & _EXPONENT, exponent)
+    power = exponent + (dropped << 23)
+    total = magnitude + power.view(f32)
+    code = total.view(i32) - power + (exponent - element.smallest_normal_bits >> dropped)
+    return code, total - power.view(f32)
+
+
+def level_case(value: Value) -> Value:
+    """The column of a table of ``Levels`` that has the level nearest to ``value``."""
+    return maximum(minimum(value * 2, 255), -256).floor().astype(i32) + 256
