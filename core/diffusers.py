@@ -16,7 +16,7 @@ import numpy as np
 
 from ..kernels.numbers import Array
 from .computed import Computed, is_patched, plain_after, unpatched
-from .files import Reader
+from .files import Extent, Reader
 from .formats.plain import Plain
 from .tensors import Tensor
 from .weights import Stored, Weight
@@ -225,6 +225,10 @@ class _JoinedTensor(Tensor):
     def path(self) -> Path | None:
         return self.spans[0][0].path
 
+    @property
+    def extents(self) -> list[Extent]:
+        return [extent for tensor, _ in self.spans for extent in tensor.extents]
+
     def read(self, start: int, stop: int, reader: Reader) -> Array:
         parts = _overlaps([span for _, span in self.spans], start, stop)
         read = [self.spans[number][0].read(part.start, part.stop, reader) for number, part in parts]
@@ -240,6 +244,10 @@ class _JoinedWeight(Computed):
     @property
     def path(self) -> Path | None:
         return self.pieces[0][0].path
+
+    @property
+    def extents(self) -> list[Extent]:
+        return [extent for weight, _ in self.pieces for extent in weight.extents]
 
     @property
     def patched(self) -> bool:

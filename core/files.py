@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -63,6 +64,12 @@ class InputFile:
             "Wait until it is completely written, then run again.",
             self.path,
         )
+
+
+class Extent(NamedTuple):
+    file: InputFile
+    offset: int
+    size: int
 
 
 class Reader:

@@ -14,6 +14,7 @@ from .containers.safetensors import ALIGNMENT
 from .conventions.writer import Entry
 from .formats.base import Arrays
 from .output import WeightFile
+from .read_ahead import ReadAhead
 from .tensors import Tensor
 from .weights import Encoded, Stored, distance
 from .workers import Pool, Task, Worker
@@ -39,10 +40,21 @@ def stream(file: WeightFile, sink: Sink, pool: Pool) -> dict[str, Measured]:
     return _Stream(file, sink, pool).run()
 
 
+def _is_encoded_here(entry: Entry) -> bool:
+    return isinstance(entry.weight, Encoded) and "weight" in entry.names
+
+
+def _share(total: int, rows: range, height: int) -> int:
+    return total * rows.stop // height - total * rows.start // height
+
+
 class _Stream:
     def __init__(self, file: WeightFile, sink: Sink, pool: Pool) -> None:
         self._file, self._sink, self._pool = file, sink, pool
         self._offsets = file.header.offsets
+        self._entries = sorted(file.entries, key=self._place)
+        encoded = (entry.weight for entry in self._entries if _is_encoded_here(entry))
+        self._ahead = ReadAhead([extent for weight in encoded for extent in weight.extents])
         self._measured: dict[str, Measured] = {}
         self._lock = threading.Lock()
         # Scales and declarations lie at the end of the file. Written early, they would make
@@ -51,13 +63,14 @@ class _Stream:
 
     def run(self) -> dict[str, Measured]:
         self._sink.write(0, self._file.header.data)
-        entries = sorted(
-            self._file.entries, key=lambda e: self._offsets[next(iter(e.names.values()))]
-        )
-        self._pool.run(task for entry in entries for task in self._tasks(entry))
+        with self._ahead.running():
+            self._pool.run(task for entry in self._entries for task in self._tasks(entry))
         for offset in sorted(self._held):
             self._sink.write(offset, self._held[offset])
         return self._measured
+
+    def _place(self, entry: Entry) -> int:
+        return self._offsets[next(iter(entry.names.values()))]
 
     def _tasks(self, entry: Entry) -> Iterator[Task]:
         weight, copied = entry.weight, dict(entry.extras)
@@ -67,9 +80,10 @@ class _Stream:
         elif isinstance(weight, Encoded):
             self._measured[entry.name] = Measured()
             total, height = sum(weight.layout[r].nbytes for r in entry.names), weight.matrix[0]
+            source = sum(extent.size for extent in weight.extents)
             for rows in weight.chunks(self._pool.backend.chunk_elements):
-                size = total * rows.stop // height - total * rows.start // height
-                yield Task(size, partial(self._encode, entry, weight, rows))
+                yield Task(_share(total, rows, height), partial(self._encode, entry, weight, rows))
+                self._ahead.advance(_share(source, rows, height))
         elif isinstance(weight, Stored):
             copied |= {name: weight.tensors[role] for role, name in entry.names.items()}
         for name, tensor in copied.items():

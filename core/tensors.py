@@ -11,7 +11,7 @@ import numpy as np
 
 from ..kernels.numbers import Array
 from .dtypes import BITS, byte_count, to_float32
-from .files import InputFile, Reader
+from .files import Extent, InputFile, Reader
 
 Shape = tuple[int, ...]
 
@@ -30,6 +30,11 @@ class Tensor(ABC):
         """The file to name in an error."""
         return None
 
+    @property
+    def extents(self) -> list[Extent]:
+        """What to read ahead for it."""
+        return []
+
     @abstractmethod
     def read(self, start: int, stop: int, reader: Reader) -> Array:
         """Those bytes as ``uint8``, borrowed from ``reader``: do not keep or change them."""
@@ -47,6 +52,10 @@ class FileTensor(Tensor):
     @property
     def path(self) -> Path:
         return self.file.path
+
+    @property
+    def extents(self) -> list[Extent]:
+        return [Extent(self.file, self.offset, self.nbytes)]
 
     def read(self, start: int, stop: int, reader: Reader) -> Array:
         return reader.read(self.file, self.offset + start, stop - start)
@@ -74,6 +83,10 @@ class MappedTensor(Tensor):
     @property
     def path(self) -> Path | None:
         return self.source.path
+
+    @property
+    def extents(self) -> list[Extent]:
+        return self.source.extents
 
     def read(self, start: int, stop: int, reader: Reader) -> Array:
         there, here = self.runs

@@ -14,6 +14,7 @@ import numpy as np
 from ..kernels.numbers import Array, Loss, widen
 from . import limits
 from .dtypes import COMPUTE, FLOATS, NUMPY
+from .files import Extent
 from .formats.base import Arrays, Format, Part, Tuning, matrix_shape
 from .formats.compensation import Guide
 from .formats.plain import Plain
@@ -72,6 +73,11 @@ class Weight(ABC):
     @abstractmethod
     def path(self) -> Path | None: ...
 
+    @property
+    def extents(self) -> list[Extent]:
+        """What to read ahead for it."""
+        return []
+
     @abstractmethod
     def parts(self, rows: range, worker: Worker) -> Arrays:
         """Those rows in stored form, borrowed from ``worker``."""
@@ -116,6 +122,10 @@ class Stored(Weight):
     def path(self) -> Path | None:
         return self.tensors["weight"].path
 
+    @property
+    def extents(self) -> list[Extent]:
+        return [extent for tensor in self.tensors.values() for extent in tensor.extents]
+
     def parts(self, rows: range, worker: Worker) -> Arrays:
         arrays = {}
         for role, part in self.layout.items():
@@ -138,6 +148,10 @@ class Encoded(Weight):
     @property
     def path(self) -> Path | None:
         return self.source.path
+
+    @property
+    def extents(self) -> list[Extent]:
+        return self.source.extents
 
     @property
     def original(self) -> Weight:

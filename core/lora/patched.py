@@ -11,6 +11,7 @@ import numpy as np
 
 from ...kernels.numbers import Array
 from ..computed import Computed, unpatched
+from ..files import Extent
 from ..weights import Weight
 from ..workers import Worker
 from .matrices import Matrix
@@ -37,6 +38,10 @@ class Patched(Computed):
     @property
     def path(self) -> Path | None:
         return self.source.path
+
+    @property
+    def extents(self) -> list[Extent]:
+        return self.source.extents
 
     @property
     def row_multiple(self) -> int:

@@ -1,0 +1,61 @@
+"""Bringing input into the page cache before it is needed.
+
+A layer's first pass only reads and its second only computes, so the disk and the cores would take
+turns. One thread that reads in order also spares a hard disk the seeks of many.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+
+from .files import Extent, Reader
+from .messages import WeightpressError
+
+_LEAD = 512 << 20
+"""Room for the layer in hand and the next."""
+_PIECE = 1 << 20
+
+
+class ReadAhead:
+    def __init__(self, extents: Sequence[Extent]) -> None:
+        self._extents = extents
+        self._used, self._stopped = 0, False
+        self._changed = threading.Condition()
+
+    def advance(self, count: int) -> None:
+        """So many more of the bytes have been used."""
+        with self._changed:
+            self._used += count
+            self._changed.notify()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._read, name="weightpress-read")
+        thread.start()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._stopped = True
+                self._changed.notify()
+            thread.join()
+
+    def _read(self) -> None:
+        position = 0
+        # Whoever needs the bytes will meet the same error, and report it.
+        with closing(Reader()) as reader, suppress(WeightpressError):
+            for file, offset, size in self._extents:
+                for start in range(0, size, _PIECE) if size >= _PIECE else ():
+                    if not self._wait_for(position + start):
+                        return
+                    if position + start >= self._used:
+                        with reader.borrowing():
+                            reader.read(file, offset + start, min(_PIECE, size - start))
+                position += size
+
+    def _wait_for(self, position: int) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped or position < self._used + _LEAD)
+            return not self._stopped
