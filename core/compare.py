@@ -12,9 +12,8 @@ from typing import Any
 from ..kernels.numbers import Loss
 from .checkpoint import Checkpoint
 from .diffusers import to_comfy_names
-from .messages import WeightpressError, counted, some
+from .messages import WeightpressError, counted, some, table
 from .prefixes import align
-from .report import table
 from .weights import Stored, Weight, distance
 from .workers import Pool, Progress, Task, Worker
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import shutil
-import subprocess
 from typing import NamedTuple
 
 from .messages import WeightpressError
@@ -42,6 +41,8 @@ def named_gpu(name: str) -> Gpu:
 def installed_gpu() -> Gpu | None:
     if (program := shutil.which("nvidia-smi")) is None:
         return None
+    import subprocess
+
     query = [program, "--query-gpu=name,compute_cap", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=5, check=True).stdout

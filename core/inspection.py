@@ -17,8 +17,7 @@ from .conventions.comfy import HEADER_KEY
 from .diagnosis import Problem, diagnose
 from .families import family_of
 from .gpus import Gpu, installed_gpu, named_gpu
-from .messages import Audience, Message, PathLike, command_line, counted, some
-from .report import table
+from .messages import Audience, Message, PathLike, command_line, counted, some, table
 from .sizes import format_size
 from .support import native_gpus, oldest_release
 from .weights import Weight

@@ -7,7 +7,7 @@ import os
 import re
 import reprlib
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -171,3 +171,13 @@ def some(names: Iterable[str], limit: int = 3) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def table(rows: Sequence[tuple[str, str]]) -> str:
+    """Labelled lines for a terminal; a label that repeats is shown once."""
+    width = max(len(label) for label, _ in rows) + 2
+    above = ["", *(label for label, _ in rows)]
+    return "\n".join(
+        printable(f"{'' if label == previous else label:{width}}{text}")
+        for (label, text), previous in zip(rows, above, strict=False)
+    )

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from .messages import Audience, Message, counted, printable
+from .messages import Audience, Message, counted, printable, table
 from .sizes import format_size
 from .support import releases_from
 
@@ -156,13 +156,3 @@ class Report:
 
 def _in_numeric_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
-
-
-def table(rows: Sequence[tuple[str, str]]) -> str:
-    """Labelled lines for a terminal; a label that repeats is shown once."""
-    width = max(len(label) for label, _ in rows) + 2
-    above = ["", *(label for label, _ in rows)]
-    return "\n".join(
-        printable(f"{'' if label == previous else label:{width}}{text}")
-        for (label, text), previous in zip(rows, above, strict=False)
-    )

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,12 @@ _GUIDED_ROWS = 128
 """Guided rounding has its vectors across the rows, so it needs many at once."""
 
 
+@lru_cache(maxsize=1024)
+def _layout(format: Format, shape: Shape) -> Mapping[str, Part]:
+    """Thousands of weights share a few."""
+    return format.layout(shape)
+
+
 @dataclass(frozen=True)
 class Inputs:
     """How the loader is to treat a quantized layer's input."""
@@ -44,8 +50,8 @@ class Weight(ABC):
     inputs: Inputs = Inputs()
 
     @cached_property
-    def layout(self) -> dict[str, Part]:
-        return self.format.layout(self.shape)
+    def layout(self) -> Mapping[str, Part]:
+        return _layout(self.format, self.shape)
 
     @cached_property
     def matrix(self) -> tuple[int, int]:
@@ -168,9 +174,6 @@ class Encoded(Weight):
 
     def encode(self, rows: range, worker: Worker) -> tuple[Arrays, Loss]:
         """Those rows in stored form, and what this step lost."""
-        amax = self.measured_amax(worker) if self.format.needs_amax else None
-        codebook = self._codebook(worker) if self.best and self.format.fits_codebook else None
-        tuning = Tuning(self.best, self.amax or amax, codebook, self.guide)
         parts = {}
         for role, part in self.layout.items():
             start, stop, stripes = part.span(rows, self.matrix[0])
@@ -179,22 +182,32 @@ class Encoded(Weight):
             if isinstance(self.format, Plain):
                 loss = self.source.decode_into(parts["weight"], rows, worker)
             else:
-                values = self.source.values(rows, worker)
-                with np.errstate(all="ignore"):  # The loss shows it, and the error names the place.
-                    loss = self.format.encode(values, tuning, parts, worker.backend)
-                    loss = self._distance(values, parts, worker) if self.guide else loss
+                loss = self._quantize(rows, parts, worker)
             return parts, loss if loss.finite else self._explain(rows, parts, worker)
+
+    def _quantize(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
+        needs_amax, whole = self.format.needs_amax, len(rows) == self.matrix[0]
+        amax = self.measured_amax(worker) if needs_amax and not whole else None
+        codebook = self._codebook(worker) if self.best and self.format.fits_codebook else None
+        values = self.source.values(rows, worker)
+        amax = self._peak(values, rows, worker) if needs_amax and whole else amax
+        tuning = Tuning(self.best, self.amax or amax, codebook, self.guide)
+        with np.errstate(all="ignore"):  # The loss shows it, and the error names the place.
+            loss = self.format.encode(values, tuning, parts, worker.backend)
+            return self._distance(values, parts, worker) if self.guide else loss
 
     def measured_amax(self, worker: Worker) -> float:
         def peak(rows: range) -> float:
-            values = self.source.values(rows, worker)
-            amax = float(worker.backend.peaks(values, (values.shape[0], values.shape[1]))[0, 0])
-            if not math.isfinite(amax):
-                self._check_source(widen(values), rows)
-            return amax
+            return self._peak(self.source.values(rows, worker), rows, worker)
 
         elements = worker.backend.chunk_elements
         return worker.scan(self.source, lambda: self.source.chunks(elements), peak, max)
+
+    def _peak(self, values: Array, rows: range, worker: Worker) -> float:
+        amax = float(worker.backend.peaks(values, (values.shape[0], values.shape[1]))[0, 0])
+        if not math.isfinite(amax):
+            self._check_source(widen(values), rows)
+        return amax
 
     def _distance(self, values: Array, parts: Arrays, worker: Worker) -> Loss:
         exact, rounded = (worker.empty(values.shape, "f4") for _ in range(2))

@@ -7,7 +7,6 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,16 +18,14 @@ Values = Any
 """A numpy array of values, or what the same backend's ``resident`` returned for one."""
 
 
-@dataclass(frozen=True)
-class Scales:
+class Scales(NamedTuple):
     """One float32 multiplier for each block of a matrix."""
 
     grid: Array
     block: Block
 
 
-@dataclass(frozen=True)
-class Levels:
+class Levels(NamedTuple):
     """Codes whose values are INT8 levels, with one set of levels for each group of columns.
 
     Midpoints between integers are multiples of a half, so floor(2 * value / row scale), cut to

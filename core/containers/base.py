@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..files import InputFile
 from ..messages import Message
 from ..tensors import Tensor
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     """One file of a container."""
 
     file: InputFile
@@ -22,8 +21,7 @@ class Member:
     notes: tuple[Message, ...] = ()
 
 
-@dataclass(frozen=True)
-class Loaded:
+class Loaded(NamedTuple):
     size: int
     model_kind: str
     """The kind of model folder whose loader would read it back."""

@@ -9,7 +9,6 @@ from __future__ import annotations
 import pickle
 import re
 import struct
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +77,8 @@ def _load(path: Path, device: str) -> Any:
 
 def _records(path: Path) -> dict[int, int]:
     """Where each storage starts, and its size; empty unless they can be read in place."""
+    import zipfile
+
     try:
         with zipfile.ZipFile(path) as archive, path.open("rb") as handle:
             records = {}

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..dtypes import BITS
 from ..formats import FORMATS
@@ -24,8 +23,7 @@ from .undeclared import nvfp4_layout
 FULL_PRECISION = "full_precision_matrix_mult"
 
 
-@dataclass(frozen=True)
-class _Layer:
+class _Layer(NamedTuple):
     found: Evidence
     name: str
     options: Mapping[str, Any]

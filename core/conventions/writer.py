@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import loader
 from ..messages import Message, WeightpressError, counted
@@ -16,15 +16,14 @@ if TYPE_CHECKING:
     from ..checkpoint import Checkpoint
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """What one file holds of one weight."""
 
     name: str
     weight: Weight
     names: Mapping[str, str]
     """The tensor's name for each role of the weight's layout that goes in this file."""
-    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    extras: Mapping[str, Tensor] = MappingProxyType({})
     """Small tensors that go with it, such as its declaration."""
 
     def tensors(self) -> Iterator[tuple[str, str, Shape]]:

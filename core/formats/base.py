@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +19,7 @@ Arrays = dict[str, Array]
 """A run of rows in stored form: for each role of the layout, one array row per stripe."""
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """One tensor of a layout.
 
     Its bytes are equal stripes, one for each ``stripe`` rows of the weight. With no ``stripe``
@@ -45,8 +43,7 @@ class Part:
         return first * size, last * size, last - first
 
 
-@dataclass(frozen=True)
-class Tuning:
+class Tuning(NamedTuple):
     """What is settled for a whole layer before its rows are encoded."""
 
     best: bool = False

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -32,11 +31,10 @@ class _Step(NamedTuple):
     """How far they move for the errors of the blocks before."""
 
 
-@dataclass(frozen=True)
-class Guide:
+class Guide(NamedTuple):
     """What calibration knows of one layer's input."""
 
-    moments: Callable[[], Moments] = field(repr=False)
+    moments: Callable[[], Moments]
     compensate: bool
     """Without this, the moments only weight the search for scales."""
 

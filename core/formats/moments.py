@@ -7,15 +7,14 @@ has square blocks along its diagonal. A row's error e adds e^T H e to the layer'
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ...kernels.numbers import Array
 
 
-@dataclass(frozen=True)
-class Moments:
+class Moments(NamedTuple):
     blocks: Array
     """B, as [count, side, side]; the last is padded with zeros."""
     factor: Array
