@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 
 
 def copy(source: str, target: str) -> None:
-    buffer = bytearray(1 << 20)
-    with open(source, "rb", buffering=0) as reader, open(target, "wb") as writer:
-        while count := reader.readinto(buffer):
-            writer.write(memoryview(buffer)[:count])
+    """The system's own way, which on Linux never leaves the kernel."""
+    shutil.copyfile(source, target)
 
 
 def load_everything(source: str, target: str) -> None:

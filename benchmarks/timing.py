@@ -19,6 +19,8 @@ class Run(NamedTuple):
     unflushed: float
     """Until the process ended."""
     peak: int
+    read: int
+    """From the disk, and not the page cache. It is 0 on Windows."""
     error: float = 0.0
 
 
@@ -44,6 +46,12 @@ def warm(path: Path) -> None:
                 pass
 
 
+def evict(path: Path) -> None:
+    for file in files_of(path):
+        with file.open("rb") as handle:
+            os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def measure(
     command: Sequence[object], output: Path | None = None, environment: dict[str, str] | None = None
 ) -> Run:
@@ -52,18 +60,18 @@ def measure(
         process = subprocess.Popen(
             list(map(str, command)), stdout=log, stderr=log, env=os.environ | (environment or {})
         )
-        peak = _wait(process)
+        peak, read = _wait(process)
         ended = time.perf_counter()
         if process.returncode:
             log.seek(0)
             raise SystemExit(f"{command} failed:\n{log.read()[-2000:].decode(errors='replace')}")
     if output:
         flush(output)
-    return Run(time.perf_counter() - started, ended - started, peak)
+    return Run(time.perf_counter() - started, ended - started, peak, read)
 
 
-def _wait(process: subprocess.Popen[bytes]) -> int:
-    """The process's peak resident memory."""
+def _wait(process: subprocess.Popen[bytes]) -> tuple[int, int]:
+    """The process's peak resident memory, and the bytes that it read from the disk."""
     if sys.platform == "win32":
         import psutil
 
@@ -75,7 +83,7 @@ def _wait(process: subprocess.Popen[bytes]) -> int:
             except psutil.Error:
                 pass
             time.sleep(0.02)
-        return peak
+        return peak, 0
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), usage.ru_inblock * 512
