@@ -16,7 +16,7 @@ from .gpus import Gpu
 from .messages import Message
 from .plan import Choice, fitted
 from .sizes import format_size
-from .support import gpus_from, release_name, support_of
+from .support import gpus_from, release_name, runs_natively, support_of
 from .weights import unquantized
 
 
@@ -44,7 +44,7 @@ def format_choices(checkpoint: Checkpoint, gpu: Gpu | None) -> list[dict[str, An
             {
                 "format": label,
                 "bytes": size,
-                "native": gpu and gpu.capability >= needs.capability,
+                "native": gpu and runs_natively(format, gpu),
                 "native_gpus": gpus_from(needs.capability),
                 "oldest_comfyui": release_name(needs.since),
             }
@@ -66,11 +66,8 @@ def choice_lines(choices: Sequence[Mapping[str, Any]], gpu: str | None) -> list[
 
 
 def with_gpu_warning(checkpoint: Checkpoint, gpu: Gpu | None) -> Checkpoint:
-    slow = sorted(
-        format.name
-        for format in {weight.format for weight in checkpoint.weights.values()}
-        if gpu and (needs := support_of([format])) and gpu.capability < needs.capability
-    )
+    formats = {weight.format for weight in checkpoint.weights.values()}
+    slow = sorted(format.name for format in formats if gpu and not runs_natively(format, gpu))
     if not gpu or not slow:
         return checkpoint
     cause = f"{gpu.name} does not run {', '.join(slow)} natively."

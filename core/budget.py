@@ -20,11 +20,10 @@ from .formats.base import Tuning
 from .formats.moments import Moments
 from .gpus import Gpu
 from .messages import WeightpressError
-from .output import plan_output
 from .plan import Choice, Settings, apply_choices, chosen_weight, fitted
 from .save import prepare
 from .sizes import format_size
-from .support import support_of
+from .support import runs_natively
 from .weights import Encoded, Weight
 from .workers import Pool, Progress, Task, Worker
 
@@ -49,10 +48,7 @@ class Budget:
     def formats(self) -> list[str]:
         if self.format:
             return [self.format, *filter(None, [FORMATS[self.format].fallback])]
-        needs = {name: support_of([FORMATS[name]]) for name in _LADDER}
-        native = [
-            n for n, s in needs.items() if s and self.gpu and self.gpu.capability >= s.capability
-        ]
+        native = [name for name in _LADDER if self.gpu and runs_natively(FORMATS[name], self.gpu)]
         return native or list(_LADDER)
 
 
@@ -90,14 +86,13 @@ def fit_budget(
     while True:
         picks = cheapest(sizes, costs, room)
         result = planned(picks)
-        if budget.size is None or (excess := file_size(result) - budget.size) <= 0:
+        if budget.size is None or (excess := _file_size(result) - budget.size) <= 0:
             return replace(result, label="mixed", size_limit=budget.size)
         room = sum(sizes[name][at] for name, at in picks.items()) - excess  # The header grew.
 
 
-def file_size(checkpoint: Checkpoint) -> int:
-    checkpoint, writer = prepare(checkpoint, "comfy")
-    return plan_output(checkpoint, None, writer, None).size
+def _file_size(checkpoint: Checkpoint) -> int:
+    return prepare(checkpoint)[1].size
 
 
 def cheapest(
@@ -142,7 +137,7 @@ def _options(
 
 def _room(budget: Budget, smallest: Checkpoint, free: Sequence[str]) -> int:
     """The bytes that the free layers may take."""
-    least, whole = sum(smallest.weights[name].nbytes for name in free), file_size(smallest)
+    least, whole = sum(smallest.weights[name].nbytes for name in free), _file_size(smallest)
     count = sum(math.prod(smallest.weights[name].shape) for name in free)
     room = budget.size - whole + least if budget.size else int((budget.bits or 0) * count / 8)
     if room < least:

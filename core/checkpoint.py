@@ -60,10 +60,7 @@ def load(path: PathLike, *, source_layout: str | None = None) -> Checkpoint:
 
     ``source_layout`` says how NVFP4 is laid out, for a file that does not say so itself.
     """
-    found = read_layers(open_container(path), source_layout)
-    for problem in found.problems:
-        raise WeightpressError.of(problem)
-    return assemble(found)
+    return assemble(read_layers(open_container(path), source_layout).checked())
 
 
 def assemble(found: Evidence) -> Checkpoint:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from bisect import bisect_right
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +12,11 @@ import torch
 from ..kernels.numbers import Array
 from .checkpoint import Checkpoint
 from .containers.torch_tensors import empty_tensor
-from .output import WeightFile, plan_output
+from .output import WeightFile
 from .report import Report
-from .save import prepare, report_of
+from .save import finished_report, pool_for, prepare
 from .stream import stream
-from .weights import mostly_searching
-from .workers import Pool, Progress
+from .workers import Progress
 
 
 class InMemory(NamedTuple):
@@ -30,18 +28,13 @@ class InMemory(NamedTuple):
 def in_memory(checkpoint: Checkpoint, progress: Progress | None = None) -> InMemory:
     """The tensors and metadata of the file that ``save`` would write, made by the same code."""
     started = time.perf_counter()
-    checkpoint, writer = prepare(checkpoint, "comfy")
-    output = plan_output(checkpoint, None, writer, None)
+    checkpoint, output = prepare(checkpoint)
     (file,) = output.files
     checkpoint.container.check_unchanged()
-    total = sum(entry.nbytes for entry in file.entries)
-    pool = Pool("auto", total, progress, mostly_searching(checkpoint.weights.values()))
-    sink = _Tensors(file)
+    pool, sink = pool_for(checkpoint, output, "auto", progress), _Tensors(file)
     measured = stream(file, sink, pool)
     checkpoint.container.check_unchanged()
-    notes = [*checkpoint.notes, *writer.notes(), *pool.notes]
-    report = report_of(checkpoint, output, measured, notes)
-    report = replace(report, seconds=time.perf_counter() - started, backend=pool.backend.label)
+    report = finished_report(checkpoint, output, measured, pool, started)
     return InMemory(sink.tensors, dict(file.metadata), report)
 
 

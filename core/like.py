@@ -75,9 +75,7 @@ def _open(path: PathLike) -> Checkpoint:
     container = open_container(path)
     found = read_layers(container, "comfy")
     found = read_layers(container, "modelopt") if found.problems else found
-    for problem in found.problems:
-        raise WeightpressError.of(problem)
-    return assemble(found)
+    return assemble(found.checked())
 
 
 def _under_our_names(example: Checkpoint, ours: Checkpoint) -> Mapping[str, Weight]:

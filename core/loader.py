@@ -10,6 +10,7 @@ from typing import NamedTuple
 from . import architectures, diffusers
 from .formats import FORMATS
 from .formats.scaled import Scaled
+from .hazards import misread_layers
 from .messages import Message, counted
 from .weights import Weight
 
@@ -52,7 +53,7 @@ def full_precision(layer: Weight) -> bool:
 
 def faults(weights: Mapping[str, Weight]) -> Iterator[Fault]:
     layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
-    if misread := architectures.misread_layers(weights):
+    if misread := misread_layers(weights):
         hazard, names = misread
         renamed = diffusers.to_comfy_names(weights)
         format = nearest_format(renamed.weights) if renamed else None

@@ -15,6 +15,7 @@ from .formats import FORMATS
 from .formats.base import Format
 from .formats.compensation import Guide
 from .formats.scaled import Scaled, scale_for
+from .hazards import misread_layers
 from .messages import Message, WeightpressError, check_choice, counted, some
 from .weights import Encoded, Inputs, Weight, unquantized
 
@@ -89,10 +90,16 @@ def dequantize(
     if len(reasons) == len(weights):
         notes.append(Message("Nothing in this checkpoint can be dequantized: it is only copied."))
     stamp = {CONVERTED: f"fp8_to_{dtype}"} if "deepseek" in checkpoint.conventions else {}
-    checkpoint = replace(
-        checkpoint, metadata={**checkpoint.metadata, **stamp}, unscaled={}, size_limit=None
+    return replace(
+        checkpoint,
+        weights=weights,
+        metadata={**checkpoint.metadata, **stamp},
+        label=dtype,
+        reasons=reasons,
+        notes=tuple(notes),
+        unscaled={},
+        size_limit=None,
     )
-    return replace(checkpoint, weights=weights, label=dtype, reasons=reasons, notes=tuple(notes))
 
 
 def _holds_codes(weight: Weight) -> bool:
@@ -116,7 +123,7 @@ def apply_choices(
             used[choices[name].format or choice.format] += weight.matrix[0] * weight.matrix[1]
     if not used:
         raise _nothing_to_quantize(checkpoint, reasons)
-    if how.target == "comfy" and (misread := architectures.misread_layers(weights)):
+    if how.target == "comfy" and (misread := misread_layers(weights)):
         raise WeightpressError(
             f"this model {misread[0].cause}, so the result would load as noise.",
             "Use it unquantized or in ComfyUI's own layout; for another reader, set {target_any}.",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .formats.base import Format, Support
+from .gpus import Gpu
 
 Release = tuple[int, ...]
 NEWEST_TESTED: Release = (0, 33)
@@ -34,6 +35,12 @@ def oldest_release(formats: Iterable[Format], declared_in_header: bool) -> str:
 
 def native_gpus(formats: Iterable[Format]) -> str | None:
     return gpus_from(needs.capability) if (needs := support_of(formats)) else None
+
+
+def runs_natively(format: Format, gpu: Gpu) -> bool:
+    """What ComfyUI does not quantize runs on any."""
+    needs = support_of([format])
+    return needs is None or gpu.capability >= needs.capability
 
 
 def release_name(release: Release) -> str:

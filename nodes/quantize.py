@@ -12,7 +12,7 @@ from ..core.messages import WeightpressError, printable
 from ..core.plan import EFFORTS
 from ..core.quantize import quantize
 from ..core.recipes import parse_recipe, read_recipe
-from ..core.support import support_of
+from ..core.support import runs_natively
 from . import folders, host
 from .base import (
     CHECKPOINT,
@@ -116,9 +116,5 @@ def _format_tooltip() -> str:
     tooltip += " With a size, this is the narrowest format to use."
     if (gpu := host.gpu()) is None:
         return tooltip
-    native = [
-        name
-        for name, format in FORMATS.items()
-        if (needs := support_of([format])) and gpu.capability >= needs.capability
-    ]
+    native = [name for name, format in FORMATS.items() if runs_natively(format, gpu)]
     return f"{tooltip} Native on your {gpu.name}: {', '.join(native) or 'none'}."

@@ -8,7 +8,8 @@ from typing import Any
 from ..core.checkpoint import Checkpoint
 from ..core.compare import compare
 from ..core.inspection import inspect
-from ..core.save import plan_report
+from ..core.reporting import report_of
+from ..core.save import prepare
 from ..core.weights import Stored
 from . import host
 from .base import CHECKPOINT, InputTypes, Node, graph_errors, progress_bar, with_panel
@@ -36,7 +37,7 @@ class WeightpressInspect(_Viewer):
         source = checkpoint.container
         with graph_errors():
             if source.loaded or not all(isinstance(w, Stored) for w in checkpoint.weights.values()):
-                plan = plan_report(checkpoint)
+                plan = report_of(*prepare(checkpoint), {})
                 plan = replace(plan, notes=[*plan.notes, *host.unloadable(checkpoint)])
                 return with_panel(plan.to_dict("graph"), plan.text("graph"))
             found = inspect(source.path, source_layout=checkpoint.layout, gpu=host.gpu())

@@ -61,6 +61,11 @@ class Evidence:
         except WeightpressError as error:
             self.problems.append(error.message)
 
+    def checked(self) -> Evidence:
+        for problem in self.problems:
+            raise WeightpressError.of(problem)
+        return self
+
     def error(self, name: str, cause: str, remedy: str = DOWNLOAD_AGAIN) -> WeightpressError:
         path = self.stored[name].path if name in self.stored else None
         return WeightpressError(cause, remedy, path or self.container.path, name)

@@ -118,14 +118,15 @@ class TritonBackend(TorchBackend):
 
 
 def _rehearsal(backend: Backend) -> bytes:
-    """What a backend makes of a small search, and of encoding with the scales that it found."""
+    """What a backend makes of a small search, and of encoding with each way to find a scale."""
     values = np.random.default_rng(0).standard_normal((16, 64), np.float32)
     tried = np.broadcast_to(np.array([[[0x28]], [[0x2C]], [[0x30]]], "u1"), (3, 16, 4)).copy()
-    picks = backend.search(
-        values, np.ones((1, 1), np.float32), Candidates(tried, E4M3.values, E2M1)
-    )
-    codes = np.empty((16, 32), np.uint8)
-    backend.encode(values, Scales(E4M3.values[picks], (1, 16)), E2M1, "high_first", codes)
+    one = np.ones((1, 1), np.float32)
+    picks = backend.search(values, one, Candidates(tried, E4M3.values, E2M1))
+    grid, codes = E4M3.values[picks], np.empty((3, 16, 32), np.uint8)
+    kinds = Scales(grid, (1, 16)), Scales(grid[:, :1].copy(), (1, 64)), Scales(one / 3, (16, 64))
+    for scales, out in zip(kinds, codes, strict=True):
+        backend.encode(values, scales, E2M1, "high_first", out)
     return picks.tobytes() + codes.tobytes()
 
 
