@@ -7,9 +7,10 @@ turns. One thread that reads in order also spares a hard disk the seeks of many.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, suppress
 
+from .background import in_background
 from .files import Extent, Reader
 from .messages import WeightpressError
 
@@ -30,17 +31,13 @@ class ReadAhead:
             self._used += count
             self._changed.notify()
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        thread = threading.Thread(target=self._read, name="weightpress-read")
-        thread.start()
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._stopped = True
-                self._changed.notify()
-            thread.join()
+    def running(self) -> AbstractContextManager[None]:
+        return in_background("read", self._read, self._stop)
+
+    def _stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify()
 
     def _read(self) -> None:
         position = 0

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..kernels.numbers import Array
+from .background import in_background
 from .messages import explained
 
 _FLUSH_BYTES = 64 << 20
@@ -40,17 +41,15 @@ class Sink:
     @contextmanager
     def flushing(self) -> Iterator[None]:
         """Keep the disk busy while the block computes, and end with everything on it."""
-        thread = threading.Thread(target=self._flush_behind, name="weightpress-flush")
-        thread.start()
-        try:
+        with in_background("flush", self._flush_behind, self._finish):
             yield
-        finally:
-            self._finished = True
-            self._flush_wanted.set()
-            thread.join()
         if self._flush_error:
             raise self._flush_error
         os.fsync(self._handle.fileno())
+
+    def _finish(self) -> None:
+        self._finished = True
+        self._flush_wanted.set()
 
     def _flush_behind(self) -> None:
         try:

@@ -122,8 +122,8 @@ class Pool:
             self.tick()
             for _ in range(self.backend.threads):
                 thread = threading.Thread(target=self._work, args=(pending,), name="weightpress")
-                thread.start()
                 threads.append(thread)
+                thread.start()
             for thread in threads:
                 while thread.is_alive():
                     thread.join(_TICK_SECONDS)
@@ -132,7 +132,7 @@ class Pool:
             self._fail(error)
             raise
         finally:
-            for thread in threads:
+            for thread in filter(threading.Thread.is_alive, threads):
                 thread.join()
         if self.failure is not None:
             raise self.failure

@@ -1,5 +1,6 @@
 """What only the CPU's kernels can get wrong: ragged ends, processors, and the cache."""
 
+import operator
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from weightpress.core.formats.grouped import CODEBOOK, _table
 from weightpress.core.formats.search import neighbours
 from weightpress.kernels.backend import Candidates, Feedback, Levels, Scales
 from weightpress.kernels.cpu import NumbaBackend
+from weightpress.kernels.cpu.jit import kernel
 from weightpress.kernels.numbers import E2M1, E4M3, INT4, INT8, byte_table
 from weightpress.kernels.reference import TorchBackend
 
@@ -89,6 +91,25 @@ def test_arrays_that_a_kernel_would_overrun_are_refused():
     apart = Candidates(neighbours(np.ones((4, 2), np.uint8), [8]), E4M3.values, INT8, TABLE)
     with pytest.raises(ValueError, match="too far apart"):
         OURS.search(values, one, apart)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i1", "i4"])
+def test_other_dtypes_are_not_taken_for_float16(dtype):
+    usual, other = noise(1, 3), np.ones((1, 3), dtype)
+    for values, out in (usual, other), (other, usual):
+        with pytest.raises(TypeError, match="takes no values of"):
+            OURS.cast(values, out)
+
+
+@pytest.mark.parametrize("test", [operator.eq, operator.ne, operator.lt])
+def test_a_kernel_cannot_branch_in_python_on_its_data(test):
+    @kernel
+    def branching(values):
+        if test(values[0], 1):
+            values[0] = 7
+
+    with pytest.raises(TypeError, match="only when the kernel runs"):
+        branching(np.ones(1, np.float32))
 
 
 def test_scratch_memory_is_used_again_only_when_no_view_is_left():

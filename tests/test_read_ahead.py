@@ -60,3 +60,19 @@ def test_a_file_that_is_gone_is_left_for_the_job_to_report(model, fetched, monke
     with read_ahead.ReadAhead([Extent(file, 0, 5000)]).running():
         reach(fetched, 1)
     assert fetched == [0] and not faults
+
+
+@pytest.mark.parametrize("name", ["weightpress", "weightpress-read", "weightpress-flush"])
+def test_ctrl_c_as_a_thread_starts_leaves_none_running(model, fetched, monkeypatch, name):
+    start, before = threading.Thread.start, set(threading.enumerate())
+
+    def interrupted(thread):
+        thread.daemon = True  # So that a failure does not hang pytest.
+        start(thread)
+        if thread.name == name:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        wp.save(wp.quantize(wp.load(model)))
+    assert set(threading.enumerate()) <= before and list(model.parent.iterdir()) == [model]

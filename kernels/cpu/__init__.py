@@ -63,9 +63,9 @@ class NumbaBackend(Backend):
 
     def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
         tried, scales, element, table = candidates
-        picks = tried[0].copy()
-        work = np.empty((4 + len(columns) // len(picks), columns.shape[1]), np.float32)
-        arguments = columns, tried, *feedback, scales if table is None else table, work, picks
+        picks, (height, width) = tried[0].copy(), columns.shape
+        scratch = (np.empty((count, width), np.float32) for count in (height // len(picks), 4))
+        arguments = columns, tried, *feedback, scales if table is None else table, *scratch, picks
         searches.round_in_turn(*arguments, element=element if table is None else None)
         return picks
 

@@ -10,7 +10,7 @@ from numpy import float32 as f32
 from numpy import int32 as i32
 
 from ..numbers import BF16, Element, Integer, SmallFloat
-from .vectors import Value, constant, maximum, minimum, where
+from .values import Value, constant, maximum, minimum, where
 
 SIGN = -(1 << 31)
 _EXPONENT = 0x7F800000
@@ -18,25 +18,35 @@ _FLOAT16 = SmallFloat(bits=16, mantissa_bits=10, bias=15, largest=65504.0)
 
 
 def widen(stored: Value) -> Value:
+    _check(stored.dtype)
     if stored.dtype == f32:
         return stored
     bits = stored.astype(i32)
     if stored.dtype == BF16:
         return (bits << 16).view(f32)
     magnitude = bits & 0x7FFF
-    rebias = where(magnitude < 0x7C00, constant(112 << 23, i32), 224 << 23)
+    # The exponent's bias goes from 15 to 127, and that of infinity and NaN from 31 to 255.
+    rebias = where(magnitude < 0x7C00, constant((127 - 15) << 23, i32), (255 - 31) << 23)
     subnormal = (magnitude.astype(f32) * 2.0**-24).view(i32)
-    return (where(magnitude < 0x400, subnormal, (magnitude << 13) + rebias) | bits & SIGN).view(f32)
+    unsigned = where(magnitude < 0x400, subnormal, (magnitude << 13) + rebias)
+    return (unsigned | (bits & SIGN)).view(f32)
 
 
 def narrow(value: Value, dtype: np.dtype[np.generic]) -> Value:
+    _check(dtype)
     if dtype == f32:
         return value
     bits, is_number = value.view(i32), value.equals(value)
     if dtype == BF16:
-        return (where(is_number, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000) >> 16).astype(dtype)
-    code, _ = nearest(minimum(abs(value), 65536), _FLOAT16)  # That is the code of infinity.
-    return (where(is_number, code, 0x7E00) | bits >> 16 & 0x8000).astype(dtype)
+        to_even = bits + 0x7FFF + ((bits >> 16) & 1)
+        return (where(is_number, to_even, 0x7FC00000) >> 16).astype(dtype)
+    code, _ = nearest(minimum(abs(value), 65536), _FLOAT16)  # That has the code of infinity.
+    return (where(is_number, code, 0x7E00) | ((bits >> 16) & 0x8000)).astype(dtype)
+
+
+def _check(dtype: np.dtype[np.generic]) -> None:
+    if dtype not in (f32, BF16, np.int16):
+        raise TypeError(f"A kernel takes no values of {dtype}.")
 
 
 def nearest(magnitude: Value, element: Element) -> tuple[Value, Value]:
@@ -50,10 +60,15 @@ def nearest(magnitude: Value, element: Element) -> tuple[Value, Value]:
         exponent = maximum(magnitude.view(i32) & _EXPONENT, exponent)
     power = exponent + (dropped << 23)
     total = magnitude + power.view(f32)
-    code = total.view(i32) - power + (exponent - element.smallest_normal_bits >> dropped)
+    code = total.view(i32) - power + ((exponent - element.smallest_normal_bits) >> dropped)
     return code, total - power.view(f32)
 
 
 def level_case(value: Value) -> Value:
     """The column of a table of ``Levels`` that has the level nearest to ``value``."""
     return maximum(minimum(value * 2, 255), -256).floor().astype(i32) + 256
+
+
+def level_place(value: Value, pick: Value) -> Value:
+    """Likewise, its place in the whole table."""
+    return pick.astype(i32) * 512 + level_case(value)

@@ -24,7 +24,7 @@ from numba.extending import intrinsic
 from .. import numbers
 from ..numbers import Array
 from .memory import Buffer
-from .vectors import BUILDER, Value
+from .values import BUILDER, Value
 
 _OPTIONS = {"nogil": True, "_nrt": False, "no_cfunc_wrapper": True}
 

@@ -12,10 +12,10 @@ from numpy import float32 as f32
 from numpy import float64, int32, uint8, uint16
 
 from ..numbers import Element, Integer, Packing
-from .floats import level_case, narrow, nearest, widen
+from .floats import level_place, narrow, nearest, widen
 from .jit import kernel
 from .memory import Buffer, Lanes, Variable, span, vectors
-from .vectors import LANES, Value, constant, maximum, minimum, where
+from .values import LANES, Value, constant, maximum, minimum, where
 
 _PIECE = 4096
 """How many values of a flat array are taken as a row."""
@@ -46,8 +46,8 @@ def _by_column(line: Buffer, run: int) -> Callable[[Lanes], Value]:
 
 
 def _pieces(flat: Buffer) -> Iterator[Iterator[Lanes]]:
-    for start in span(flat.shape[0], 0, _PIECE):
-        yield vectors(minimum(flat.shape[0] - start, _PIECE), start)
+    for start in span(0, flat.shape[0], _PIECE):
+        yield vectors(minimum(flat.shape[0] - start, _PIECE), start=start)
 
 
 def _rounded(value: Value, scale: Value, element: Element) -> tuple[Value, Value]:
@@ -61,14 +61,14 @@ def _rounded(value: Value, scale: Value, element: Element) -> tuple[Value, Value
 def peaks(values: Buffer, down: Value, across: Value, out: Buffer, *, short: int) -> None:
     """``out`` is the zeroed grid as int32, and ``short`` is ``across`` if all blocks are so wide.
 
-    Magnitudes order as their bits do, with NaN above infinity.
+    Magnitudes order as their bits do, with NaN above infinity. A shift drops the sign.
     """
     bits = f"u{values.dtype.itemsize}"
     for row in span(values.shape[0]):
         line, grid = values.row(row), out.row(row // down)
         for block in span(grid.shape[0]):
             start, peak = block * (short or across), Variable(0, bits)
-            for at in vectors(short or minimum(line.shape[0] - start, across), start):
+            for at in vectors(short or minimum(line.shape[0] - start, across), start=start):
                 peak.value = maximum(peak.value, line[at].view(bits) << 1)
             largest = (peak.value.reduce(maximum) >> 1).view(values.dtype)
             grid[block] = maximum(grid[block], widen(largest).view(int32))
@@ -95,9 +95,9 @@ def encode(
                 add(at, error, value)
                 negative = value.view(int32) >> 31
                 if isinstance(element, Integer):
-                    code = (code ^ negative) - negative & (1 << element.bits) - 1
+                    code = ((code ^ negative) - negative) & (2**element.bits - 1)
                 else:
-                    code |= negative & 1 << element.bits - 1
+                    code |= negative & (1 << (element.bits - 1))
                 target[at if packing == "byte" else at.halved()] = _packed(code, packing)
 
 
@@ -135,7 +135,7 @@ def levels(
     for row in span(values.shape[0]):
         line, scale, pick = values.row(row), scales[row], _by_column(picks.row(row), run)
         for at in vectors(line.shape[0]):
-            places[at] = level_case(widen(line[at]) / scale) + (pick(at).astype(int32) << 9)
+            places[at] = level_place(widen(line[at]) / scale, pick(at))
         with _squares(sums) as add:
             for at in vectors(line.shape[0]):
                 value, words = widen(line[at]), table.lookup(places, at)
@@ -178,7 +178,11 @@ def distance(reference: Buffer, other: Buffer, sums: Buffer) -> None:
 
 @kernel
 def rotate(values: Buffer, out: Buffer, *, group: int) -> None:
-    """Both are flat, and whole runs of ``group``."""
+    """Both are flat, and whole runs of ``group``.
+
+    ``Backend.rotate`` gives the passes. Those that mix columns 1 and 4 apart stay within a vector,
+    and the later ones mix four vectors that lie 16, 64 and so on apart.
+    """
 
     def within(at: Lanes) -> Value:
         x = _mixed_within(widen(values[at]), 1)
@@ -188,10 +192,10 @@ def rotate(values: Buffer, out: Buffer, *, group: int) -> None:
         for at in vectors(values.shape[0]):
             out[at] = within(at)
         return
-    for first in span(values.shape[0], 0, group):
+    for first in span(0, values.shape[0], group):
         for stride in (4**digit for digit in range(2, group.bit_length() // 2)):
-            for start in span(first + group, first, 4 * stride):
-                for at in vectors(stride, start):
+            for start in span(first, first + group, 4 * stride):
+                for at in vectors(stride, start=start):
                     places = [Lanes(at.start + n * stride) for n in range(4)]
                     four = [within(place) if stride == LANES else out[place] for place in places]
                     for place, result in zip(places, _mixed(*four), strict=True):

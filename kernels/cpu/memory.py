@@ -1,7 +1,7 @@
 """Arrays, variables and loops as a kernel sees them.
 
 A loop here is a generator, and its body runs in Python only to write the instructions of one turn.
-So what changes from turn to turn must be a ``Variable``.
+So what changes from turn to turn must be a ``Variable``, and ``break`` is not allowed.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from numba.core import cgutils
 from numpy.typing import DTypeLike
 
-from .vectors import (
+from .values import (
     BUILDER,
     LANES,
     Operand,
@@ -131,7 +131,9 @@ class Variable:
         self._memory[self._all] = value
 
 
-def span(stop: Index, start: Index = 0, step: Index = 1) -> Iterator[Value]:
+def span(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
+    """As ``range``, upwards."""
+    start, stop = (0, start) if stop is None else (start, stop)
     bounds = (_index(bound).code for bound in (start, stop, step))
     with cgutils.for_range_slice(BUILDER.get(), *bounds) as (number, _):
         yield Value(number, np.intp)
@@ -141,11 +143,11 @@ def when(condition: Value) -> AbstractContextManager[None]:
     return BUILDER.get().if_then(condition.code)
 
 
-def vectors(count: Index, start: Index = 0) -> Iterator[Lanes]:
+def vectors(count: Index, *, start: Index = 0) -> Iterator[Lanes]:
     """``count`` places, a vector at a time. The body is written again for a ragged end."""
     ragged = _index(count) & (LANES - 1)
     end = _index(start) + _index(count) - ragged
-    yield from map(Lanes, span(end, start, LANES))
+    yield from map(Lanes, span(start, end, LANES))
     if isinstance(count, Value) or count % LANES:
         with when(ragged > 0):
             yield Lanes(end, ragged)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 from numpy import float32 as f32
 from numpy import int32 as i32
 
 from ..numbers import Element
-from .floats import SIGN, level_case, nearest, widen
+from .floats import SIGN, level_case, level_place, nearest, widen
 from .jit import kernel
 from .memory import Buffer, Lanes, Variable, span, vectors, when
-from .vectors import LANES, Value, constant, minimum, where
+from .values import LANES, Value, constant, minimum, where
 
 WINDOW = 8
 """How many neighbouring picks ``search_levels`` tries at once."""
@@ -97,55 +95,58 @@ def round_in_turn(
     feed: Buffer,
     weights: Buffer,
     table: Buffer,
+    trial: Buffer,
     work: Buffer,
     picks: Buffer,
     *,
     element: Element | None,
 ) -> None:
-    """Each lane is another row. ``work`` has four lines, and then one for each column of a group.
+    """Each lane is another row. ``trial`` has room for the columns of one group.
 
     ``table`` is each pick's scale, or with no ``element`` that of ``Levels``.
     """
-    (height, width), size = columns.shape, work.shape[0] - 4
+    size, width = trial.shape
     scales, errors, cost, least = (work.row(number) for number in range(4))
 
     def rounded(x: Value, tried: Buffer, at: Lanes) -> Value:
         if element is None:
-            places = (level_case(x) + (tried[at].astype(i32) << 9)).view(np.uint32)
+            places = level_place(x, tried[at]).view(np.uint32)
             return (table[[places.lane(lane) for lane in range(LANES)]] >> 8).astype(f32)
         magnitude = nearest(minimum(abs(x) / scales[at], element.largest), element)[1] * scales[at]
-        return (abs(magnitude).view(i32) | x.view(i32) & SIGN).view(f32)
+        return (abs(magnitude).view(i32) | (x.view(i32) & SIGN)).view(f32)
 
-    def sweep(line_of: Callable[[Value], Buffer], first: Value, end: Value, tried: Buffer) -> None:
-        """Round one group's columns, and pass their errors to the later ones before ``end``."""
+    def sweep(lines: Buffer, skipped: Value | int, first: Value, tried: Buffer) -> None:
+        """Round the group from column ``first``, and pass its errors to the rest of ``lines``.
+
+        Those lack the first ``skipped`` columns.
+        """
         for at in vectors(width):
             cost[at], scales[at] = 0, table.lookup(tried, at) if element else 0
-        for column in span(first + size, first):
-            line, weight = line_of(column), weights[column]
+        for column in span(first, first + size):
+            line, weight = lines.row(column - skipped), weights[column]
             for at in vectors(width):
                 line[at] = result = rounded(x := line[at], tried, at)
                 errors[at] = error = x - result
                 cost[at] += weight * error * error
-            for later in span(end, column + 1):
-                share, line = feed.row(column)[later], line_of(later)
+            for later in span(column + 1, lines.shape[0] + skipped):
+                share, line = feed.row(column)[later], lines.row(later - skipped)
                 with when(abs(share) > 0):
                     for at in vectors(width):
                         line[at] -= share * errors[at]
 
-    for group in span(picks.shape[0]):
-        first, chosen = group * size, picks.row(group)
-
-        def trial(column: Value, first: Value = first) -> Buffer:
-            return work.row(column - first + 4)
-
+    def choose(group: Value, first: Value, chosen: Buffer) -> None:
         for at in vectors(width):
             least[at] = np.inf
-        for number in span(where(candidates.shape[0] > 1, candidates.shape[0], 0)):
-            for column in span(first + size, first):
+        for number in span(candidates.shape[0]):
+            for turn in span(size):
                 for at in vectors(width):
-                    trial(column)[at] = columns.row(column)[at]
-            sweep(trial, first, first + size, tried := candidates.row(number).row(group))
+                    trial.row(turn)[at] = columns.row(first + turn)[at]
+            sweep(trial, first, first, tried := candidates.row(number).row(group))
             for at in vectors(width):
                 chosen[at] = where(cost[at] < least[at], tried[at], chosen[at])
                 least[at] = minimum(cost[at], least[at])
-        sweep(columns.row, first, height, chosen)
+
+    for group in span(picks.shape[0]):
+        with when(candidates.shape[0] > 1):
+            choose(group, group * size, picks.row(group))
+        sweep(columns, 0, group * size, picks.row(group))

@@ -71,6 +71,9 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("It is known only when the kernel runs: use where() or when().")
 
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("It is known only when the kernel runs: use equals().")
+
     def __abs__(self) -> Value:
         return self._call("fabs")
 
