@@ -6,6 +6,7 @@ import math
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -64,7 +65,7 @@ class _Spare(threading.local):
     """It goes with its thread, and so with the job."""
 
     def __init__(self) -> None:
-        self.memory: list[bytearray] = []
+        self.memory: dict[int, list[bytearray]] = defaultdict(list)
 
 
 _SPARE = _Spare()
@@ -98,10 +99,10 @@ class Backend(ABC):
         The system clears fresh memory a page at a time, which takes longer than a kernel's pass.
         """
         size, spare = math.prod(shape) * np.dtype(dtype).itemsize, _SPARE.memory
-        memory = spare.pop() if spare else bytearray()
-        memory = memory if len(memory) >= size else bytearray(size)
+        size = 1 << (size - 1).bit_length()  # So that few sizes serve all layers.
+        memory = spare[size].pop() if spare[size] else bytearray(size)
         array: Array = np.ndarray(shape, dtype, memory)
-        weakref.finalize(array, spare.append, memory)
+        weakref.finalize(array, spare[size].append, memory)
         return array
 
     def on_thread(self) -> AbstractContextManager[object]:

@@ -119,7 +119,7 @@ def test_scratch_memory_is_used_again_only_when_no_view_is_left():
     second = OURS.scratch((4, 8), np.float32)
     assert not np.shares_memory(second, view)
     del view
-    assert OURS.scratch((2, 8), np.uint8).ctypes.data == address
+    assert OURS.scratch((9, 8), np.uint8).ctypes.data == address
 
 
 def test_no_two_dtypes_share_a_cache_index(tmp_path):

@@ -140,6 +140,7 @@ class Grouped(Format):
             return backend.cast(expanded, out)  # Rounding to integers would hide a NaN.
         one = Scales(np.ones((1, 1), np.float32), (out.shape[0], out.shape[1]))
         backend.encode(expanded, one, INT8, "byte", integers)
+        del expanded  # Its memory serves the next step.
         rows = Scales(parts["weight_s_channel"], (1, out.shape[1]))
         return decode_rotated(integers, rows, byte_table(INT8.values), self.rotation, out, backend)
 
