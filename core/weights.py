@@ -186,6 +186,7 @@ class Encoded(Weight):
             return parts, loss if loss.finite else self._explain(rows, parts, worker)
 
     def _quantize(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
+        # A layer in one chunk is measured where it is read, which saves a tenth on many small ones.
         needs_amax, whole = self.format.needs_amax, len(rows) == self.matrix[0]
         amax = self.measured_amax(worker) if needs_amax and not whole else None
         codebook = self._codebook(worker) if self.best and self.format.fits_codebook else None

@@ -49,9 +49,8 @@ class NumbaBackend(Backend):
         arguments = values, np.resize(row_scales, len(values)), tried
         size = values.shape[1] // tried.shape[2]
         if table is None:
-            searches.search(
-                *arguments, scales, picks := tried[0].copy(), size=size, element=element
-            )
+            picks = tried[0].copy()
+            searches.search(*arguments, scales, picks, size=size, element=element)
             return picks
         picks, work = tried.min(0), np.empty((2, values.shape[1]), np.float32)
         if (tried.max(0) - picks).max() >= searches.WINDOW:  # The kernel checks no bounds.

@@ -8,7 +8,6 @@ to vectorize, and runs faster too. numba does the rest: machine code, its cache,
 from __future__ import annotations
 
 import hashlib
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -31,7 +30,7 @@ _OPTIONS = {"nogil": True, "_nrt": False, "no_cfunc_wrapper": True}
 # numba's cache holds the name of the module, which differs between the node pack and the command
 # line, and notices edits only to this file. So both go into the cache file's name.
 _SOURCES = [Path(numbers.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
-_EDITION = __name__, numba.__version__, zlib.crc32(b"".join(map(Path.read_bytes, _SOURCES)))
+_EDITION = ascii((__name__, numba.__version__)).encode() + b"".join(map(Path.read_bytes, _SOURCES))
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -49,7 +48,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
             *((a.dtype, a.ndim) for a in arguments if isinstance(a, np.ndarray)),
         )
         if key not in variants:
-            digest = hashlib.sha256(ascii((_EDITION, key)).encode()).hexdigest()
+            digest = hashlib.sha256(_EDITION + ascii(key).encode()).hexdigest()
             name = f"{function.__name__}_{digest[:16]}"
             variants.setdefault(key, _compiled(partial(function, **constants), name))
         variants[key](arguments)

@@ -30,7 +30,7 @@ def llvm_type(dtype: DTypeLike, lanes: int | None = None) -> Any:
 
 
 def _operator(**instructions: str) -> Callable[[Value, Operand], Value]:
-    """Takes the instruction for each kind of dtype: float, signed, unsigned or bool."""
+    """Takes the instruction for each kind of dtype: float, signed or unsigned."""
 
     def apply(self: Value, other: Operand) -> Value:
         emit = getattr(BUILDER.get(), instructions[self.dtype.kind])
@@ -62,7 +62,7 @@ class Value:
     __truediv__ = _operator(f="fdiv")
     __floordiv__ = _operator(i="udiv")  # Of places, which are never negative.
     __and__ = _operator(i="and_", u="and_")
-    __or__ = _operator(i="or_", u="or_", b="or_")
+    __or__ = _operator(i="or_", u="or_")
     __xor__ = _operator(i="xor", u="xor")
     __lshift__ = _operator(i="shl", u="shl")
     __rshift__ = _operator(i="ashr", u="lshr")
