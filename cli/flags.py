@@ -114,10 +114,17 @@ def _source_layout(parser: Parser) -> None:
     )
 
 
+def _weights_key(parser: Parser) -> None:
+    parser.add_argument(
+        "--weights-key", metavar="KEY", help="which dict holds the weights, if a pickle has several"
+    )
+
+
 def inspect(parser: Parser) -> None:
     parser.add_argument("input", metavar="IN", help=_INPUT)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--gpu", metavar="NAME", help="such as 'RTX 3060'; default: this machine's")
+    _weights_key(parser)
     _source_layout(parser)
 
 
@@ -156,6 +163,7 @@ def _writing(parser: Parser, *output_aliases: str) -> None:
         metavar="FILE[:STRENGTH]",
         help="merge a LoRA first; may be repeated",
     )
+    _weights_key(parser)
     group = parser.add_argument_group("output")
     group.add_argument(
         "-o",

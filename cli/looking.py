@@ -6,14 +6,19 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from .terminal import progress_bar
+from .terminal import answer, progress_bar
 
 
 def inspect(options: Namespace) -> None:
     from ..core.inspection import inspect
 
-    found = inspect(options.input, source_layout=options.source_layout, gpu=options.gpu)
-    print(_json(found.to_dict()) if options.json else found.text("cli"))
+    found = inspect(
+        options.input,
+        source_layout=options.source_layout,
+        gpu=options.gpu,
+        weights_key=options.weights_key,
+    )
+    answer(_json(found.to_dict()) if options.json else found.text("cli"))
 
 
 def compare(options: Namespace) -> None:
@@ -23,7 +28,7 @@ def compare(options: Namespace) -> None:
     a, b = (load(path, source_layout=options.source_layout) for path in (options.a, options.b))
     with progress_bar(options.quiet) as progress:
         comparison = compare(a, b, backend=options.backend, progress=progress)
-    print(_json(comparison.to_dict()) if options.json else comparison)
+    answer(_json(comparison.to_dict()) if options.json else str(comparison))
 
 
 def _json(document: dict[str, Any]) -> str:

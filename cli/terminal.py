@@ -2,24 +2,62 @@
 
 from __future__ import annotations
 
+import errno
+import io
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from ..core.messages import WeightpressError
 
 if TYPE_CHECKING:
     from ..core.report import Report
     from ..core.workers import Progress
 
 
+def prepare_streams() -> None:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # It was closed when the program started.
+            setattr(sys, name, Path(os.devnull).open("w", errors="backslashreplace"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):  # A Windows console may not be UTF-8.
+            stream.reconfigure(errors="backslashreplace")
+
+
+def say(text: str, stream: TextIO) -> OSError | None:
+    """Print, and give the error if the stream is full or closed. That never stops a job."""
+    try:
+        print(text, file=stream, flush=True)
+    except OSError as error:
+        # Python flushes the stream again as it exits, and would change the exit code.
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return error
+    return None
+
+
+def answer(text: str) -> None:
+    """Print what a command was run for. A reader such as ``head`` may stop listening early."""
+    error = say(text, sys.stdout)
+    # Windows reports a closed pipe as an invalid argument.
+    if error and error.errno not in (errno.EPIPE, errno.EINVAL):
+        raise WeightpressError(f"The answer cannot be printed: {error.strerror}.")
+
+
 def show_report(report: Report, quiet: bool) -> None:
-    if not quiet:
-        print(report.summary(), flush=True)
+    """For a dry run the summary is the command's whole result."""
+    if not quiet and report.backend is None:
+        answer(report.summary())
+    elif not quiet:
+        say(report.summary(), sys.stdout)
     for note in report.notes:
-        if note.advice and not quiet:
-            print(f"Note: {note.text('cli')}", flush=True)
-        elif not note.advice:
-            print(f"Warning: {note.text('cli')}", file=sys.stderr)
+        if not note.advice:
+            say(f"Warning: {note.text('cli')}", sys.stderr)
+        elif not quiet:
+            say(f"Note: {note.text('cli')}", sys.stdout)
 
 
 @contextmanager

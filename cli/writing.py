@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import tempfile
 from argparse import Namespace
 from contextlib import ExitStack
@@ -10,16 +11,17 @@ from pathlib import Path
 
 from ..core import artefact, plan
 from ..core.checkpoint import Checkpoint, load
-from ..core.files import absolute, identity
+from ..core.files import absolute
+from ..core.job_files import JobFiles
 from ..core.lora import apply_lora
-from ..core.messages import PathLike, WeightpressError, explained
 from ..core.page import document_bytes
 from ..core.quantize import quantize as quantize_checkpoint
 from ..core.recipes import recipe_text
-from ..core.save import save
+from ..core.replacing import check_destination
+from ..core.save import prepare, save
 from ..core.staging import write_file
 from .demo import write_demo_model
-from .terminal import progress_bar, show_report
+from .terminal import answer, progress_bar, say, show_report
 
 _QUANTIZE_FLAGS = (
     *("format", "effort", "keep", "preset", "like", "like_input_scales", "recipe", "base_dtype"),
@@ -60,15 +62,17 @@ def demo(options: Namespace) -> None:
     with ExitStack() as stack:
         folder = options.output or stack.enter_context(tempfile.TemporaryDirectory())
         model = write_demo_model(Path(folder).absolute() / "demo.safetensors")
-        print("Made a small Flux-shaped model of random weights. Quantizing it:\n", flush=True)
+        say("Made a small Flux-shaped model of random weights. Quantizing it:\n", sys.stdout)
         with progress_bar(quiet=False) as progress:
             report = save(quantize_checkpoint(load(model)), progress=progress)
         show_report(report, quiet=False)
-    print("\nFor a model of your own: weightpress quantize MODEL.safetensors")
+    say("\nFor a model of your own: weightpress quantize MODEL.safetensors", sys.stdout)
 
 
 def _load(options: Namespace) -> Checkpoint:
-    checkpoint = load(options.input, source_layout=options.source_layout)
+    checkpoint = load(
+        options.input, source_layout=options.source_layout, weights_key=options.weights_key
+    )
     for path, strength in options.lora:
         checkpoint = apply_lora(checkpoint, path, strength)
     return checkpoint
@@ -86,7 +90,10 @@ def _save(checkpoint: Checkpoint, options: Namespace) -> None:
     )
     extras = [path for path in (options.report, options.save_recipe) if path]
     if extras:
-        _check_extras(extras, [*_inputs(checkpoint, options), *run(dry_run=True).files], options)
+        _, output = prepare(checkpoint, options.output, options.convention, options.shard_size)
+        paths = [absolute(path) for path in extras]
+        check_destination(output, checkpoint, options.overwrite, paths, allow_existing=True)
+        JobFiles(checkpoint.reads, paths).check(options.overwrite)
     # These are begun first, so that a bad path does not cost a whole conversion.
     with ExitStack() as stack:
         sinks = {path: stack.enter_context(write_file(absolute(path))) for path in extras}
@@ -100,25 +107,7 @@ def _save(checkpoint: Checkpoint, options: Namespace) -> None:
             page = document_bytes(report.to_dict(), options.report, report.output.name)
             sinks[options.report].write(0, page)
     show_report(report, options.quiet)
-    if options.dry_run or getattr(options, "debug", False):
-        print(f"\n{report.listing()}")
-
-
-def _inputs(checkpoint: Checkpoint, options: Namespace) -> list[PathLike]:
-    source = checkpoint.container
-    paths = [source.index, source.folder and source.folder / "config.json"]
-    flags = "artefact", "config", "like", "recipe", "calibration"
-    paths += [getattr(options, name, None) for name in flags] + [path for path, _ in options.lora]
-    return [*filter(None, paths), *(file.path for file in source.files)]
-
-
-def _check_extras(extras: list[Path], used: list[PathLike], options: Namespace) -> None:
-    taken = set(map(identity, used))
-    for path in map(absolute, extras):
-        if (real := identity(path)) in taken:
-            raise WeightpressError("this job uses that file already.", "Choose another name.", path)
-        taken.add(real)
-        with explained("written", path):
-            if path.exists() and not options.overwrite:
-                remedy = "Choose another name, or replace it with {overwrite}."
-                raise WeightpressError("it exists already.", remedy, path)
+    if options.dry_run:
+        answer(f"\n{report.listing()}")
+    elif getattr(options, "debug", False):
+        say(f"\n{report.listing()}", sys.stdout)

@@ -10,13 +10,13 @@ from typing import Any
 from . import architectures
 from .checkpoint import Checkpoint
 from .diffusers import to_comfy_names
-from .families import family_of
+from .families import family_of, is_text_encoder
 from .formats import FORMATS
 from .gpus import Gpu
 from .messages import Message
 from .plan import Choice, fitted
 from .sizes import format_size
-from .support import gpus_from, release_name, runs_natively, support_of
+from .support import NO_GPU, first_release, native_gpus, release_name, runs_natively
 from .weights import unquantized
 
 
@@ -31,22 +31,22 @@ def format_choices(checkpoint: Checkpoint, gpu: Gpu | None) -> list[dict[str, An
         alike[weights[name].shape, name in sensitive, architectures.detector_reads(name)].append(
             name
         )
-    choices = []
+    choices, encoder = [], is_text_encoder(weights)
     for label, format in FORMATS.items() if layers else ():
         size = kept
         for (shape, spared, _), names in alike.items():
             wanted = Choice(format.fallback if spared and format.packed else label)
-            chosen = FORMATS[fitted(names[0], weights[names[0]], wanted, "comfy").format or label]
+            weight = weights[names[0]]
+            fit = fitted(names[0], weight, wanted, "comfy").format
+            chosen = FORMATS[fit] if fit else unquantized(weight, None).format
             size += len(names) * sum(part.nbytes for part in chosen.layout(shape).values())
-        needs = support_of([format])
-        assert needs
         choices.append(
             {
                 "format": label,
                 "bytes": size,
-                "native": gpu and runs_natively(format, gpu),
-                "native_gpus": gpus_from(needs.capability),
-                "oldest_comfyui": release_name(needs.since),
+                "native": gpu and runs_natively(format, gpu) and not encoder,
+                "native_gpus": native_gpus([format], encoder),
+                "oldest_comfyui": release_name(first_release([format]) or ()),
             }
         )
     return choices
@@ -56,6 +56,7 @@ def choice_lines(choices: Sequence[Mapping[str, Any]], gpu: str | None) -> list[
     lines, gpu = [], gpu and gpu.removeprefix("NVIDIA ").removeprefix("GeForce ")
     for choice in choices:
         cards = choice["native_gpus"].partition(" and newer")[0] + "+"
+        cards = NO_GPU if cards.startswith(NO_GPU) else cards
         native = f"native on {gpu if choice['native'] else cards}"
         native = f"not native on {gpu}" if choice["native"] is False else native
         size = format_size(choice["bytes"])
@@ -67,11 +68,9 @@ def choice_lines(choices: Sequence[Mapping[str, Any]], gpu: str | None) -> list[
 
 def with_gpu_warning(checkpoint: Checkpoint, gpu: Gpu | None) -> Checkpoint:
     formats = {weight.format for weight in checkpoint.weights.values()}
-    slow = sorted(format.name for format in formats if gpu and not runs_natively(format, gpu))
+    slow = sorted({format.name for format in formats if gpu and not runs_natively(format, gpu)})
     if not gpu or not slow:
         return checkpoint
     cause = f"{gpu.name} does not run {', '.join(slow)} natively."
-    return replace(
-        checkpoint,
-        notes=(*checkpoint.notes, Message(cause, "It saves memory there, but not time.")),
-    )
+    remedy = gpu.caveat or "It saves memory there, but not time."
+    return replace(checkpoint, notes=(*checkpoint.notes, Message(cause, remedy)))

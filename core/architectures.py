@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from .families import Family, segments
+from .formats.base import Format
 from .weights import Weight
 
 SMALLEST_SIDE = 256
@@ -57,6 +58,18 @@ def is_table(name: str) -> bool:
 def detector_reads(name: str) -> bool:
     """Whether ComfyUI works out the model from this layer's width, which packing would halve."""
     return bool(_DETECTOR_READS.search(name))
+
+
+def why_no_gpu_kernel(name: str, matrix: tuple[int, int], format: Format) -> str | None:
+    """Why ComfyUI's GPU kernels for this format do not take a layer of this shape."""
+    if is_table(name):  # A table is looked up, and not multiplied.
+        return None
+    for side, multiple, what in zip(
+        matrix, format.kernel_multiples, ("rows", "columns"), strict=True
+    ):
+        if side % multiple:
+            return f"needs a multiple of {multiple} {what}"
+    return None
 
 
 def loader_prefix(name: str) -> str:

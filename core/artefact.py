@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,12 @@ import numpy as np
 from . import architectures, limits
 from .checkpoint import Checkpoint
 from .documents import any_case, parse_yaml, read_json, read_text
-from .expressions import compiled, first_matches
+from .expressions import Expression, compiled, first_matches
+from .families import family_of
 from .lora import refuse_lora
 from .messages import Message, PathLike, WeightpressError, brief, counted, some
 from .patterns import nearest
-from .plan import Choice, Settings, apply_choices
+from .plan import Choice, Settings, apply_choices, not_carried_out
 from .prefixes import align
 
 DTYPES = {
@@ -38,10 +39,12 @@ _NOTHING = ("", "~", "null", "none")
 
 @dataclass(frozen=True)
 class Config:
-    rules: tuple[tuple[Any, str | None], ...] = ()
+    rules: tuple[tuple[Expression, str | None], ...] = ()
     """Patterns, each with its format or None to disable. The first that matches wins."""
     notes: tuple[Message, ...] = ()
     file: PathLike | None = None
+    path: Path | None = None
+    """The config's file. ``file`` may be only a label, for a config that was pasted."""
 
     def formats_of(self, layers: Collection[str]) -> dict[str, str | None]:
         found = first_matches([pattern for pattern, _ in self.rules], layers, self.file)
@@ -62,13 +65,14 @@ def apply_amax(
     """
     refuse_lora(checkpoint)
     if not isinstance(config, Config):
-        config = parse_config(read_text(Path(config)), config) if config else Config()
+        config = _read_config(config) if config else Config()
+    checkpoint = checkpoint.also_reading(artefact, config.path)
     weight_amax, input_amax = _read_artefact(Path(artefact))
     formats = config.formats_of(weight_amax)
     disabled = {layer for layer, format in formats.items() if format is None}
     names = _match(checkpoint, weight_amax, disabled, artefact)
     choices = dict.fromkeys(checkpoint.weights, Choice(None, "not in the artefact"))
-    defaulted = 0
+    defaulted, skipped = 0, {}
     for layer, name in names.items():
         weight = checkpoint.weights[name]
         if layer in disabled:
@@ -76,18 +80,31 @@ def apply_amax(
         elif (reason := architectures.why_unloadable(name, weight)) and (
             target == "comfy" or not architectures.is_matrix(weight)
         ):
-            choices[name] = Choice(None, reason)
+            choices[name], skipped[name] = Choice(None, reason), reason
         else:
             format = formats.get(layer)
             defaulted += format is None
             choices[name] = Choice(format or "fp8", "", weight_amax[layer], input_amax.get(layer))
     result = apply_choices(checkpoint, choices, Settings(fp8_matmul, target))
-    notes = [*result.notes, *config.notes]
+    notes = [*result.notes, *config.notes, *not_carried_out("the artefact", skipped)]
+    notes += _beyond_the_rule(checkpoint, choices)
     if defaulted:
         notes.append(Message(f"No dtype is set for {counted(defaulted, 'layer')}: using FP8 E4M3."))
     if zero := [name for name, choice in choices.items() if choice.amax == 0]:
         notes.append(Message(f"The artefact's amax is 0 for {some(zero)}: measuring it instead."))
     return replace(result, notes=tuple(notes))
+
+
+def _beyond_the_rule(checkpoint: Checkpoint, choices: Mapping[str, Choice]) -> list[Message]:
+    reasons = architectures.model_rule(checkpoint.weights, family_of(checkpoint.weights))
+    names = [name for name, choice in choices.items() if choice.format and reasons[name]]
+    if not names:
+        return []
+    cause = (
+        f"The artefact quantizes {counted(len(names), 'layer')} that weightpress would keep, "
+        f"which can cost much quality: {some(names)}."
+    )
+    return [Message(cause, "To keep them, add them to the config's disable_list.")]
 
 
 def _match(
@@ -134,6 +151,15 @@ def _largest(value: Any, path: Path, key: str) -> float:
     raise WeightpressError(cause, "Calibrate the model again.", path, key)
 
 
+def _read_config(path: PathLike) -> Config:
+    return replace(parse_config(read_text(Path(path)), path), path=Path(path))
+
+
+def _pattern(text: Any, file: PathLike | None) -> Expression:
+    """In a config's regular expressions, ``*`` stands for ``.*``."""
+    return compiled(re.sub(r"\*+", ".*", text.strip()) if isinstance(text, str) else text, file)
+
+
 def parse_config(text: str, file: PathLike | None) -> Config:
     document = any_case(parse_yaml(text, "the config", file), "the config", file)
     unknown = [key for key in document if key not in _KEYS]
@@ -143,8 +169,8 @@ def parse_config(text: str, file: PathLike | None) -> Config:
     disabled, dtypes = (_unless_null(document.get(key, "")) for key in _KEYS)
     disabled = disabled if isinstance(disabled, list) else [disabled] if disabled else []
     dtypes = dtypes if isinstance(dtypes, dict) else {"*": dtypes} if dtypes else {}
-    rules: list[tuple[Any, str | None]] = [(compiled(text, file), None) for text in disabled]
-    rules += [(compiled(text, file), _format(dtype, file)) for text, dtype in dtypes.items()]
+    rules: list[tuple[Expression, str | None]] = [(_pattern(text, file), None) for text in disabled]
+    rules += [(_pattern(text, file), _format(dtype, file)) for text, dtype in dtypes.items()]
     unused = Message(f"the config's {some(unknown)} is not used.", "", file)
     return Config(tuple(rules), (unused,) if unknown else (), file)
 

@@ -146,7 +146,11 @@ def _room(budget: Budget, smallest: Checkpoint, free: Sequence[str]) -> int:
             f"the smallest file with these formats and layers is {format_size(whole, True)} "
             f"({whole:,} bytes), at {bits} bits a weight."
         )
-        raise WeightpressError(cause, "Ask for at least that in {size}.", smallest.container.path)
+        remedy = "Ask for at least that in {size}."
+        if budget.size and budget.size < 1000:
+            cause = f"a size of {budget.size} means {budget.size} bytes, and {cause}"
+            remedy = "Give the size a unit, as in 12GB."
+        raise WeightpressError(cause, remedy, smallest.container.path)
     return room
 
 

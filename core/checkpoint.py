@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from types import MappingProxyType
 
 from .containers import open_container
 from .containers.base import Container
 from .conventions import read_layers
 from .conventions.evidence import Evidence
+from .files import absolute
 from .messages import Message, PathLike, WeightpressError
 from .weights import Stored, Weight
 
@@ -41,6 +43,8 @@ class Checkpoint:
     """What it was fitted to, as one file."""
     layout: str | None = None
     """The NVFP4 layout that it was opened with."""
+    other_inputs: tuple[Path, ...] = ()
+    """The files that its steps read besides the container, such as a recipe."""
 
     def __post_init__(self) -> None:
         for name in (item.name for item in fields(self)):
@@ -50,17 +54,29 @@ class Checkpoint:
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(self.weights)} tensors from {self.container.path.name!r}>"
 
+    @property
+    def reads(self) -> tuple[Path, ...]:
+        """Everything that the result depends on, and that saving must therefore not replace."""
+        return *self.container.paths, *self.other_inputs
+
+    def also_reading(self, *paths: PathLike | None) -> Checkpoint:
+        added = (absolute(path) for path in paths if path is not None)
+        return replace(self, other_inputs=(*self.other_inputs, *added))
+
     def check_scales(self) -> None:
         for message in self.unscaled.values():
             raise WeightpressError.of(message)
 
 
-def load(path: PathLike, *, source_layout: str | None = None) -> Checkpoint:
+def load(
+    path: PathLike, *, source_layout: str | None = None, weights_key: str | None = None
+) -> Checkpoint:
     """Open a file, any one of a set of shards, an index or a folder. No weights are read.
 
     ``source_layout`` says how NVFP4 is laid out, for a file that does not say so itself.
+    ``weights_key`` says which dict holds the weights, for a pickle that has several.
     """
-    return assemble(read_layers(open_container(path), source_layout).checked())
+    return assemble(read_layers(open_container(path, weights_key), source_layout).checked())
 
 
 def assemble(found: Evidence) -> Checkpoint:
@@ -74,7 +90,8 @@ def assemble(found: Evidence) -> Checkpoint:
     for member in found.container.members:
         for key, value in member.metadata.items():
             metadata.setdefault(key, value)
-    conventions, notes = frozenset(found.conventions.values()), tuple(found.notes)
+    conventions = frozenset(found.conventions.values())
+    notes = *found.notes, *(flaw.message for flaw in found.container.flaws)
     return Checkpoint(
         found.container,
         weights,

@@ -19,6 +19,7 @@ _ODDITIES = {
     "legacy_not_e4m3": "ComfyUI takes every layer of a legacy file for E4M3, which destroys it",
     "scaled_16_bit": "it is not quantized but has a scale, so ComfyUI casts it to FP8",
     "foreign_declaration": "it is declared or laid out in a way that no ComfyUI loads",
+    "short_rotation": "it is not rotated in runs of 256 columns, so ComfyUI's CUDA kernels crash",
 }
 
 
@@ -30,9 +31,10 @@ class Problem(NamedTuple):
 
 
 def diagnose(found: Evidence, checkpoint: Checkpoint) -> list[Problem]:
+    flaws = [Problem(kind, message) for kind, message in found.container.flaws]
     problems = list(_unreadable(found))
-    if problems:
-        return problems
+    if problems or any(flaw.kind == "zero_filled" for flaw in flaws):
+        return [*flaws, *problems]  # Nothing can repair these.
     source, weights = found.container.path, checkpoint.weights
     faults = list(loader.faults(weights))
     if foreign := [layer for layer in found.layers.values() if not layer.format.declaration]:
@@ -53,7 +55,9 @@ def diagnose(found: Evidence, checkpoint: Checkpoint) -> list[Problem]:
             Problem("container", Message(f"stock loaders cannot open {what}.", "", source))
         )
     layout = ("--source-layout", found.layout) if found.layout else ()
-    remedy, command = repair.remedy, repair.command + layout
+    key = ("--weights-key", found.container.weights_key) if found.container.weights_key else ()
+    remedy, command = repair.remedy, repair.command + layout + key
+    problems += flaws
     return [
         p._replace(message=replace(p.message, remedy=remedy, command=command)) for p in problems
     ]
@@ -64,6 +68,9 @@ def _conversion(found: Evidence) -> Message:
 
 
 def _unreadable(found: Evidence) -> Iterator[Problem]:
+    if found.unknown_method:
+        yield Problem("unknown_method", found.unknown_method)
+        return
     unknown = found.oddities.get("unknown_layout", [])
     for message in found.problems:
         if message.tensor not in unknown:
@@ -79,6 +86,8 @@ def _oddities(found: Evidence) -> dict[str, list[str]]:
     named = {kind: list(found.oddities.get(kind, ())) for kind in _ODDITIES}
     named["undeclared"] += found.oddities.get("unmarked", ())
     for name, layer in found.layers.items():
+        if loader.has_short_runs(layer):
+            named["short_rotation"].append(name)
         if found.conventions[name] not in ("comfy", "legacy", "gguf"):
             named["undeclared"].append(name)
         elif loader.would_clip(layer) and layer.inputs.native_matmul is None:

@@ -17,6 +17,13 @@ NUMPY = {
 }  # fmt: skip
 BITS = {name: 8 * np.dtype(code).itemsize for name, code in NUMPY.items()}
 BITS |= {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+TORCH_NAMES = {
+    "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32",
+    "I32": "int32", "U64": "uint64", "I64": "int64", "F16": "float16", "BF16": "bfloat16",
+    "F32": "float32", "F64": "float64", "C64": "complex64", "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu", "F4": "float4_e2m1fn_x2",
+}  # fmt: skip
 
 COMPUTE = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
 """The dtypes that the backends read and write, by the names that users give them."""

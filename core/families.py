@@ -22,8 +22,9 @@ def segments(pattern: str) -> re.Pattern[str]:
 class Family:
     name: str
     tell_by: str
-    """How the name of one of its tensors starts."""
+    """How the name of one of its tensors starts. Alternatives are separated by spaces."""
     keep: str = ""
+    text_encoder: bool = False
 
     @cached_property
     def kept(self) -> re.Pattern[str] | None:
@@ -47,7 +48,7 @@ FAMILIES = (
     ),
     Family(
         "Qwen-Image",
-        "txt_norm.weight",
+        "txt_norm.weight transformer_blocks.0.img_mod.1.",
         r"img_in|txt_in|time_text_embed|norm_out|proj_out|transformer_blocks\.0\.img_mod\.1",
     ),
     Family(
@@ -62,9 +63,14 @@ FAMILIES = (
     ),
     Family("HiDream", "caption_projection.0.linear.", f"{_EMBEDDERS}|caption_projection"),
     Family("Cosmos or Anima", "blocks.0.mlp.layer1.", rf"{_EMBEDDERS}|adaln_\w+|llm_adapter"),
-    Family("T5", "encoder.block.0.", "shared|relative_attention_bias"),
-    Family("CLIP", "text_model.encoder.layers.0."),
-    Family("Llama, Qwen, Gemma or Mistral", "model.layers.0.self_attn.", "embed_tokens|lm_head"),
+    Family("T5", "encoder.block.0.", "shared|relative_attention_bias", text_encoder=True),
+    Family("CLIP", "text_model.encoder.layers.0.", text_encoder=True),
+    Family(
+        "Llama, Qwen, Gemma or Mistral",
+        "model.layers.0.self_attn.",
+        "embed_tokens|lm_head",
+        text_encoder=True,
+    ),
 )
 """The first that matches wins, so a family stands before the one that it descends from."""
 
@@ -75,10 +81,15 @@ def without_prefix(name: str) -> str:
 
 def family_of(names: Collection[str]) -> Family | None:
     for family in FAMILIES:
-        starts = tuple(prefix + family.tell_by for prefix in ("", *PREFIXES))
+        starts = tuple(p + start for p in ("", *PREFIXES) for start in family.tell_by.split())
         if any(name.startswith(starts) for name in names):
             return family
     return None
+
+
+def is_text_encoder(names: Collection[str]) -> bool:
+    family = family_of(names)
+    return family is not None and family.text_encoder
 
 
 _Z_IMAGE = ("norm", "embedder", "pad_token", "modulation", "final_layer")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -78,8 +78,11 @@ class Reader:
         self._buffers: list[Array] = []
         self._taken = 0
         self.opened: set[InputFile] = set()
+        self.held: object = None
+        """Something that was costly to read, kept alive while this thread may need it again."""
 
     def close(self) -> None:
+        self.held = None
         while self._handles:
             self._handles.popitem()[1].close()
 
@@ -103,14 +106,20 @@ class Reader:
 
     def read(self, file: InputFile, offset: int, count: int) -> Array:
         out = self.empty((count,))
-        with explained("read", file.path):
-            handle, rest = self._handle(file), out.data
-            handle.seek(offset)
-            while rest:
-                if not (got := handle.readinto(rest)):
-                    raise file.changed()
-                rest = rest[got:]
+        self.read_runs(file, [offset], [out])
         return out
+
+    def read_runs(self, file: InputFile, offsets: Iterable[int], runs: Iterable[Array]) -> None:
+        """Fill each array of bytes from its own place in the file."""
+        with explained("read", file.path):
+            handle = self._handle(file)
+            for offset, run in zip(offsets, runs, strict=True):
+                handle.seek(offset)
+                rest = run.data
+                while rest:
+                    if not (got := handle.readinto(rest)):
+                        raise file.changed()
+                    rest = rest[got:]
 
     def _buffer(self, count: int) -> Array:
         return np.empty(count, np.uint8)

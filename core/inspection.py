@@ -15,7 +15,7 @@ from .containers import open_container
 from .conventions import read_layers
 from .conventions.comfy import HEADER_KEY
 from .diagnosis import Problem, diagnose
-from .families import family_of
+from .families import family_of, is_text_encoder
 from .gpus import Gpu, installed_gpu, named_gpu
 from .messages import Audience, Message, PathLike, command_line, counted, some, table
 from .sizes import format_size
@@ -79,7 +79,7 @@ class Inspection:
             rows.append(("Formats", f"{share['share']:6.1%}  {name} ({count})"))
         rows.append(("ComfyUI", _releases(facts["oldest_comfyui"])))
         if facts["native_gpus"]:
-            rows.append(("Native on", f"{facts['native_gpus']}; other GPUs decode as they go"))
+            rows.append(("Native on", facts["native_gpus"]))
         rows.append(("Metadata", some(facts["metadata"], _SHOWN) or "none"))
         rows += [("Choices", line) for line in choice_lines(facts["choices"], facts["gpu"])]
         rows += [("Notes", note.without_folder().text(audience)) for note in self.notes]
@@ -99,14 +99,18 @@ class Inspection:
 
 
 def inspect(
-    path: PathLike, *, source_layout: str | None = None, gpu: Gpu | str | None = None
+    path: PathLike,
+    *,
+    source_layout: str | None = None,
+    gpu: Gpu | str | None = None,
+    weights_key: str | None = None,
 ) -> Inspection:
     """Describe a checkpoint. Layers that cannot be decoded are listed, not raised.
 
     ``gpu`` names the card to judge the formats for, by default the one in this machine.
     """
     card = named_gpu(gpu) if gpu and isinstance(gpu, str) else gpu or installed_gpu()
-    found = read_layers(open_container(path), source_layout)
+    found = read_layers(open_container(path, weights_key), source_layout)
     checkpoint, container = assemble(found), found.container
     sizes, counts = Counter[str](), Counter[str]()
     for weight in checkpoint.weights.values():
@@ -126,12 +130,14 @@ def inspect(
             for name, size in sizes.most_common()
         },
         "oldest_comfyui": _oldest(checkpoint) if all(p.loads for p in problems) else None,
-        "native_gpus": native_gpus({layer.format for layer in found.layers.values()}),
+        "native_gpus": native_gpus(
+            {layer.format for layer in found.layers.values()}, is_text_encoder(found.stored)
+        ),
         "gpu": card and card.name,
         "choices": [] if found.problems else format_choices(checkpoint, card),
         "metadata": dict(checkpoint.metadata),
     }
-    return Inspection(container.path, facts, problems, checkpoint.notes, checkpoint.weights)
+    return Inspection(container.path, facts, problems, found.notes, checkpoint.weights)
 
 
 def _oldest(checkpoint: Checkpoint) -> str:

@@ -14,7 +14,7 @@ from .dtypes import FP8_VALUES
 from .families import family_of
 from .formats import FORMATS
 from .messages import Message, PathLike, WeightpressError, counted, some
-from .plan import Choice
+from .plan import Choice, not_carried_out
 from .prefixes import align
 from .weights import Weight
 
@@ -31,13 +31,12 @@ def format_name(weight: Weight) -> str | None:
 
 def choices_like(
     checkpoint: Checkpoint,
-    like: Checkpoint | PathLike,
+    example: Checkpoint,
     format: str | None,
     input_scales: bool,
     target: str,
 ) -> tuple[dict[str, Choice], list[Message]]:
     """``format``, if given, stands in for those of the example's layers."""
-    example = like if isinstance(like, Checkpoint) else _open(like)
     path, theirs = example.container.path, _under_our_names(example, checkpoint)
     layers = {n: name for n, w in theirs.items() if len(w.shape) == 2 and (name := format_name(w))}
     if not layers:
@@ -52,6 +51,7 @@ def choices_like(
     ]
     _check_alike(checkpoint, example, theirs, len(fitting) / len(layers))
     choices = dict.fromkeys(checkpoint.weights, Choice(None, "not quantized in the like model"))
+    dropped: dict[str, str] = {}
     for layer in fitting:
         name, weight = matched[layer], theirs[layer]
         if (format or layers[layer]) not in FORMATS:
@@ -61,16 +61,18 @@ def choices_like(
             name, checkpoint.weights[name], target, weight.format.quantized
         ):
             choices[name] = Choice(None, reason)
+            dropped |= {name: reason} if weight.format.quantized else {}
             continue
         scale = weight.inputs.scale if input_scales else None
         amax = scale and scale * (weight.format.input_range or 0)
         slow = weight.inputs.native_matmul is False
         choices[name] = Choice(format or layers[layer], input_amax=amax, full_precision=slow)
     calibrated = any(theirs[layer].inputs.scale for layer in fitting)
-    return choices, _notes(sorted(layers.keys() - fitting), calibrated, input_scales)
+    notes = _notes(sorted(layers.keys() - fitting), calibrated, input_scales)
+    return choices, [*notes, *not_carried_out("the like model", dropped)]
 
 
-def _open(path: PathLike) -> Checkpoint:
+def open_example(path: PathLike) -> Checkpoint:
     """The order of NVFP4's bytes does not matter here, so any that fits the shapes will do."""
     container = open_container(path)
     found = read_layers(container, "comfy")

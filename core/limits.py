@@ -8,6 +8,8 @@ DOCUMENT_BYTES = 100_000_000
 """Of a safetensors header, which the format sets, and of a JSON or YAML file."""
 DOCUMENT_VALUES = 6_000_000
 DOCUMENT_CONTAINERS = 1_600_000
+PICKLE_BYTES = 1_000_000_000
+"""The size of what a pickle holds besides its tensors."""
 YAML_DEPTH = 32
 TENSORS = 500_000
 NAME_LENGTH = 1000
@@ -16,9 +18,9 @@ ROW_LENGTH = 1 << 22
 PATTERN_LENGTH = 1000
 PATTERN_REPEATS = 10_000
 PATTERN_TRIALS = 20_000_000
-"""Patterns times names."""
-PATTERN_SECONDS = 1.0
-"""For one regular expression on one name."""
+"""Pairs of a pattern and a name that may match it."""
+PATTERN_SECONDS, SECONDS_A_TRIAL = 1.0, 1e-4
+"""A config's regular expressions may take this long in all, plus this much for each such pair."""
 
 
 def check(

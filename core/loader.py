@@ -9,10 +9,16 @@ from typing import NamedTuple
 
 from . import architectures, diffusers
 from .formats import FORMATS
+from .formats.base import Matmul
+from .formats.grouped import Grouped
+from .formats.rotation import USUAL_ROTATION
 from .formats.scaled import Scaled
 from .hazards import misread_layers
 from .messages import Message, counted
 from .weights import Weight
+
+_STRICT_KERNELS = (Matmul.INT8, Matmul.INT4, Matmul.GROUPED_INT8)
+"""These raise an error for a shape that they do not take. The others decode the weight instead."""
 
 
 class Fault(NamedTuple):
@@ -44,6 +50,10 @@ def requantize_command(source: Path, convention: str, format: str) -> tuple[str,
 def would_clip(layer: Weight) -> bool:
     """Whether the native matmul would clip this layer's inputs: NVFP4 measures its own."""
     return bool(layer.format.input_range) and not layer.format.packed and not layer.inputs.scale
+
+
+def has_short_runs(layer: Weight) -> bool:
+    return isinstance(layer.format, Grouped) and layer.format.rotation != USUAL_ROTATION
 
 
 def full_precision(layer: Weight) -> bool:
@@ -85,4 +95,8 @@ def _fault(name: str, layer: Weight) -> tuple[str, str] | None:
         return "ignored_scale", "ComfyUI loads embeddings only in FP8 or INT8"
     if layer.format.packed and layer.format.declaration and architectures.detector_reads(name):
         return "packed_probe", "ComfyUI would build the wrong model from its packed width"
+    strict = layer.format.support and layer.format.support.matmul in _STRICT_KERNELS
+    obstacle = architectures.why_no_gpu_kernel(name, layer.matrix, layer.format)
+    if strict and obstacle and layer.format.declaration and not has_short_runs(layer):
+        return "gpu_shape", f"ComfyUI's GPU kernel for {layer.format.name} {obstacle}"
     return None

@@ -47,6 +47,7 @@ TERMS = {
     ),
     "convention": Term("--convention", "the convention input", "convention="),
     "source_layout": Term("--source-layout", "the source_layout input", "source_layout="),
+    "weights_key": Term("--weights-key", "the weights_key input", "weights_key="),
     "calibration": Term("--calibration", "the calibration input", "calibration="),
     "size": Term("--size or --bits", "the size or bits input", "size= or bits="),
     "record_first": Term(
@@ -59,6 +60,7 @@ TERMS = {
 }
 
 DOWNLOAD_AGAIN = "Download it again, or convert from the original model."
+FROM_ORIGINAL = "Convert from the original model."
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring = 3, 1000
 

@@ -1,9 +1,8 @@
-"""Which files a save makes, what goes in each, and what they would replace."""
+"""Which files a save makes, and what goes in each."""
 
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,21 +11,31 @@ from typing import Any
 
 from . import limits
 from .checkpoint import CONVERTED, Checkpoint
-from .containers import MODELOPT_CONFIG, STANDARD_STEMS, shards, side_files, sidecar_owners, stem_of
+from .containers import shards, side_files
 from .containers.base import Container
+from .containers.folders import (
+    CONFIG,
+    QUANTIZATION_KEYS,
+    checkpoints_in,
+    owns_folder,
+    read_config,
+    stem_of,
+)
+from .containers.kinds import kind_of
 from .containers.safetensors import SUFFIXES, Header, make_header
 from .conventions.writer import Entry, Writer
-from .documents import read_json
 from .files import absolute, identity
-from .messages import PathLike, WeightpressError, explained, some
+from .messages import PathLike, WeightpressError, explained
 
 _FALSE_METADATA = re.compile(
-    r"_quantization_metadata|quantization_config|total_size|modelspec\.hash_.*|sshs_.*_hash",
+    r"_quantization_metadata|quantization_config|total_size|modelspec\.hash_.*|sshs_.*_hash"
+    r"|comfy\.gguf\.quant\..*",
     re.DOTALL,
 )
 _COMPANION = re.compile(r"[^.].*\.(json|txt|model|py|jinja|tiktoken|md)|licen[sc]e.*", re.I)
 _NO_COMPANION = re.compile(r".*(\.index|quant\w*_config|quantization_map)\.json", re.I)
 _LARGEST_COMPANION = 200_000_000
+_OTHER_SUFFIXES = (".safetensor", ".onnx", ".pkl", ".npz", ".ggml", ".engine", ".zip")
 
 
 @dataclass(frozen=True)
@@ -61,36 +70,6 @@ class Output:
     def size(self) -> int:
         return sum(file.header.file_size for file in self.all_files)
 
-    def replaced(self) -> list[Path]:
-        """What is there now: files of these names, and other shards of an earlier output."""
-        if not self.folder.is_dir():
-            return []
-        in_folder, ours = self.path == self.folder, set(self.paths)
-        sets = {shards.set_name(file.path.name) for file in self.files}
-        found = {path for path in ours if os.path.lexists(path)}
-        for path in self.folder.iterdir() if in_folder or len(self.files) > 1 else ():
-            whole = shards.set_name(path.name)
-            stale = in_folder and path.name == MODELOPT_CONFIG
-            if stale or (whole in sets and (in_folder or whole != path.name)):
-                found.add(path)
-        found |= {path for path in self._sidecars() if self._supersedes(path, sets)}
-        return sorted(found, key=lambda path: (not shards.is_index(path.name), path))
-
-    def _sidecars(self) -> list[Path]:
-        return [
-            self.folder / name for name in side_files.SIDECARS if (self.folder / name).is_file()
-        ]
-
-    def _supersedes(self, sidecar: Path, sets: set[str]) -> bool:
-        """Scales go with the weights that they belong to, and never before them."""
-        owners = sidecar_owners(sidecar)
-        if not owners - sets:
-            return bool(owners) or stem_of(self.files[0].path) in STANDARD_STEMS
-        if self.scales:
-            cause = f"it holds the scales of {some(sorted(owners - sets))}."
-            raise WeightpressError(cause, "Choose another folder with {output}.", sidecar)
-        return False
-
 
 def _default_path(checkpoint: Checkpoint, writer: Writer) -> Path:
     ending = SUFFIXES[0] if writer.for_comfyui else f"_{writer.name}"
@@ -108,6 +87,8 @@ def plan_output(
     source = checkpoint.container
     path = _default_path(checkpoint, writer) if given is None else absolute(given)
     in_folder = not path.name.lower().endswith(SUFFIXES)
+    if in_folder and not path.is_dir():
+        check_container(path)
     folder = path if in_folder else path.parent
     stem = _stem_in_folder(source) if in_folder else path.stem
     entries = writer.entries()
@@ -126,6 +107,8 @@ def plan_output(
     limits.check(sum(len(file.header.offsets) for file in files), limits.TENSORS, "tensors", path)
     limits.check(len(files), limits.SHARDS, "shards", path)
     documents = _companions(source, folder, writer.config()) if in_folder else {}
+    if not in_folder and _leaves_false_config(path, checkpoint):
+        documents = _rewritten_config(folder, read_config(folder), {})
     if len(files) > 1 or (in_folder and files[0].path.name != stem + SUFFIXES[0]):
         documents[folder / (stem + SUFFIXES[0] + shards.INDEX_SUFFIX)] = _index(files, metadata)
     scales = _side_file(writer.side_entries(entries), files[0])
@@ -133,32 +116,30 @@ def plan_output(
     return Output(path, folder, files, documents, scales, oldest)
 
 
+def check_container(path: Path) -> None:
+    """Refuse a name that asks for a kind of file that we do not write."""
+    if not path.name.lower().endswith(SUFFIXES) and (
+        kind_of(path.name) or path.suffix.lower() in _OTHER_SUFFIXES
+    ):
+        cause = f"weightpress does not write {path.suffix} files."
+        raise WeightpressError(cause, "End the name in .safetensors.", path)
+
+
+def _leaves_false_config(path: Path, checkpoint: Checkpoint) -> bool:
+    """Whether a file at ``path`` replaces the model that the config beside it describes."""
+    config = path.with_name(CONFIG)
+    with explained("read", config):
+        if not config.is_file() or identity(config) in map(identity, checkpoint.reads):
+            return False
+        old = [p for p in checkpoints_in(path.parent) if shards.set_name(p.name) == path.name]
+        return any(map(owns_folder, old))
+
+
 def _side_file(entries: Sequence[Entry], owner: WeightFile) -> WeightFile | None:
     tensors = (tensor for entry in entries for tensor in entry.tensors())
     metadata = {side_files.OWNER_KEY: side_files.owner_name(owner.path)}
     path = owner.path.with_name(side_files.SIDECAR)
     return WeightFile(path, entries, make_header(tensors, metadata), metadata) if entries else None
-
-
-def check_destination(output: Output, source: Container, overwrite: bool) -> list[Path]:
-    """Refuse to harm the input or, unless asked, anything else. Gives the files to replace."""
-    with explained("written", output.path):
-        if output.folder.exists() and not output.folder.is_dir():
-            remedy = "Name a folder or a .safetensors file with {output}."
-            raise WeightpressError("it is a file, not a folder.", remedy, output.folder)
-        replaced = output.replaced()
-        inputs = [source.path, source.index, source.folder, *(file.path for file in source.files)]
-        identities = set(map(identity, filter(None, inputs)))
-        for path in [output.path, *replaced]:
-            if path.exists() and identity(path) in identities:
-                raise WeightpressError("the output is the input.", "Change {output}.", path)
-        for path in replaced:
-            if path.is_dir():
-                raise WeightpressError("a folder has this name.", "Change {output}.", path)
-            if not overwrite:
-                remedy = "Change {output}, or replace it with {overwrite}."
-                raise WeightpressError("it exists already.", remedy, path)
-    return replaced
 
 
 def _stem_in_folder(source: Container) -> str:
@@ -218,14 +199,23 @@ def _companions(
                 wanted = _COMPANION.fullmatch(path.name) and not _NO_COMPANION.fullmatch(path.name)
                 if wanted and path.is_file() and path.stat().st_size <= _LARGEST_COMPANION:
                     found[folder / path.name] = path
-    path, before = folder / "config.json", source.config
-    with explained("read", path):
-        if path not in found:  # One that is there already must not describe earlier weights.
-            before = read_json(path, "the config") if path.is_file() else {}
-    config = {key: value for key, value in before.items() if key != "quantization_config"}
-    if {**config, **added} != before:
-        found[path] = _json({**config, **added})
-    return found
+    with explained("read", folder):
+        # A config that is there already must not go on describing the earlier weights.
+        config = source.config if folder / CONFIG in found else read_config(folder)
+    return found | _rewritten_config(folder, config, added)
+
+
+def _rewritten_config(
+    folder: Path, config: Mapping[str, Any], added: Mapping[str, Any]
+) -> dict[Path, bytes | Path]:
+    """The folder's config with ``added`` in place of its quantization, if that is a change."""
+
+    def plain(section: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in section.items() if key not in QUANTIZATION_KEYS}
+
+    result = {k: plain(v) if isinstance(v, dict) else v for k, v in plain(config).items()}
+    result |= added
+    return {folder / CONFIG: _json(result)} if result != config else {}
 
 
 def _json(document: Mapping[str, Any]) -> bytes:

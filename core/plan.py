@@ -65,7 +65,10 @@ def convert(
         for name, weight in checkpoint.weights.items()
         if fp8_matmul and weight.format.input_range
     }
-    return replace(checkpoint, weights={**checkpoint.weights, **weights}, target=target)
+    notes = (*checkpoint.notes, *_unused_fp8_matmul(checkpoint.weights, fp8_matmul))
+    return replace(
+        checkpoint, weights={**checkpoint.weights, **weights}, target=target, notes=notes
+    )
 
 
 def dequantize(
@@ -141,8 +144,16 @@ def apply_choices(
         label=label_of(commonest),
         reasons=reasons,
         size_limit=None,
-        notes=_requantized(checkpoint),
+        notes=(*_requantized(checkpoint), *_unused_fp8_matmul(weights, how.fp8_matmul)),
     )
+
+
+def not_carried_out(source: str, reasons: Mapping[str, str]) -> list[Message]:
+    """A warning about the layers that ``source`` asks for, but that cannot be quantized."""
+    if not reasons:
+        return []
+    examples = some(f"{name} ({reason})" for name, reason in reasons.items())
+    return [Message(f"Not quantized, although {source} asks for it: {examples}.")]
 
 
 def label_of(format: str) -> str:
@@ -166,6 +177,12 @@ def chosen_weight(weight: Weight, choice: Choice, how: Settings) -> Weight:
     )
 
 
+def _unused_fp8_matmul(weights: Mapping[str, Weight], fp8_matmul: bool) -> list[Message]:
+    if not fp8_matmul or any(weight.format.input_range for weight in weights.values()):
+        return []
+    return [Message("No layer is FP8, so FP8 matmul changes nothing.", "Leave {fp8_matmul} off.")]
+
+
 def _requantized(checkpoint: Checkpoint) -> tuple[Message, ...]:
     formats = sorted({w.format.name for w in checkpoint.weights.values() if w.format.quantized})
     cause = f"The source ({some(formats)}) is decoded and quantized again, which adds to its error."
@@ -181,13 +198,12 @@ def fitted(name: str, weight: Weight, choice: Choice, target: str) -> Choice:
 
 def _obstacle(name: str, weight: Weight, format_name: str, target: str) -> str | None:
     format = FORMATS[format_name]
-    rows, columns = format.multiples
-    if weight.matrix[1] % columns:
-        return f"{format_name} needs a multiple of {columns} columns"
+    if weight.matrix[1] % format.column_multiple:
+        return f"{format_name} needs a multiple of {format.column_multiple} columns"
     if target != "comfy":
         return None
-    if weight.matrix[0] % rows:
-        return f"{format_name} needs a multiple of {rows} rows"
+    if obstacle := architectures.why_no_gpu_kernel(name, weight.matrix, format):
+        return f"{format_name} {obstacle}"
     if format.packed and architectures.detector_reads(name):
         return f"ComfyUI detects the model by its width, which {format_name} would change"
     if not isinstance(format, Scaled) and architectures.is_table(name):

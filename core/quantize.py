@@ -6,17 +6,17 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from . import architectures, limits
+from . import architectures
 from .advice import with_gpu_warning
 from .budget import Budget, fit_budget
 from .calibration.matching import with_statistics
-from .calibration.statistics import Calibration
+from .calibration.statistics import Calibration, load_calibration
 from .checkpoint import Checkpoint
 from .diffusers import to_comfy_names
 from .families import PRESETS, family_of
 from .formats import FORMATS
 from .gpus import Gpu, named_gpu
-from .like import choices_like
+from .like import choices_like, open_example
 from .lora import refuse_lora
 from .messages import Message, PathLike, WeightpressError, check_choice
 from .patterns import OldNames, matching, nearest
@@ -70,9 +70,12 @@ def quantize(
     checkpoint.check_scales()
     checkpoint, old_names = _renamed(checkpoint) if target == "comfy" else (checkpoint, {})
     default = format or recipe.format or "fp8"
-    pinned = recipe.choices(checkpoint, target, old_names)
+    pinned, recipe_notes = recipe.choices(checkpoint, target, old_names)
+    checkpoint = checkpoint.also_reading(recipe.path)
     if like is not None:
-        choices, notes = choices_like(checkpoint, like, format, like_input_scales, target)
+        example = like if isinstance(like, Checkpoint) else open_example(like)
+        checkpoint = checkpoint.also_reading(*example.reads)
+        choices, notes = choices_like(checkpoint, example, format, like_input_scales, target)
     elif preset:
         choices, notes = _by_preset(checkpoint.weights, preset, default, target), []
     else:
@@ -82,9 +85,12 @@ def quantize(
         checkpoint, choices, [keep] if isinstance(keep, str) else list(keep), old_names
     )
     if calibration is not None:
+        if not isinstance(calibration, Calibration):
+            calibration = load_calibration(calibration)
+        checkpoint = checkpoint.also_reading(calibration.file)
         choices, more = with_statistics(checkpoint, choices, calibration, backend)
         notes += more
-    checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *notes))
+    checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *recipe_notes, *notes))
     free = [name for name, choice in choices.items() if choice.format and name not in pinned]
     if budget:
         return with_gpu_warning(fit_budget(checkpoint, choices, free, budget, how, progress), card)
@@ -143,11 +149,11 @@ def _by_preset(
 def _kept(
     checkpoint: Checkpoint, choices: Mapping[str, Choice], patterns: list[str], old_names: OldNames
 ) -> dict[str, Choice]:
-    trials, path = len(patterns) * len(choices), checkpoint.container.path
+    path = checkpoint.container.path
     kept: dict[str, Choice] = {}
-    limits.check(trials, limits.PATTERN_TRIALS, "pairs of a keep pattern and a tensor", path)
-    for pattern in reversed(patterns):  # The first that matches gives the reason.
-        if not (matches := matching(choices, pattern, old_names)):
+    found = zip(patterns, matching(patterns, choices, old_names, path), strict=True)
+    for pattern, matches in reversed(list(found)):  # The first that matches gives the reason.
+        if not matches:
             cause = f"the keep pattern '{pattern}' matches no tensor. {nearest(pattern, choices)}"
             raise WeightpressError(cause, "Correct it in {keep}.", path)
         kept |= {n: Choice(None, f"matches '{pattern}'") for n in matches if choices[n].format}

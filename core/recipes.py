@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from . import architectures, limits
+from . import architectures
+from .architectures import is_matrix
 from .checkpoint import Checkpoint
 from .documents import any_case, parse_yaml, read_text
 from .families import without_prefix
 from .files import absolute
 from .formats import FORMATS
+from .job_files import JobFiles
 from .like import format_name
-from .messages import PathLike, WeightpressError, brief
+from .messages import Message, PathLike, WeightpressError, brief, some
 from .patterns import OldNames, matching, nearest
-from .plan import EFFORTS, Choice
+from .plan import EFFORTS, Choice, not_carried_out
 from .staging import write_file
 from .weights import Encoded
 
@@ -33,32 +35,55 @@ class Recipe:
     effort: str | None = None
     layers: Mapping[str, str] = field(default_factory=dict)
     file: PathLike | None = None
+    path: Path | None = None
+    """The recipe's file. ``file`` may be only a label, for a recipe that was pasted."""
 
     def choices(
         self, checkpoint: Checkpoint, target: str, old_names: OldNames
-    ) -> dict[str, Choice]:
+    ) -> tuple[dict[str, Choice], list[Message]]:
         """A weight's whole name wins over any pattern; of patterns, the first that matches."""
         names = {form: name for name in checkpoint.weights for form in (without_prefix(name), name)}
-        choices = {
-            names[key]: self._choice(checkpoint, names[key], format, target, named=True)
-            for key, format in self.layers.items()
-            if key in names
-        }
-        trials = len(self.layers.keys() - names.keys()) * len(checkpoint.weights)
-        limits.check(trials, limits.PATTERN_TRIALS, "pairs of a pattern and a tensor", self.file)
-        for pattern, format in self.layers.items():
-            if pattern in names:
-                continue
-            matches = matching(checkpoint.weights, pattern, old_names)
-            if not matches:
-                model, offer = checkpoint.container.path.name, nearest(pattern, checkpoint.weights)
-                cause = f"the recipe's '{pattern}' matches no tensor of {model}. {offer}"
-                raise WeightpressError(cause, "Correct it, or use this model's recipe.", self.file)
-            for name in matches:
-                choices.setdefault(
-                    name, self._choice(checkpoint, name, format, target, named=False)
-                )
-        return choices
+        patterns = [key for key in self.layers if key not in names]
+        entries = {key: [names[key]] for key in self.layers if key in names}
+        entries.update(
+            zip(patterns, matching(patterns, checkpoint.weights, old_names, self.file), strict=True)
+        )
+        choices: dict[str, Choice] = {}
+        overruled, skipped = [], {}
+        for key, matches in entries.items():
+            format = self.layers[key]
+            own = {n: self._choice(checkpoint, n, format, target, key in names) for n in matches}
+            self._check_entry(checkpoint, key, own, target)
+            new = {name: choice for name, choice in own.items() if name not in choices}
+            choices |= new
+            if not new:
+                overruled.append(f"'{key}'")
+            for name, choice in new.items():
+                if format != KEEP and not choice.format and is_matrix(checkpoint.weights[name]):
+                    skipped[name] = choice.reason
+        notes = not_carried_out("the recipe", skipped)
+        if overruled:
+            cause = f"The recipe's {some(overruled)} changes nothing: other entries come first."
+            notes.append(Message(cause, "Put the narrower pattern above the wider one."))
+        return choices, notes
+
+    def _check_entry(
+        self, checkpoint: Checkpoint, key: str, choices: Mapping[str, Choice], target: str
+    ) -> None:
+        """Refuse an entry that cannot be carried out for any tensor."""
+        weights = checkpoint.weights
+        if not choices:
+            model = checkpoint.container.path.name
+            cause = f"the recipe's '{key}' matches no tensor of {model}. {nearest(key, weights)}"
+            raise WeightpressError(cause, "Correct it, or use this model's recipe.", self.file)
+        if self.layers[key] == KEEP or any(choice.format for choice in choices.values()):
+            return
+        name = max(choices, key=lambda name: weights[name].nbytes)
+        cause = f"the recipe's '{key}' cannot be carried out: {choices[name].reason}."
+        remedy = "Remove the entry."
+        if not architectures.why_unfit(name, weights[name], target, named=True):
+            remedy = "Remove the entry or, to quantize the tensor even so, give its whole name."
+        raise WeightpressError(cause, remedy, self.file, name)
 
     def _choice(
         self, checkpoint: Checkpoint, name: str, format: str, target: str, named: bool
@@ -70,7 +95,7 @@ class Recipe:
 
 
 def read_recipe(path: PathLike) -> Recipe:
-    return parse_recipe(read_text(Path(path)), path)
+    return replace(parse_recipe(read_text(Path(path)), path), path=absolute(path))
 
 
 def parse_recipe(text: str, file: PathLike | None) -> Recipe:
@@ -126,6 +151,7 @@ def recipe_text(checkpoint: Checkpoint, path: Path) -> str:
 def save_recipe(checkpoint: Checkpoint, path: PathLike) -> None:
     """Write a checkpoint's layer plan for ``quantize(recipe=)``. An existing file is replaced."""
     final = absolute(path)
+    JobFiles(checkpoint.reads, [final]).check(overwrite=True)
     text = recipe_text(checkpoint, final).encode()
     with write_file(final) as sink:
         sink.write(0, text)

@@ -8,7 +8,7 @@ from ..kernels.numbers import Loss
 from .checkpoint import Checkpoint
 from .computed import Decoded, Survival, is_patched
 from .conventions.writer import Entry
-from .families import family_of
+from .families import family_of, is_text_encoder
 from .messages import Message, counted
 from .output import Output
 from .report import LoraReport, Report, TensorReport
@@ -38,7 +38,9 @@ def report_of(checkpoint: Checkpoint, output: Output, measured: Mapping[str, Mea
         error=total.relative if measured else None,
         lora=lora,
         oldest_comfyui=output.oldest_comfyui,
-        native_gpus=native_gpus({entry.weight.format for entry in entries}),
+        native_gpus=native_gpus(
+            {entry.weight.format for entry in entries}, is_text_encoder(checkpoint.weights)
+        ),
     )
 
 
@@ -65,7 +67,7 @@ def _tensor_report(
     checkpoint: Checkpoint, entry: Entry, measured: Mapping[str, Measured]
 ) -> TensorReport:
     name, weight = entry.name, entry.weight
-    source = weight.original.format
+    source = checkpoint.weights.get(name, weight).original.format
     return TensorReport(
         name=name,
         shape=weight.shape,

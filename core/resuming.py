@@ -66,7 +66,7 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, tuple | list):
         return value
     if is_dataclass(value):
-        return [getattr(value, field.name) for field in fields(value)]
+        return [getattr(value, field.name) for field in fields(value) if field.compare]
     if isinstance(value, Mapping):
         return *value, *value.values()
     if isinstance(value, np.ndarray):

@@ -14,7 +14,8 @@ from .containers.safetensors import verify
 from .containers.shards import set_name
 from .conventions import WRITERS
 from .messages import Message, PathLike, WeightpressError, check_choice, counted, explained
-from .output import Output, check_destination, plan_output
+from .output import Output, plan_output
+from .replacing import check_destination
 from .report import Report
 from .reporting import report_of
 from .sizes import parse_size
@@ -43,7 +44,9 @@ def save(
     started = time.perf_counter()
     checkpoint, output = prepare(checkpoint, path, convention, shard_size)
     source = checkpoint.container
-    check_destination(output, source, overwrite=True)
+    # A dry run does not mind an existing output, even one that is the example for this plan.
+    checked = replace(checkpoint, other_inputs=()) if dry_run and not overwrite else checkpoint
+    check_destination(output, checked, overwrite, allow_existing=True)
     if (excess := output.size - (checkpoint.size_limit or output.size)) > 0:
         cause = f"the headers of several files put it {excess:,} bytes over the size."
         raise WeightpressError(cause, "Save one file, or fit it by bits.", output.path)
@@ -51,7 +54,7 @@ def save(
         return report_of(checkpoint, output, {})
     source.check_unchanged()
     with staging(output.paths, set_name(output.files[0].path.name)) as area:
-        check_destination(output, source, overwrite)
+        check_destination(output, checkpoint, overwrite)
         pool = pool_for(checkpoint, output, backend, progress)
         measured = _write_weights(output, area, pool)
         for final, content in output.documents.items():
@@ -60,7 +63,7 @@ def save(
         pool.tick()
         pool.check_unchanged()
         source.check_unchanged()
-        area.commit(check_destination(output, source, overwrite))
+        area.commit(check_destination(output, checkpoint, overwrite))
     return finished_report(checkpoint, output, measured, pool, started)
 
 
@@ -82,6 +85,9 @@ def prepare(
     if len(output.files) > 1 and writer.for_comfyui:
         cause = "ComfyUI's stock loaders cannot open shards: they need one file."
         notes.append(Message(cause, advice=True))
+    if limit and limit < 1000:
+        cause = f"A shard size of {limit} means {limit} bytes, so each layer gets its own file."
+        notes.append(Message(cause, "Give {shard_size} a unit, as in 5GB."))
     reasons = {**checkpoint.reasons, **writer.reasons}
     return replace(checkpoint, weights=weights, reasons=reasons, notes=tuple(notes)), output
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .formats.base import Format, Support
-from .gpus import Gpu
+from .gpus import FIRST_CAPABILITY, NEEDS_CUDA_13, RDNA3, RDNA4, Gpu
 
 Release = tuple[int, ...]
+NO_GPU = "no GPU"
 NEWEST_TESTED: Release = (0, 33)
 TENSOR_DECLARATIONS: Release = (0, 4)
 """Before this, only the header could declare a layer."""
@@ -21,26 +22,40 @@ _GENERATIONS: dict[Release, str] = {
 }
 
 
-def support_of(formats: Iterable[Format]) -> Support | None:
-    """What all of these need; None if ComfyUI has none of them."""
-    found = [format.support for format in formats if format.support and format.declaration]
-    return Support(*map(max, zip(*found, strict=True))) if found else None
+def first_release(formats: Iterable[Format]) -> Release | None:
+    """The first release that loads all of these formats; None if ComfyUI has none of them."""
+    return max((support.since for support in _supports(formats)), default=None)
+
+
+def _supports(formats: Iterable[Format]) -> list[Support]:
+    return [format.support for format in formats if format.support and format.declaration]
 
 
 def oldest_release(formats: Iterable[Format], declared_in_header: bool) -> str:
-    if (needs := support_of(formats)) is None:
+    if (since := first_release(formats)) is None:
         return "any"
-    return release_name(max(needs.since, () if declared_in_header else TENSOR_DECLARATIONS))
+    return release_name(max(since, () if declared_in_header else TENSOR_DECLARATIONS))
 
 
-def native_gpus(formats: Iterable[Format]) -> str | None:
-    return gpus_from(needs.capability) if (needs := support_of(formats)) else None
+def native_gpus(formats: Iterable[Format], text_encoder: bool = False) -> str | None:
+    """In words, the GPUs that multiply natively in all of these formats."""
+    if not (supports := _supports(formats)):
+        return None
+    kinds = {support.matmul for support in supports if support.matmul}
+    if text_encoder:
+        return f"{NO_GPU}, as text encoders multiply in full precision"
+    if not all(support.matmul for support in supports):
+        return NO_GPU
+    capability = max(FIRST_CAPABILITY[kind] for kind in kinds)
+    nvidia = f"{_GENERATIONS[capability]} and newer (SM {capability[0]}.{capability[1]}+)"
+    nvidia += " with torch for CUDA 13" if kinds & NEEDS_CUDA_13 else ""
+    amd = "RX 7000" if kinds <= RDNA3 else "RX 9000" if kinds <= RDNA4 else None
+    return f"{nvidia}, and Radeon {amd} and newer" if amd else nvidia
 
 
 def runs_natively(format: Format, gpu: Gpu) -> bool:
-    """What ComfyUI does not quantize runs on any."""
-    needs = support_of([format])
-    return needs is None or gpu.capability >= needs.capability
+    """A format that is not quantized for ComfyUI counts as native on any GPU."""
+    return all(support.matmul in gpu.native for support in _supports([format]))
 
 
 def release_name(release: Release) -> str:
@@ -57,7 +72,3 @@ def releases_from(name: str) -> str:
 
 def release_phrase(release: Release) -> str:
     return releases_from(release_name(release))
-
-
-def gpus_from(capability: Release) -> str:
-    return f"{_GENERATIONS[capability]} and newer (SM {capability[0]}.{capability[1]}+)"

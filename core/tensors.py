@@ -57,6 +57,11 @@ class FileTensor(Tensor):
     def extents(self) -> list[Extent]:
         return [Extent(self.file, self.offset, self.nbytes)]
 
+    @property
+    def row_bytes(self) -> int:
+        """The size of one step along the first axis, or zero for a vector or a scalar."""
+        return self.nbytes // self.shape[0] if len(self.shape) > 1 and self.nbytes else 0
+
     def read(self, start: int, stop: int, reader: Reader) -> Array:
         return reader.read(self.file, self.offset + start, stop - start)
 

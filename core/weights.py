@@ -23,6 +23,10 @@ from .tensors import Shape, Tensor
 from .workers import Worker
 
 _SAMPLE_ELEMENTS = 1 << 16
+_LARGEST_FP16 = 65504.0
+_SAFE_IN_FP16 = 65280.0
+"""This leaves room for a decoder that rounds its scales to float16."""
+_CLIPPING_ATTEMPTS = 20
 _GUIDED_ROWS = 128
 """Guided rounding has its vectors across the rows, so it needs many at once."""
 
@@ -192,10 +196,34 @@ class Encoded(Weight):
         codebook = self._codebook(worker) if self.best and self.format.fits_codebook else None
         values = self.source.values(rows, worker)
         amax = self._peak(values, rows, worker) if needs_amax and whole else amax
-        tuning = Tuning(self.best, self.amax or amax, codebook, self.guide)
+        amax = self.amax or amax
+        amax = _SAFE_IN_FP16 if amax and _SAFE_IN_FP16 < amax <= _LARGEST_FP16 else amax
+        tuning = Tuning(self.best, amax, codebook, self.guide)
         with np.errstate(all="ignore"):  # The loss shows it, and the error names the place.
             loss = self.format.encode(values, tuning, parts, worker.backend)
-            return self._distance(values, parts, worker) if self.guide else loss
+            loss = self._distance(values, parts, worker) if self.guide else loss
+            if loss.finite and loss.signal > (_LARGEST_FP16 / 2) ** 2:
+                return self._keep_within_fp16(values, tuning, parts, worker) or loss
+            return loss
+
+    def _keep_within_fp16(
+        self, values: Array, tuning: Tuning, parts: Arrays, worker: Worker
+    ) -> Loss | None:
+        """Encode again if rounding took a row beyond float16, in which ComfyUI may decode it.
+
+        Such rows are clipped a little more each time, until they fit. None means that all did.
+        """
+        clipped, rounded = widen(values), worker.empty(values.shape, "f4")
+        fitted = np.abs(clipped).max(1) <= _LARGEST_FP16
+        for attempt in range(_CLIPPING_ATTEMPTS):
+            self.format.decode(parts, rounded, worker.backend)
+            over = fitted & (np.abs(rounded).max(1) > _SAFE_IN_FP16 + 1)
+            if not over.any():
+                break
+            ceiling = _SAFE_IN_FP16 * 0.99 ** (attempt * attempt)
+            clipped[over] = clipped[over].clip(-ceiling, ceiling)
+            self.format.encode(clipped, tuning, parts, worker.backend)
+        return self._distance(values, parts, worker) if attempt else None
 
     def measured_amax(self, worker: Worker) -> float:
         def peak(rows: range) -> float:

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..core.containers import kind_of, shards, side_files
+from ..core.containers import shards, side_files
+from ..core.containers.kinds import kind_of
 from ..core.messages import WeightpressError, brief
 
 MODEL_KINDS = ("diffusion_models", "checkpoints", "text_encoders")
@@ -86,9 +87,15 @@ def save_folders() -> dict[str, tuple[str, Path]]:
     return main | others
 
 
-def kind_holding(path: Path) -> str | None:
-    kinds = (kind for kind in MODEL_KINDS if any(map(path.is_relative_to, paths_of(kind))))
-    return next(kinds, None)
+def kind_for(source: Path) -> str:
+    """The kind of folder in which a stock loader would look for what is made of ``source``."""
+    holding = (kind for kind in _LOAD_KINDS if any(map(source.is_relative_to, paths_of(kind))))
+    kind = next(holding, MODEL_KINDS[0])
+    if kind != "diffusers":
+        return kind
+    part = source.parent.name  # A pipeline keeps each of its models in a subfolder.
+    parts = {"text_encoder": "text_encoders", "vae": "vae", "image_encoder": "clip_vision"}
+    return next((kind for name, kind in parts.items() if part.startswith(name)), MODEL_KINDS[0])
 
 
 def stamp(paths: Iterable[Path]) -> str:

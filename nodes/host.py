@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from ..core.checkpoint import Checkpoint
-from ..core.gpus import Gpu
+from ..core.gpus import Gpu, amd_gpu, apple_gpu, nvidia_gpu
 from ..core.messages import Message
-from ..core.support import release_phrase, support_of
+from ..core.support import first_release, release_phrase
 from ..core.weights import mostly_searching
 from ..kernels import GPU_BYTES
 
 
 def gpu() -> Gpu | None:
-    """The NVIDIA GPU that ComfyUI samples on."""
+    """The GPU that ComfyUI samples on, with this build of torch."""
     import comfy.model_management
     import torch
 
     device = comfy.model_management.get_torch_device()
-    if device.type != "cuda" or torch.version.hip:
+    if device.type == "mps":
+        return apple_gpu("Apple GPU")
+    if device.type != "cuda":
         return None
-    return Gpu(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return amd_gpu(properties.name, properties.gcnArchName)
+    has_cuda_13 = int((torch.version.cuda or "0").partition(".")[0]) >= 13
+    return nvidia_gpu(properties.name, (properties.major, properties.minor), has_cuda_13)
 
 
 def make_room(checkpoint: Checkpoint, backend: str) -> None:
@@ -39,10 +45,10 @@ def unloadable(checkpoint: Checkpoint) -> list[Message]:
     except ImportError:
         known = {}
     causes = {
-        f"This ComfyUI cannot load {format.name}: that needs {release_phrase(needs.since)}."
+        f"This ComfyUI cannot load {format.name}: that needs {release_phrase(since)}."
         for format in {weight.format for weight in checkpoint.weights.values()}
         if format.declaration and format.declaration["format"] not in known
-        if (needs := support_of([format]))
+        if (since := first_release([format]))
     }
     remedy = "Update it, choose another format, or for FP8 set {convention} to legacy."
     return [Message(cause, remedy) for cause in sorted(causes)]

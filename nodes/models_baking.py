@@ -130,7 +130,13 @@ def _checkpoint(
         )
         notes.append(Message(cause, "LTX needs it: load such a model with a recent stock loader."))
     weights = {_spelled(name, stored.get(name)): weight for name, weight in weights.items()}
-    return Checkpoint(container, weights, source.metadata if source else {}, notes=tuple(notes))
+    return Checkpoint(
+        container,
+        weights,
+        source.metadata if source else {},
+        notes=tuple(notes),
+        other_inputs=source.reads if source else (),
+    )
 
 
 def _spelled(name: str, stored: Weight | None) -> str:

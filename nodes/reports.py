@@ -40,7 +40,12 @@ class WeightpressInspect(_Viewer):
                 plan = report_of(*prepare(checkpoint), {})
                 plan = replace(plan, notes=[*plan.notes, *host.unloadable(checkpoint)])
                 return with_panel(plan.to_dict("graph"), plan.text("graph"))
-            found = inspect(source.path, source_layout=checkpoint.layout, gpu=host.gpu())
+            found = inspect(
+                source.path,
+                source_layout=checkpoint.layout,
+                gpu=host.gpu(),
+                weights_key=source.weights_key,
+            )
         found = replace(found, notes=[*found.notes, *host.unloadable(checkpoint)])
         return with_panel(found.view("graph"), found.text("graph"))
 

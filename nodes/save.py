@@ -14,7 +14,7 @@ from ..core.checkpoint import Checkpoint
 from ..core.containers import shards
 from ..core.conventions import WRITERS
 from ..core.messages import Message, check_choice, explained
-from ..core.output import default_name
+from ..core.output import check_container, default_name
 from ..core.page import document_bytes
 from ..core.recipes import recipe_text
 from ..core.save import save
@@ -132,11 +132,13 @@ def _destination(
     check_choice("folder", folder, [_AUTO, *places])
     if folder == _AUTO:
         source = checkpoint.container
-        holding = source.loaded.model_kind if source.loaded else folders.kind_holding(source.path)
-        folder = holding or folders.MODEL_KINDS[0]
-    kind, base = places[folder]
+        kind = source.loaded.model_kind if source.loaded else folders.kind_for(source.path)
+        kind, base = places.get(kind) or (kind, folders.paths_of(kind)[0])
+    else:
+        kind, base = places[folder]
     stem = re.sub(r"\.safetensors$", "", filename.strip(), flags=re.I) or default_name(checkpoint)
     check_name(stem)
+    check_container(Path(stem))
     # The loader's list merges all folders of a kind, and the first file of a name hides the rest.
     roots = folders.paths_of(kind)
     if overwrite:

@@ -132,11 +132,12 @@ def use(path, chance):
 def header(folder, chance):
     tensors = layer_in(chance)[0] | {"empty": ("F32", (0, 3)), "one": ("BF16", ())}
     path = write(folder / "m.safetensors", tensors, {"a": "b"}, lambda h: damaged(h, chance))
-    wp.inspect(path, gpu="8.9")
+    has_more_bytes = "bytes follow the last tensor" in str(wp.inspect(path, gpu="8.9"))
     data = path.read_bytes()
     entries = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     entries.pop("__metadata__", None)
-    if all(len(entry) == 3 for entry in entries.values()):  # We do not look into other fields.
+    # We do not look into other fields of an entry, and read past bytes that follow the data.
+    if all(len(entry) == 3 for entry in entries.values()) and not has_more_bytes:
         with safetensors.safe_open(path, "numpy") as file:
             assert set(file.keys()) == entries.keys()
     use(path, chance)

@@ -69,7 +69,7 @@ def kitchen_decodes(tensors):
 @pytest.mark.parametrize("effort", ["fast", "best"])
 @pytest.mark.parametrize("format", ERRORS)
 def test_kitchen_decodes_it_as_we_do(tmp_path, small_chunks, format, effort, columns):
-    weight = noise(160, columns)
+    weight = noise(160, 768 if columns == 320 and format in ("w4a8", "w6a8") else columns)
     report = quantized(tmp_path, weight, format, effort)
     assert report.tensors[0].format == format
     theirs = kitchen_decodes(read(report.output))
@@ -174,8 +174,10 @@ def test_a_layer_that_is_not_gaussian_gets_its_own_codebook(tmp_path):
         ("int8-convrot", 260, "int8", None),
         ("mxfp8", 272, "fp8", None),
         ("w4a4", 272, "int8-convrot", 16),
-        ("w4a8", 272, "w4a8", 16),
-        ("w4a8", 257, "int8", None),
+        ("w4a8", 320, "int8-convrot", 64),
+        ("w4a8", 260, "int8", None),
+        ("w6a8", 320, "int8-convrot", 64),
+        ("nvfp4", 272, "fp8", None),
         ("w6a8", 272, "int8-convrot", 16),
     ],
 )

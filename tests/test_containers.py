@@ -27,7 +27,6 @@ DAMAGED = {
     "not a safetensors file": b"\xff" * 100,
     "cut short inside its header": by_hand({"a": entry()})[:20],
     "tensor 'a': the file is cut short here, by 3 bytes": by_hand({"a": entry()}, b"0"),
-    "2 bytes follow": by_hand({"a": entry()}, b"000000"),
     "not valid JSON": by_hand(b"{"),
     "recursion": by_hand(b"[" * 100_000),
     "not UTF-8": by_hand(b'{"\xff": 1}'),
@@ -64,6 +63,8 @@ def test_what_we_accept_the_library_accepts(tmp_path, at, byte):
     path.write_bytes(data[: len(by_hand(header)) + 14])
     with contextlib.suppress(wp.WeightpressError):
         names = set(wp.load(path).weights)
+        if "bytes follow the last tensor" in str(wp.inspect(path)):
+            return
         with safe_open(path, "numpy") as file:
             assert set(file.keys()) == names
 

@@ -132,7 +132,7 @@ def test_no_two_dtypes_share_a_cache_index(tmp_path):
     """
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code], env=environment, cwd=tmp_path, check=True)
-    assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 2
+    assert len(list(tmp_path.rglob("*peaks*.nbi"))) == len(list(tmp_path.rglob("*peaks*.nbc"))) == 2
 
 
 def test_a_plain_processor_gives_the_same_file_and_its_kernels_are_cached(model, run, tmp_path):

@@ -12,7 +12,7 @@ from weightpress.core import families
 from weightpress.core.conventions import READERS
 from weightpress.core.conventions.scales import claim_scaled
 from weightpress.core.formats import FORMATS
-from weightpress.core.formats.base import Format, Part, Support
+from weightpress.core.formats.base import Format, Matmul, Part, Support
 from weightpress.core.weights import Inputs
 from weightpress.kernels.backend import Scales
 from weightpress.kernels.numbers import INT8, byte_table
@@ -22,8 +22,8 @@ NAME = "blocks.0.attn.weight"
 
 @dataclass(frozen=True)
 class Int8By64(Format):
-    name, multiples, fallback = "int8x64", (1, 64), "int8"
-    support = Support((0, 40), (8, 0))
+    name, column_multiple, fallback = "int8x64", 64, "int8"
+    support = Support((0, 40), Matmul.INT8)
 
     @property
     def declaration(self):

@@ -40,7 +40,7 @@ def test_we_decode_kitchens_fp8(tmp_path, backend_name, dtype):
     assert raw(decoded(path, backend=backend_name)["a.weight"]) == raw(theirs)
 
 
-@pytest.mark.parametrize("shape", [(256, 256), (272, 336)])
+@pytest.mark.parametrize("shape", [(256, 256), (272, 352)])
 def test_our_nvfp4_is_kitchens(tmp_path, backend_name, small_chunks, shape):
     weight = noise(*shape)
     weight[5, 16:48] = 0

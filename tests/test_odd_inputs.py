@@ -161,12 +161,6 @@ def test_an_index_cannot_name_the_files_that_we_write(model, tmp_path):
     assert {path.suffix for path in output.iterdir()} == {".safetensors", ".json"}
 
 
-def test_an_old_torch_gets_no_pickle(tmp_path, refused, monkeypatch):
-    torch.save(block_model(), tmp_path / "m.pt")
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
-    assert "Update torch to 2.6" in refused("quantize", tmp_path / "m.pt")
-
-
 def peak_of(action):
     tracemalloc.start()
     try:

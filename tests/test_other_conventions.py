@@ -148,7 +148,8 @@ def test_pickles(tmp_path, wrapper, form):
 def test_a_pickles_weights_stay_on_disk(tmp_path):
     torch.save({NAME: noise(512, 512), "t.weight": noise(1024, 1024).T}, tmp_path / "a.pt")
     checkpoint = wp.load(tmp_path / "a.pt")
-    assert all(hasattr(w.tensors["weight"], "offset") for w in checkpoint.weights.values())
+    stored = [weight.tensors["weight"] for weight in checkpoint.weights.values()]
+    assert all(hasattr(getattr(tensor, "storage", tensor), "offset") for tensor in stored)
     result = converted(wp.quantize(checkpoint))
     assert raw(result[NAME]) == raw(scaled(noise(512, 512))[0])
     assert torch.equal(result["t.weight"], noise(1024, 1024).T)

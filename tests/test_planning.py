@@ -8,7 +8,6 @@ from helpers import block_model, converted, declaration_of, noise, raw, read, wr
 
 import weightpress as wp
 from weightpress.core.formats import FORMATS
-from weightpress.core.gpus import named_gpu
 
 
 def plan_of(checkpoint):
@@ -185,25 +184,6 @@ def test_inspect_gives_each_formats_size_and_whether_the_gpu_runs_it(model, run)
         assert choice["bytes"] == sum(t.nbytes for n, t in result.items() if "comfy_quant" not in n)
     assert "not native on RTX 2060" in run("inspect", model, "--gpu", "RTX 2060")[1]
     assert "does not run fp8 natively" in run("quantize", model, "--gpu", "3090")[2]
-
-
-def test_gpu_names():
-    names = {
-        "NVIDIA GeForce RTX 4090": (8, 9),
-        "rtx3060ti": (8, 6),
-        "5070": (12, 0),
-        "sm_120": (12, 0),
-    }
-    names |= {
-        "7.5": (7, 5),
-        "H100": (9, 0),
-        "RTX A4000": (8, 6),
-        "RTX 4000 Ada": (8, 9),
-        "1080 Ti": (6, 1),
-    }
-    assert {name: named_gpu(name).capability for name in names} == names
-    with pytest.raises(wp.WeightpressError, match="compute capability"):
-        named_gpu("Voodoo 2")
 
 
 def test_diffusers_layers_are_fused_and_keep_answers_to_their_old_names(tmp_path, small_chunks):

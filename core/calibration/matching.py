@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from ..checkpoint import Checkpoint
-from ..messages import Message, PathLike, WeightpressError, counted, some
+from ..messages import Message, WeightpressError, counted, some
 from ..plan import Choice
 from ..prefixes import align
 from ..workers import Pool, Worker
-from .statistics import Calibration, LayerStatistics, load_calibration, thawed
+from .statistics import Calibration, LayerStatistics, thawed
 
 HEADROOM = 2.0
 """Other prompts reach further than those measured, and a float loses nothing by the margin."""
@@ -25,10 +25,9 @@ _REMEDY = "Give the statistics of this model in {calibration}."
 def with_statistics(
     checkpoint: Checkpoint,
     choices: Mapping[str, Choice],
-    given: Calibration | PathLike,
+    calibration: Calibration,
     backend: str,
 ) -> tuple[dict[str, Choice], list[Message]]:
-    calibration = given if isinstance(given, Calibration) else load_calibration(given)
     layers = _match(checkpoint, calibration)
     _check_weights(checkpoint, layers, calibration, backend)
     result, idle = dict(choices), []

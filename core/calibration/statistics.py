@@ -13,14 +13,18 @@ from typing import Any
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..containers import read_file
+from ..architectures import model_rule
+from ..containers.kinds import read_file
 from ..documents import parse_json
+from ..families import family_of
 from ..files import Reader, absolute
 from ..formats.moments import Moments
+from ..job_files import JobFiles
 from ..messages import Message, PathLike, WeightpressError, counted
 from ..sizes import format_size
 from ..staging import write_file, write_tensors
-from ..tensors import BytesTensor, Tensor
+from ..tensors import BytesTensor, FilledTensor, Tensor
+from ..weights import Stored
 
 VERSION = 1
 KEY = "weightpress_calibration"
@@ -94,6 +98,7 @@ class Calibration:
         An existing file is replaced.
         """
         final = absolute(path)
+        JobFiles([self.file] if self.file else [], [final]).check(overwrite=True)
         if final.suffix.lower() == ".json":
             with write_file(final) as sink:
                 sink.write(0, self._artefact())
@@ -102,9 +107,19 @@ class Calibration:
             write_tensors(tensors, final, {KEY: json.dumps(document)})
 
     def _artefact(self) -> bytes:
+        """It lists the layers that the rule would quantize, since a reader takes all that it lists.
+
+        Of a module so small that the rule takes none of its layers, it lists them all.
+        """
+        weights = {
+            f"{name}.weight": Stored.plain(name, FilledTensor("F32", layer.shape, bytes(4)))
+            for name, layer in self.layers.items()
+        }
+        reasons = model_rule(weights, family_of(weights))
+        layers = {n: layer for n, layer in self.layers.items() if not reasons[f"{n}.weight"]}
         values = {
             f"{name}.{kind}_quantizer": amax
-            for name, layer in self.layers.items()
+            for name, layer in (layers or self.layers).items()
             for kind, amax in (("weight", layer.weight_amax), ("input", layer.input_amax))
         }
         document = {"metadata": {"producer": "weightpress", "runs": self.runs}}

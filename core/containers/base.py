@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,13 @@ from ..messages import Message
 from ..tensors import Tensor
 
 
+class Flaw(NamedTuple):
+    """Something wrong with a file that does not stop it from being read."""
+
+    kind: str
+    message: Message
+
+
 class Member(NamedTuple):
     """One file of a container."""
 
@@ -19,6 +26,7 @@ class Member(NamedTuple):
     tensors: Mapping[str, Tensor]
     metadata: Mapping[str, str]
     notes: tuple[Message, ...] = ()
+    flaws: tuple[Flaw, ...] = ()
 
 
 class Loaded(NamedTuple):
@@ -37,6 +45,8 @@ class Container:
     folder: Path | None = None
     """The model's own folder, whose config and tokenizer belong with the weights."""
     config: Mapping[str, Any] = field(default_factory=dict)
+    quantization_configs: Sequence[tuple[Path, Any]] = ()
+    """What the JSON files of ``folder`` say of the quantization, each with its file."""
     scales: Member | None = None
     """A file of scales beside the weights."""
     loras: tuple[InputFile, ...] = ()
@@ -45,6 +55,20 @@ class Container:
     """What sets it apart from the file at ``path``, for the output's default name."""
     loaded: Loaded | None = None
     """Set for a model that a host has loaded. It has no members, and ``path`` may not exist."""
+    weights_key: str | None = None
+    """The dict of a pickle that the user chose."""
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """Every file and folder that was read to open it."""
+        described = [path for path, _ in self.quantization_configs]
+        described += [self.folder, self.folder / "config.json"] if self.folder else []
+        index = [self.index] if self.index else []
+        return self.path, *index, *described, *(file.path for file in self.files)
+
+    @property
+    def flaws(self) -> list[Flaw]:
+        return [flaw for member in self.members for flaw in member.flaws]
 
     @property
     def files(self) -> list[InputFile]:

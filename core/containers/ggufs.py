@@ -27,6 +27,10 @@ class GgmlTensor(FileTensor):
     format: Ggml
     true_shape: Shape
 
+    @property
+    def row_bytes(self) -> int:
+        return self.nbytes // self.true_shape[0] if len(self.true_shape) > 1 and self.nbytes else 0
+
 
 def read_member(path: Path) -> Member:
     try:
@@ -44,7 +48,8 @@ def read_member(path: Path) -> Member:
     try:
         reader = gguf.GGUFReader(path)
         if reader.byte_order != "I":
-            raise ValueError("it is big-endian")
+            remedy = "Convert it with the gguf package's gguf-convert-endian first."
+            raise WeightpressError("it is a big-endian GGUF file.", remedy, path)
         tensors = {tensor.name: _tensor(file, tensor, reader.fields) for tensor in reader.tensors}
         metadata = {
             key: field.contents()
@@ -52,6 +57,9 @@ def read_member(path: Path) -> Member:
             if field.types == [gguf.GGUFValueType.STRING]
         }
     except (ValueError, LookupError, OverflowError, TypeError, RecursionError) as error:
+        if "GGMLQuantizationType" in str(error):
+            cause = f"it has a type of tensor that the gguf package does not know ({error})."
+            raise WeightpressError(cause, "Update that package.", path) from None
         cause = wrong_download(path) or f"it is not a whole GGUF file ({error})."
         raise WeightpressError(cause, DOWNLOAD_AGAIN, path) from None
     renamed = any(name.startswith(("blk.", "enc.blk.")) for name in tensors)

@@ -13,9 +13,9 @@ from .. import limits
 from ..documents import parse_json, wrong_download
 from ..dtypes import BITS, byte_count
 from ..files import InputFile
-from ..messages import DOWNLOAD_AGAIN, WeightpressError, brief, explained
+from ..messages import DOWNLOAD_AGAIN, Message, WeightpressError, brief, explained
 from ..tensors import FileTensor, Shape
-from .base import Member
+from .base import Flaw, Member
 
 SUFFIXES = (".safetensors", ".sft")
 ALIGNMENT = 256
@@ -46,9 +46,12 @@ def read_member(path: Path) -> Member:
     if end > file.size:
         first = next(name for name, tensor in found if tensor.offset + tensor.nbytes > file.size)
         raise _damaged(file, f"the file is cut short here, by {end - file.size:,} bytes.", first)
-    if end < file.size:
-        raise _damaged(file, f"{file.size - end:,} bytes follow the last tensor.")
-    return Member(file, dict(found), metadata)
+    if end == file.size:
+        return Member(file, dict(found), metadata)
+    cause = f"{file.size - end:,} bytes follow the last tensor, which most loaders refuse."
+    remedy = "A converted copy leaves them out. If that loads as noise, download it again."
+    flaw = Flaw("trailing_bytes", Message(cause, remedy, path))
+    return Member(file, dict(found), metadata, flaws=(flaw,))
 
 
 def _read_header(file: InputFile) -> tuple[int, dict[str, Any]]:
@@ -79,7 +82,8 @@ def _tensor(file: InputFile, start: int, name: str, entry: Any) -> FileTensor:
     fields = entry if isinstance(entry, dict) else {}
     dtype, shape, span = (fields.get(key) for key in ("dtype", "shape", "data_offsets"))
     if not isinstance(dtype, str) or dtype not in BITS:
-        raise _damaged(file, f"its dtype {brief(dtype)} is unknown.", name)
+        remedy = "Update weightpress. If no other program opens the file, download it again."
+        raise WeightpressError(f"its dtype {brief(dtype)} is unknown.", remedy, file.path, name)
     if not isinstance(shape, list) or len(shape) > 64 or not _counts(shape):
         raise _damaged(file, f"its shape {brief(shape)} is not a list of sizes.", name)
     if not isinstance(span, list) or len(span) != 2 or not _counts(span):

@@ -10,19 +10,14 @@ import numpy as np
 import torch
 
 from ...kernels.numbers import Array
-from ..dtypes import BITS
+from ..dtypes import BITS, TORCH_NAMES
 from ..files import Reader
 from ..messages import WeightpressError
 from ..tensors import Tensor
 
-_NAMES = {
-    "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32",
-    "I32": "int32", "U64": "uint64", "I64": "int64", "F16": "float16", "BF16": "bfloat16",
-    "F32": "float32", "F64": "float64", "C64": "complex64", "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu", "F4": "float4_e2m1fn_x2",
-}  # fmt: skip
-TORCH_DTYPES = {ours: getattr(torch, name) for ours, name in _NAMES.items() if hasattr(torch, name)}
+TORCH_DTYPES = {
+    ours: getattr(torch, name) for ours, name in TORCH_NAMES.items() if hasattr(torch, name)
+}
 _OURS = {dtype: ours for ours, dtype in TORCH_DTYPES.items()}
 _PIECE = 1 << 24
 

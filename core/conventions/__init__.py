@@ -51,6 +51,8 @@ def read_layers(container: Container, layout: str | None) -> Evidence:
     check_choice("source layout", layout or "comfy", fp4.LAYOUTS)
     with closing(Reader()) as reader:
         found = Evidence(container, reader, layout)
+        if found.unknown_method:
+            return found
         for found.current, read in READERS.items():
             read(found)
         undeclared.read_column_scales(found)

@@ -19,6 +19,10 @@ from ..weights import Inputs
 from .evidence import Evidence, describe
 
 _STATE = ".quant_state.bitsandbytes__"
+_STATE_KEYS = (
+    *("quant_type", "blocksize", "dtype", "shape"),
+    *("nested_blocksize", "nested_dtype", "nested_offset"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +56,9 @@ def read(found: Evidence) -> None:
 
 
 def _read_layer(found: Evidence, name: str, state: Mapping[str, Any], kind: str) -> None:
+    if unknown := [key for key, value in state.items() if value and key not in _STATE_KEYS]:
+        cause = f"it has bitsandbytes' option {brief(unknown[0])}, which weightpress does not read."
+        raise found.error(name, cause)
     weight, absmax = found.take(name, name + _STATE + kind), found.take(f"{name}.absmax", name)
     levels = found.numbers(name, found.take(f"{name}.quant_map", name))
     shape, block = state.get("shape", []), state.get("blocksize", 0)

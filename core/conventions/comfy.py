@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from ..architectures import LOADER_PREFIXES
 from ..documents import parse_json
+from ..formats.grouped import Grouped
+from ..formats.rotation import USUAL_ROTATION
+from ..formats.scaled import PER_ROW, Scaled
+from ..formats.widening import ExpandedCodes
 from ..loader import full_precision
-from ..messages import Message
+from ..messages import Message, brief, counted
 from ..support import (
     NEWEST_TESTED,
+    first_release,
     oldest_release,
     release_phrase,
-    support_of,
 )
 from ..tensors import BytesTensor, Tensor, scalar
-from ..weights import Weight
+from ..weights import Stored, Weight
 from .declared import FULL_PRECISION, read_layer
 from .evidence import Evidence, describe
 from .writer import Entry, Writer, matmul_notes
 
 HEADER_KEY = "_quantization_metadata"
 DECLARATION = ".comfy_quant"
+_SHORT_RUNS = "widened to INT8 for the GPU kernels"
+_GGUF_PREFIX = "comfy.gguf.quant."
 _LARGEST_DECLARATION = 1 << 16
 
 
@@ -51,11 +58,30 @@ def _declarations(found: Evidence) -> dict[str, Any]:
             header = parse_json(member.metadata[HEADER_KEY], HEADER_KEY, member.file.path)
             if not isinstance(header.get("layers"), dict):
                 raise found.error(HEADER_KEY, "the header's declarations have no 'layers'.")
+            if not str(version := header.get("format_version", 1)).startswith("1"):
+                cause = f"its declarations are of version {brief(version)}, not 1."
+                raise found.error(HEADER_KEY, cause, "Update weightpress.")
             for layer, declaration in header["layers"].items():
                 stored = _stored_layer(found, layer)
                 declared[stored] = declaration
                 if stored != layer and stored not in by_tensor:
                     found.oddities["header_prefix"].append(f"{stored}.weight")
+    return declared | _gguf_declarations(found)
+
+
+def _gguf_declarations(found: Evidence) -> dict[str, Any]:
+    """Q8_CR files declare ComfyUI's formats in GGUF metadata, under each weight's name."""
+    declared = {}
+    metadata = found.container.members[0].metadata if found.container.kind == "gguf" else {}
+    for key, text in metadata.items():
+        if key.startswith(_GGUF_PREFIX):
+            with found.attempt():
+                name = key.removeprefix(_GGUF_PREFIX)
+                options = parse_json(text, "the declaration", found.container.path, name)
+                # Early files ask for rotation but hold unrotated weights, and lack this mark.
+                if not options.get("weight_rotated") and options.get("convrot"):
+                    options["convrot"] = False
+                declared[name.removesuffix(".weight")] = options
     return declared
 
 
@@ -68,6 +94,20 @@ def _stored_layer(found: Evidence, layer: str) -> str:
 
 class ComfyWriter(Writer):
     name = "comfy"
+
+    def adapted(self, name: str, weight: Weight) -> Weight:
+        """A W4A8 or W6A8 layer that no GPU kernel takes becomes the INT8 layer it stands for."""
+        format = weight.format
+        if not (isinstance(weight, Stored) and isinstance(format, Grouped)):
+            return weight
+        if self.target != "comfy" or format.rotation == USUAL_ROTATION:
+            return weight
+        self.reasons[name] = _SHORT_RUNS
+        tensors = {
+            "weight": ExpandedCodes("I8", weight.shape, format, weight.tensors),
+            "weight_scale": weight.tensors["weight_s_channel"],
+        }
+        return replace(weight, format=Scaled("I8", PER_ROW, format.rotation), tensors=tensors)
 
     def entry(self, name: str, layer: Weight) -> Entry:
         stem = name.removesuffix(".weight")
@@ -90,10 +130,16 @@ class ComfyWriter(Writer):
         return super().oldest_comfyui() and oldest_release(formats, self._in_header)
 
     def notes(self) -> list[Message]:
-        needs = support_of({layer.format for layer in self.layers.values()})
+        since = first_release({layer.format for layer in self.layers.values()})
         notes = matmul_notes(self.layers)
-        if needs and needs.since > NEWEST_TESTED:
-            notes.append(Message(f"It needs {release_phrase(needs.since)}."))
+        if self.reasons:
+            cause = (
+                f"{counted(len(self.reasons), 'layer')} that would crash the GPU kernels of W4A8 "
+                "and W6A8 became INT8, which is larger and has the same values."
+            )
+            notes.append(Message(cause, advice=True))
+        if since and since > NEWEST_TESTED:
+            notes.append(Message(f"It needs {release_phrase(since)}."))
         return notes
 
     @cached_property

@@ -15,8 +15,6 @@ from .evidence import Evidence, describe
 from .fp4 import MXFP4, claim_mxfp4, claim_nvfp4, swizzled, unpacked_shape
 from .scales import claim_scaled
 
-_ORIGINAL = "Convert from the original model."
-
 
 def read(found: Evidence) -> None:
     for layer, _ in found.ending(".weight_packed"):
@@ -78,7 +76,7 @@ def _read_integers(found: Evidence, layer: str) -> None:
     block = _declared_block(found, name, shape, scale.shape)
     if bits != 4 or (scale.shape != (shape[0], 1) and (not block or block[0] != 1)):
         cause = f"{describe(weight)} with scales {list(scale.shape)} is not INT4 or INT8 of"
-        raise found.error(packed_name, f"{cause} {list(shape)} as config.json gives it.", _ORIGINAL)
+        raise found.error(packed_name, f"{cause} {list(shape)} as config.json gives it.")
     format = Nibbles("int4", tuple(range(-8, 8)), "low_first", block[1] if block else shape[1])
     found.claim(name, shape, format, {"weight": weight, "weight_scale": scale}, Inputs())
 
@@ -90,7 +88,7 @@ def _drop_zero_points(found: Evidence, layer: str) -> None:
         for role in ("weight", "weight_scale"):
             found.tensors.pop(f"{layer}.{role}", None)
         cause = "the layer is quantized asymmetrically, which weightpress does not read."
-        raise found.error(f"{layer}.weight_zero_point", cause, _ORIGINAL)
+        raise found.error(f"{layer}.weight_zero_point", cause)
 
 
 def _declared_block(found: Evidence, name: str, weight: Shape, scale: Shape) -> Block | None:
@@ -105,5 +103,5 @@ def _declared_block(found: Evidence, name: str, weight: Shape, scale: Shape) -> 
             if valid and grid_shape(weight, (sides[0], sides[1])) == scale:
                 blocks.add((sides[0], sides[1]))
     if len(blocks) > 1 and math.prod(scale) > 1:
-        raise found.error(name, f"several block sizes of config.json fit it: {blocks}.", _ORIGINAL)
+        raise found.error(name, f"several block sizes of config.json fit it: {blocks}.")
     return blocks.pop() if blocks else None

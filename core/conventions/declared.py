@@ -82,6 +82,8 @@ def _scaled(dtypes: tuple[str, ...], layer: _Layer) -> None:
         raise layer.mismatch(f"is {weight.dtype}")
     blockwise = layer.options["format"].endswith("_blockwise")
     side = layer.option("group_size", 128, [2**n for n in range(1, 13)]) if blockwise else 0
+    if layer.options.get("convrot") and layer.options.get("weight_rotated") is False:
+        raise layer.mismatch("its convrot and weight_rotated contradict each other")
     rotation = layer.rotation(8) if weight.dtype == "I8" and layer.options.get("convrot") else 0
     if f"{name}_scale" in found.tensors or weight.dtype == "I8":
         block = (side, side) if blockwise else None
@@ -134,13 +136,52 @@ FOREIGN: dict[str, Callable[[_Layer], None]] = {
 }
 """What other tools declare, and no ComfyUI loads."""
 
+_COMMON_OPTIONS = {
+    "format", "params", FULL_PRECISION, "symmetric",
+    # These repeat what the tensors show.
+    "orig_dtype", "orig_shape", "num_experts", "per_row", "group_size",
+}  # fmt: skip
+_ROTATION_OPTIONS = {"convrot", "convrot_groupsize", "weight_rotated"}
+_OPTIONS = {
+    "int8_tensorwise": _ROTATION_OPTIONS,
+    "int8_blockwise": _ROTATION_OPTIONS,
+    "convrot_w4a4": _ROTATION_OPTIONS | {"linear_dtype", "quant_group_size"},
+    "asym_w4a8_int8": _ROTATION_OPTIONS | {"codebook"},
+    "w6a8_int8": _ROTATION_OPTIONS,
+}
+"""The options that the reader of each format accounts for, besides the common ones."""
+
 
 def _reader(label: str) -> Callable[[_Layer], None] | None:
     """A format that is declared by its name alone needs no reader of its own."""
     if read := STOCK.get(label) or FOREIGN.get(label):
         return read
     format = next((f for f in FORMATS.values() if f.declaration == {"format": label}), None)
-    return partial(_Layer.claim, format=format, group=format.multiples[1]) if format else None
+    return partial(_Layer.claim, format=format, group=format.column_multiple) if format else None
+
+
+def _implied_format(found: Evidence, name: str, options: Mapping[str, Any]) -> str | None:
+    """Some tools declare a layer's options and leave its format to the weight's dtype."""
+    if name not in found.tensors or f"{name}_scale" not in found.tensors:
+        return None
+    if options.get("convrot_groupsize") and "convrot" not in options:
+        return None  # W4A4 is declared so, and its packed weight is I8 too.
+    labels = {"I8": "int8_tensorwise", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+    return labels.get(found.tensors[name].dtype)
+
+
+def _unknown_option(options: Mapping[str, Any]) -> str | None:
+    """An option that is false, null or empty is taken to be switched off."""
+    known = _COMMON_OPTIONS | _OPTIONS.get(options["format"], set())
+    for key, value in options.items():
+        if value and key not in known:
+            return f"with {brief(key)}, an option of {options['format']}"
+    if options.get("quant_group_size", 64) != 64 or options.get("symmetric", True) is not True:
+        return f"as {brief(options, 160)}, a variant"
+    rotated = bool(options.get("convrot")) or "convrot_groupsize" in options
+    if options.get("weight_rotated") and not rotated:
+        return "as rotated, but without 'convrot', in a way"
+    return None
 
 
 def read_layer(found: Evidence, layer: str, declaration: Any) -> None:
@@ -148,13 +189,16 @@ def read_layer(found: Evidence, layer: str, declaration: Any) -> None:
     options = declaration if isinstance(declaration, dict) else {"format": declaration}
     if isinstance(options.get("params"), dict):
         options = options["params"] | options
+    if "format" not in options and (implied := _implied_format(found, name, options)):
+        options = options | {"format": implied}
+        found.oddities["foreign_declaration"].append(name)
     label = options.get("format")
     read = _reader(label) if isinstance(label, str) else None
-    if read is None:
+    unknown = f"as {brief(label)}, a format" if read is None else _unknown_option(options)
+    if read is None or unknown:
         for role in ("weight", "weight_scale", "weight_scale_2"):  # No other reader may guess.
             found.tensors.pop(f"{layer}.{role}", None)
-        cause = f"it is declared as {brief(label)}, a format that weightpress does not read."
-        raise found.error(name, cause, "Convert from the original model.")
+        raise found.error(name, f"it is declared {unknown} that weightpress does not read.")
     if name not in found.tensors:
         raise found.error(name, f"it is declared as {label}, but the checkpoint lacks it.")
     if label in FOREIGN:

@@ -17,7 +17,7 @@ from ..dtypes import CODE_VALUES, FP8_VALUES
 from ..formats import FORMATS
 from ..formats.plain import Plain
 from ..formats.scaled import Scaled
-from ..messages import DOWNLOAD_AGAIN, WeightpressError, brief
+from ..messages import WeightpressError, brief
 from ..tensors import MappedTensor
 from ..weights import Inputs, Stored, Weight, unquantized
 from .evidence import Evidence
@@ -81,7 +81,7 @@ def declared_block(found: Evidence) -> Block | None:
     sides = size if isinstance(size, list) else []
     if len(sides) != 2 or not all(type(side) is int and 0 < side < 2**31 for side in sides):
         cause = f"weight_block_size in config.json is {brief(size)}, not two positive numbers."
-        raise WeightpressError(cause, DOWNLOAD_AGAIN, found.container.path)
+        raise WeightpressError(cause, "Correct it.", found.container.path)
     return sides[0], sides[1]
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,9 +17,10 @@ from ..containers.base import Container
 from ..dtypes import BYTE_VALUES, FLOATS
 from ..files import Reader
 from ..formats.base import Format
-from ..messages import DOWNLOAD_AGAIN, Message, WeightpressError
+from ..messages import DOWNLOAD_AGAIN, FROM_ORIGINAL, Message, WeightpressError
 from ..tensors import FilledTensor, Shape, Tensor, as_float32, scalar
 from ..weights import Inputs, Stored
+from .methods import quantization_configs, unknown_method
 
 
 class Evidence:
@@ -40,13 +40,14 @@ class Evidence:
         self.oddities: dict[str, list[str]] = defaultdict(list)
         """What was read past that ComfyUI would stumble on, with the weights concerned."""
         self.current = ""
+        self.configs = quantization_configs(container)
+        self.unknown_method = unknown_method(self.configs, self.stored)
+        self.problems += [self.unknown_method] if self.unknown_method else []
 
     @cached_property
     def quantization_config(self) -> Mapping[str, Any]:
-        config = self.container.config.get("quantization_config")
-        with suppress(KeyError, ValueError, RecursionError):
-            config = config or json.loads(self.container.members[0].metadata["quantization_config"])
-        return config if isinstance(config, dict) else {}
+        """All descriptions as one, in which ``config.json`` has the last word."""
+        return {key: value for _, one in reversed(self.configs) for key, value in one.items()}
 
     def ending(self, *suffixes: str) -> list[tuple[str, str]]:
         """Each unclaimed name that ends so, as what comes before the suffix and the name."""
@@ -66,7 +67,7 @@ class Evidence:
             raise WeightpressError.of(problem)
         return self
 
-    def error(self, name: str, cause: str, remedy: str = DOWNLOAD_AGAIN) -> WeightpressError:
+    def error(self, name: str, cause: str, remedy: str = FROM_ORIGINAL) -> WeightpressError:
         path = self.stored[name].path if name in self.stored else None
         return WeightpressError(cause, remedy, path or self.container.path, name)
 
@@ -76,7 +77,7 @@ class Evidence:
         if name in self.layers:
             cause = f"it describes {name}, which has a scale of another convention already."
             raise self.error(needed_by, f"{cause} The two contradict each other.")
-        raise self.error(needed_by, f"it needs {name}, which the checkpoint lacks.")
+        raise self.error(needed_by, f"it needs {name}, which the checkpoint lacks.", DOWNLOAD_AGAIN)
 
     def take_number(self, name: str) -> float | None:
         """The value of a one-element tensor, if there is one of that name."""
@@ -130,7 +131,7 @@ class Evidence:
                 1 if part.shape or part.stripe else self.numbers(layer.name, layer.tensors[role])[0]
             )
             if not math.isfinite(scale):
-                raise self.error(layer.name, f"its {role} is {scale}.")
+                raise self.error(layer.name, f"its {role} is {scale}.", DOWNLOAD_AGAIN)
             if scale == 0:
                 self.oddities["zero_scale"].append(layer.name)
                 zeros: dict[str, Tensor] = {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 from ...kernels.numbers import Array
@@ -13,27 +15,44 @@ from .evidence import Evidence, describe
 
 _SIGNS = (
     ".weight_scale", ".weight_scale_2", ".weight_block_scale", ".weight_global_scale",
-    ".weight_packed", ".weight_zero_point", ".weight_correction", ".qscale_weight", ".qweight",
-    ".pre_quant_scale", ".weight._data", ".weight.absmax", ".weight_s_rel", ".wscales", ".SCB",
-    ".weight._scale", ".weight._data._data", ".weight_g_idx", "_scale_inv", ".scale_weight",
+    ".weight_packed", ".weight_zero_point", ".weight_correction", ".qscale_weight",
+    ".pre_quant_scale", ".weight._data", ".weight.absmax", ".weight_s_rel", ".weight._scale",
+    "_scale_inv", ".scale_weight",
 )  # fmt: skip
 _CODES = ("U8", "I8", "F4", "F6_E2M3", "F6_E3M2")
+_OF_THE_WEIGHT = re.compile(r"_?weight[._].*|zero_points?|zeros|(w_)?offset")
+_NOT_OF_THE_WEIGHT = re.compile(r"bias|(input|output|[qkv]|kv)_\w*(scale|zero_point|quantizer).*")
+_WRITTEN_BY_US = ("comfy", "legacy", "deepseek", "sidecar", "gguf")
+"""In these conventions a layer keeps whatever other parameters it had before it was quantized."""
 _PROBES = 5
 _SAMPLE_BYTES, _SCAN_BYTES = 1 << 14, 1 << 22
 
 
 def check(found: Evidence) -> None:
-    remedy = "Convert from the original model."
     for name, tensor in found.tensors.items():
         packed = name.endswith((".weight", "_blocks")) and len(tensor.shape) >= 2
         if name.endswith(_SIGNS):
             cause = "it belongs to a quantized layer whose weight is missing or of an unknown kind."
         elif packed and tensor.dtype in _CODES:
             cause = f"it holds codes ({describe(tensor)}) with no scale that weightpress knows."
+        elif layer := _changed_layer(found, name):
+            cause = f"it may change the values of {layer}, in a way that weightpress does not read."
         else:
             continue
-        found.problems.append(found.error(name, cause, remedy).message)
+        found.problems.append(found.error(name, cause).message)
     _check_bare_fp8(found)
+
+
+def _changed_layer(found: Evidence, name: str) -> str | None:
+    """The quantized layer whose values an unclaimed tensor may be a part of."""
+    module = name
+    while module := module.rpartition(".")[0]:
+        if (convention := found.conventions.get(f"{module}.weight")) is None:
+            continue
+        rest = name[len(module) + 1 :]
+        unknown = convention not in _WRITTEN_BY_US and not _NOT_OF_THE_WEIGHT.fullmatch(rest)
+        return f"{module}.weight" if unknown or _OF_THE_WEIGHT.fullmatch(rest) else None
+    return None
 
 
 def _check_bare_fp8(found: Evidence) -> None:

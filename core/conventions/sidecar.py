@@ -23,7 +23,7 @@ def read(found: Evidence) -> None:
     unused = []
     for key, scale in side.tensors.items():
         if key.endswith(".input_scale"):
-            continue
+            continue  # It is taken together with its layer's weight scale.
         with found.attempt():
             name = key.removesuffix(".weight_scale").removesuffix(".weight") + ".weight"
             if name not in found.stored:
@@ -33,6 +33,9 @@ def read(found: Evidence) -> None:
             if found.stored[name].dtype in FLOATS - FP8_VALUES.keys():
                 unused.append(name)
             else:
+                input_name = name.removesuffix("weight") + "input_scale"
+                if input_name in side.tensors and name not in found.layers:
+                    found.tensors.setdefault(input_name, side.tensors[input_name])
                 _claim(found, name, scale)
     if unused:
         cause = f"its scales for {some(unused)} are not applied: those weights are not FP8."

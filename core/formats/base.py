@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,11 +63,17 @@ class Tuning(NamedTuple):
         return values, backend.search(values, rows, candidates)
 
 
+class Matmul(Enum):
+    """The kinds of matrix multiplication that ComfyUI has GPU kernels for."""
+
+    FP8, MXFP8, NVFP4, INT8, INT4, GROUPED_INT8 = range(6)
+
+
 class Support(NamedTuple):
     since: tuple[int, ...]
     """The first release of ComfyUI that loads it."""
-    capability: tuple[int, ...]
-    """The CUDA compute capability from which the matmul is native."""
+    matmul: Matmul | None
+    """None if every GPU decodes the weight before it multiplies."""
 
 
 class Format(ABC):
@@ -75,8 +82,10 @@ class Format(ABC):
     quantized = True
     bits = 8
     """Of one code. Below 8 the stored weight is narrower than the matrix."""
-    multiples = (1, 1)
-    """What the numbers of rows and of columns must be multiples of."""
+    column_multiple = 1
+    """What the number of columns must be a multiple of, for the layer to be stored at all."""
+    kernel_multiples = (1, 1)
+    """What comfy-kitchen's GPU kernels need the numbers of rows and columns to be multiples of."""
     needs_amax = False
     """Whether encoding needs the layer's largest magnitude first."""
     best_by_default = False
@@ -111,7 +120,7 @@ class Format(ABC):
         """Fill ``out`` with the values; the loss is that of rounding to its dtype."""
 
     def for_width(self, columns: int) -> Format:
-        """The variant for a layer of this width, which is a multiple of ``multiples[1]``."""
+        """The variant for a layer of this width, which is a multiple of ``column_multiple``."""
         return self
 
     def fit_codebook(self, sample: Array, layer: Iterable[Array], backend: Backend) -> Array | None:

@@ -9,7 +9,7 @@ the first column is in the lowest bits.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -18,8 +18,8 @@ import numpy as np
 from ...kernels.backend import Backend, Candidates, Levels, Scales, Values
 from ...kernels.numbers import E4M3, INT8, Array, Loss, byte_table
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Support, Tuning
-from .rotation import USUAL_ROTATION, decode_rotated, rotation_for
+from .base import Arrays, Format, Matmul, Part, Support, Tuning
+from .rotation import USUAL_ROTATION, decode_rotated
 from .scaled import scale_for
 from .search import neighbours
 
@@ -44,14 +44,12 @@ class Grouped(Format):
     scale_dtype: str = "F8_E4M3"
     best_by_default = True
     fallback = "int8-convrot"
+    # Shorter runs of rotation can be stored and are read, but the CUDA kernels fail on them.
+    column_multiple, kernel_multiples = USUAL_ROTATION, (4, USUAL_ROTATION)
 
     @property
     def support(self) -> Support:  # type: ignore[override]
-        return Support((0, 31) if self.bits == 4 else (0, 34), (8, 0))
-
-    @property
-    def multiples(self) -> tuple[int, int]:  # type: ignore[override]
-        return 1, 16 if self.bits == 4 else 32
+        return Support((0, 31) if self.bits == 4 else (0, 34), Matmul.GROUPED_INT8)
 
     @property
     def fits_codebook(self) -> bool:  # type: ignore[override]
@@ -73,9 +71,6 @@ class Grouped(Format):
             "weight_s_rel": Part(self.scale_dtype, (rows, columns // self.group)),
             "weight_s_channel": Part("F32", (rows,)),
         } | ({"weight_codebook": Part("F32", (16,), None)} if self.codebook else {})
-
-    def for_width(self, columns: int) -> Format:
-        return replace(self, rotation=rotation_for(columns))
 
     def fit_codebook(self, sample: Array, layer: Iterable[Array], backend: Backend) -> Array | None:
         rotated, fitted, errors = backend.rotate(sample, self.rotation), CODEBOOK, []
@@ -143,6 +138,19 @@ class Grouped(Format):
         del expanded  # Its memory serves the next step.
         rows = Scales(parts["weight_s_channel"], (1, out.shape[1]))
         return decode_rotated(integers, rows, byte_table(INT8.values), self.rotation, out, backend)
+
+    def int8_codes(self, parts: Arrays) -> Array:
+        """The INT8 codes of the rotated weight. This is slow, and needs no backend."""
+        packed, relative = parts["weight"].view(np.uint8), parts["weight_s_rel"]
+        relative = relative if self.scale_dtype == "F32" else E4M3.values.take(relative)
+        if self.bits == 4:
+            levels = parts["weight_codebook"][0] if self.codebook else _uniform(4)
+            values = byte_table(levels, "low_first")[packed]
+        else:
+            codes = np.empty((len(packed), packed.shape[1] * 8 // self.bits), np.uint8)
+            values = _uniform(6)[_unpack_six(packed, codes)]
+        scaled = values.reshape(len(packed), -1, self.group) * relative[:, :, None]
+        return np.rint(scaled).clip(-INT8.largest, INT8.largest).astype(np.int8)
 
 
 def _uniform(bits: int) -> Array:

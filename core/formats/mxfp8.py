@@ -11,7 +11,7 @@ from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E4M3, Array, Loss, byte_table
 from ..dtypes import BYTE_VALUES
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Support, Tuning, matrix_shape
+from .base import Arrays, Format, Matmul, Part, Support, Tuning, matrix_shape
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 32
@@ -24,8 +24,8 @@ _ONE = np.ones((1, 1), np.float32)
 class Mxfp8(Format):
     name = "mxfp8"
     fallback = "fp8"
-    support = Support((0, 18), (10, 0))
-    multiples = (32, GROUP)
+    support = Support((0, 18), Matmul.MXFP8)
+    column_multiple, kernel_multiples = GROUP, (32, 32)
 
     @property
     def declaration(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Support, Tuning, matrix_shape
+from .base import Arrays, Format, Matmul, Part, Support, Tuning, matrix_shape
 from .scaled import scale_for
 from .search import neighbours
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
@@ -31,8 +31,8 @@ class Nvfp4(Format):
     name = "nvfp4"
     bits = input_bits = 4
     fallback = "fp8"
-    support = Support((0, 8), (10, 0))
-    multiples = (16, GROUP)  # The native matmul would pad other heights, and no file records that.
+    support = Support((0, 8), Matmul.NVFP4)
+    column_multiple, kernel_multiples = GROUP, (16, 32)
     needs_amax = best_by_default = True
     input_range = _RANGE
 

@@ -14,7 +14,7 @@ from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import E4M3, E5M2, INT8, Array, Block, Element, Loss, byte_table, grid_shape
 from ..dtypes import CODE_VALUES
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Support, Tuning, matrix_shape
+from .base import Arrays, Format, Matmul, Part, Support, Tuning, matrix_shape
 from .compensation import row_candidates
 from .rotation import decode_rotated, rotated, rotation_for
 from .search import clipped_rows
@@ -61,7 +61,9 @@ class Scaled(Format):
 
     @property
     def support(self) -> Support:  # type: ignore[override]
-        return Support((0, 27), (7, 5)) if self.dtype == "I8" else Support((0, 3, 68), (8, 9))
+        if self.dtype == "I8":
+            return Support((0, 27), Matmul.INT8)
+        return Support((0, 3, 68), Matmul.FP8 if self.dtype == "F8_E4M3" else None)
 
     @property
     def fallback(self) -> str | None:  # type: ignore[override]
@@ -76,8 +78,12 @@ class Scaled(Format):
         return _ELEMENTS[self.dtype].largest if self.dtype in _LABELS else None
 
     @property
-    def multiples(self) -> tuple[int, int]:  # type: ignore[override]
-        return 1, 16 if self.rotation else 1
+    def column_multiple(self) -> int:  # type: ignore[override]
+        return 16 if self.rotation else 1
+
+    @property
+    def kernel_multiples(self) -> tuple[int, int]:  # type: ignore[override]
+        return (4, 4) if self.dtype == "I8" else (1, 1)
 
     def for_width(self, columns: int) -> Format:
         return replace(self, rotation=rotation_for(columns)) if self.rotation else self

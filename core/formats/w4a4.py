@@ -13,7 +13,7 @@ import numpy as np
 from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import INT4, Array, Loss, byte_table
 from ..tensors import Shape
-from .base import Arrays, Format, Part, Support, Tuning
+from .base import Arrays, Format, Matmul, Part, Support, Tuning
 from .compensation import row_candidates
 from .rotation import USUAL_ROTATION, decode_rotated, rotation_for
 from .scaled import scale_for
@@ -31,8 +31,8 @@ class W4a4(Format):
     name = "w4a4"
     bits = input_bits = 4
     fallback = "int8-convrot"
-    support = Support((0, 28), (7, 5))
-    multiples = (1, 64)
+    support = Support((0, 28), Matmul.INT4)
+    column_multiple, kernel_multiples = 64, (4, 64)
     best_by_default = True
 
     @property

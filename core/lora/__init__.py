@@ -16,6 +16,7 @@ from ..containers import open_container
 from ..containers.base import Container
 from ..messages import Message, PathLike, WeightpressError, counted, some
 from ..weights import Weight
+from . import peft
 from .keys import Change, is_lora, read_changes
 from .names import Modules, for_text_encoder
 from .patched import Patch, Patched
@@ -37,6 +38,8 @@ def apply_lora(checkpoint: Checkpoint, path: PathLike, strength: float = 1.0) ->
     refuse_lora(checkpoint)
     lora, source = open_container(path), checkpoint.container
     changes, modules = read_changes(lora), Modules(checkpoint.weights, lora.path)
+    if config := peft.config_file(lora):
+        changes = peft.as_peft_applies(changes, config)
     _check_matched(changes, modules, lora.path, source.path)
     patches = defaultdict(list)
     for change in changes:
@@ -46,12 +49,16 @@ def apply_lora(checkpoint: Checkpoint, path: PathLike, strength: float = 1.0) ->
             patches[name].append(patch)
     patched = {name: _patched(checkpoint.weights[name], found) for name, found in patches.items()}
     return replace(
-        checkpoint,
+        checkpoint.also_reading(*lora.paths, config),
         container=replace(
             source, loras=(*source.loras, *lora.files), variant=source.variant or "lora"
         ),
         weights={**checkpoint.weights, **(patched if strength else {})},
-        notes=(*checkpoint.notes, *_peft_alpha(lora, changes)),
+        notes=(
+            *checkpoint.notes,
+            *(flaw.message for flaw in lora.flaws),
+            *([] if config else _peft_alpha(lora, changes)),
+        ),
     )
 
 

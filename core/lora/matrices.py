@@ -66,6 +66,23 @@ class Product(Matrix):
 
 
 @dataclass(frozen=True)
+class Transposed(Matrix):
+    """The change for a layer that stores its weight as [inputs, outputs], as GPT-2's do."""
+
+    source: Matrix
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> Matrix:
+        shape = matrix.shape[1], matrix.shape[0]
+        if isinstance(matrix, Product):  # Its factors are small, and the product is not.
+            return Product(shape, matrix.path, cls.of(matrix.down), cls.of(matrix.up))
+        return cls(shape, matrix.path, matrix)
+
+    def rows(self, rows: range, worker: Worker) -> Array:
+        return self.source.whole(worker)[:, rows.start : rows.stop].T.copy()
+
+
+@dataclass(frozen=True)
 class Kernel(Matrix):
     """A convolution of ``rank`` channels after a 1x1 one that goes down to them, as one."""
 

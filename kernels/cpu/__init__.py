@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backend import Backend, Candidates, Feedback, Levels, Scales, Values
 from ..numbers import Array, Block, Element, Loss, Packing, grid_shape
-from . import loops, searches
+from . import jit, loops, searches
 
 _MOST_THREADS = 16
 """More would add memory and no speed: the disk is the limit long before."""
@@ -21,6 +21,11 @@ class NumbaBackend(Backend):
     def __init__(self) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.threads = min(cores or 1, _MOST_THREADS)
+        # numba can import and still not compile our kernels: find that out before a job starts.
+        jit.check_enabled()
+        values = np.array([[3, 4]], np.float32)
+        if self.distance(values, 2 * values) != Loss(25, 25):
+            raise RuntimeError("its kernels give wrong numbers")
 
     def peaks(self, values: Values, block: Block) -> Array:
         grid = np.zeros(grid_shape(values.shape, block), np.float32)

@@ -82,7 +82,7 @@ def _compiled(function: Callable[..., None], name: str) -> Any:
     except RuntimeError:  # No folder that numba tries is writable.
         return numba.njit(**_OPTIONS)(shell)
     with suppress(AttributeError):
-        _load_without_compiler(compiled._cache)
+        _harden_cache(compiled._cache)
     return compiled
 
 
@@ -96,17 +96,38 @@ def _stand_in(context: Any, type: Any, code: Any) -> Buffer | Value:
     return Buffer(array.data, type.dtype.name, tuple(shape))
 
 
-def _load_without_compiler(cache: Any) -> None:
-    """numba imports its whole compiler before it looks in its cache, which doubles the start-up.
+def _harden_cache(cache: Any) -> None:
+    """Make numba's cache faster to load, and harmless when it is damaged or cannot be written.
 
-    The kernels use none of its run-time library, so their machine code loads without that.
+    numba imports its whole compiler before it looks in its cache, which doubles the start-up. The
+    kernels use none of its run-time library, so their machine code loads without that.
     """
-    usual, bare = cache.load_overload, cache._load_overload
+    usual_load, bare_load, usual_save = (
+        cache.load_overload,
+        cache._load_overload,
+        cache.save_overload,
+    )
 
     def load(signature: Any, context: Any) -> Any:
         with suppress(Exception):
-            if (found := bare(signature, context)) is not None:
+            if (found := bare_load(signature, context)) is not None:
                 return found
-        return usual(signature, context)
+        try:
+            return usual_load(signature, context)
+        except Exception:  # A crash can leave a cache file empty or cut short.
+            with suppress(OSError):
+                cache.flush()
+            return None
 
-    cache.load_overload = load
+    def save(signature: Any, compiled: Any) -> None:
+        with suppress(Exception):
+            usual_save(signature, compiled)
+
+    cache.load_overload, cache.save_overload = load, save
+
+
+def check_enabled() -> None:
+    """Some node packs switch numba off for the whole process."""
+    numba.core.config.reload_config()
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("NUMBA_DISABLE_JIT is set")

@@ -1,0 +1,88 @@
+"""PEFT's ``adapter_config.json``, which says how strongly each layer's change counts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..containers.base import Container
+from ..containers.folders import checkpoints_in, stem_of
+from ..documents import read_json
+from ..expressions import compiled, first_matches
+from ..messages import WeightpressError, brief
+from .keys import Change
+from .matrices import Transposed
+
+_ALPHA_KEYS = {"LORA": "lora_alpha", "LOHA": "alpha", "LOKR": "alpha"}
+_DEFAULT = 8
+"""PEFT's rank and alpha, where the config gives none."""
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+"""The other ways to start an adapter, such as PiSSA, change the base model's weights too."""
+_ACCOUNTED_FOR = {
+    "peft_type", "r", "lora_alpha", "alpha", "rank_pattern", "alpha_pattern", "use_rslora",
+    "fan_in_fan_out", "init_lora_weights",
+    # The adapter's tensors show what these did.
+    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias",
+    "modules_to_save", "lora_bias", "decompose_both", "decompose_factor", "use_effective_conv2d",
+    # These matter only in training, or tell how the file was made.
+    "lora_dropout", "rank_dropout", "module_dropout", "rank_dropout_scale", "init_weights",
+    "eva_config", "inference_mode", "task_type", "auto_mapping", "base_model_name_or_path",
+    "revision", "peft_version", "megatron_core", "qalora_group_size", "runtime_config",
+}  # fmt: skip
+_MERGE_THERE = "Merge it into its model with PEFT, and convert the result."
+
+
+def config_file(lora: Container) -> Path | None:
+    """In a folder of many LoRAs, the config belongs only to the file that PEFT named."""
+    main = lora.members[0].file.path
+    path = main.with_name("adapter_config.json")
+    if not path.is_file():
+        return None
+    return (
+        path if stem_of(main) == "adapter_model" or len(checkpoints_in(path.parent)) == 1 else None
+    )
+
+
+def as_peft_applies(changes: Sequence[Change], path: Path) -> list[Change]:
+    config = read_json(path, "the adapter's config")
+    _check_options(config, path)
+    layers = {change.module: change.module.removeprefix("base_model.model.") for change in changes}
+    alpha_key = _ALPHA_KEYS[config.get("peft_type", "LORA")]
+    alphas = _by_layer(config, alpha_key, "alpha_pattern", list(layers.values()), path)
+    ranks = _by_layer(config, "r", "rank_pattern", list(layers.values()), path)
+    result = []
+    for change in changes:
+        alpha, rank = alphas[layers[change.module]], ranks[layers[change.module]]
+        factor = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        matrix = Transposed.of(change.matrix) if config.get("fan_in_fan_out") else change.matrix
+        result.append(change._replace(matrix=matrix, factor=factor))
+    return result
+
+
+def _check_options(config: Mapping[str, Any], path: Path) -> None:
+    unknown = [key for key, value in config.items() if value and key not in _ACCOUNTED_FOR]
+    if config.get("peft_type", "LORA") not in list(_ALPHA_KEYS):
+        unknown.insert(0, f"peft_type = {config['peft_type']}")
+    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        unknown.insert(0, f"init_lora_weights = {config['init_lora_weights']}")
+    if unknown:
+        cause = f"the adapter uses PEFT's {brief(unknown[0])}, which cannot be merged here."
+        raise WeightpressError(cause, _MERGE_THERE, path)
+
+
+def _by_layer(
+    config: Mapping[str, Any], key: str, patterns_key: str, layers: Sequence[str], path: Path
+) -> dict[str, float]:
+    """A pattern is a regular expression for the last parts of a layer's name. The first wins."""
+    patterns = config.get(patterns_key) or {}
+    if not isinstance(patterns, dict):
+        raise WeightpressError(f"its {patterns_key} is not a JSON object.", "Correct it.", path)
+    values = [*patterns.values(), config.get(key, _DEFAULT)]
+    for value in values:
+        if type(value) not in (int, float) or not abs(value) < 1e30 or (key == "r" and value < 1):
+            raise WeightpressError(f"{brief(value)} is not a valid {key}.", "Correct it.", path)
+    expressions = [compiled(text, path, r"(?:.*\.)?(?:{})$") for text in patterns]
+    found = first_matches(expressions, layers, path)
+    return {layer: values[found.get(layer, -1)] for layer in layers}
