@@ -1,9 +1,8 @@
 // The last results of the nodes, kept in the browser so that they survive a reload and stay out
-// of the workflow. Where the browser allows no storage, they last as long as the page.
+// of the workflow. Where the browser allows no storage, these functions do nothing.
 
 const STORE = "results";
 const MOST_RESULTS = 60;
-const inMemory = new Map();
 let database;
 
 function settled(request) {
@@ -29,14 +28,27 @@ export async function remember(key, result) {
     const oldestFirst = await settled(store.index("time").getAllKeys());
     for (const old of oldestFirst.slice(0, -MOST_RESULTS)) store.delete(old);
   } catch {
-    inMemory.set(key, result);
+    // The result is still shown until the page is closed.
   }
 }
 
 export async function recall(key) {
   try {
-    return inMemory.get(key) ?? (await settled((await results("readonly")).get(key)))?.result;
+    return (await settled((await results("readonly")).get(key)))?.result;
   } catch {
     return undefined;
+  }
+}
+
+export async function renameKeys(oldPrefix, newPrefix) {
+  try {
+    const store = await results("readwrite");
+    const keys = await settled(store.getAllKeys());
+    for (const key of keys.filter((key) => key.startsWith(oldPrefix))) {
+      store.put(await settled(store.get(key)), newPrefix + key.slice(oldPrefix.length));
+      store.delete(key);
+    }
+  } catch {
+    // The results are still shown until the page is closed.
   }
 }

@@ -1,107 +1,116 @@
-// Puts each node's result on the node: the report panel, or a few lines of text.
+// The extension: it gives the nodes their views, and keeps each view in step with its workflow.
 import { app } from "../../scripts/app.js";
-import { showReport, showText } from "./report/panel.js";
-import { recall, remember } from "./store.js";
+import { executionId, placesIn, signatureOf } from "./graph.js";
+import { keepingAt } from "./keep.js";
+import { lookUp, moveResults } from "./results.js";
+import { isAwaited, moveRuns, watchRuns } from "./runs.js";
+import { addView } from "./view.js";
 
 const PANELS = ["SaveSafetensors", "WeightpressInspect", "WeightpressCompare"];
 const TEXTS = [
   "WeightpressQuantize", "WeightpressSnapshot", "WeightpressSaveAmax", "WeightpressToModel",
   "WeightpressToClip",
 ];
-const PANEL_SIZE = [520, 640];
-const LONGEST_CHAIN = 100;
+// The views are polled, because no event covers typing, rewiring, tabs and renaming in every frontend.
+const REFRESH_MS = 200;
+const LONGEST_OPENING_MS = 5000;
 
-/** The keep list of the nearest quantize node on the wire that leads here. */
-function keepingFor(start) {
-  let node = start;
-  for (let step = 0; node && step < LONGEST_CHAIN; step++) {
-    const slot = node.inputs.findIndex((input) => ["checkpoint", "b"].includes(input.name));
-    node = slot < 0 ? null : node.getInputNode(slot);
-    const widget = node?.widgets?.find(({ name }) => name === "keep");
-    if (widget) {
-      const linked = node.inputs.some((input) => input.name === "keep" && input.link != null);
-      return linked ? undefined : keepList(node, widget);
+const views = new WeakMap();
+const tabPaths = new WeakMap();
+/** For each subgraph, the subgraph node through which the user last opened it. */
+const openedFrom = new WeakMap();
+
+function activePath() {
+  return app.extensionManager.workflow.activeWorkflow?.path;
+}
+
+/**
+ * The path of the tab that the graph on the canvas belongs to. While a workflow opens, its graph
+ * can be run for a moment before its tab is the active one.
+ */
+async function pathOfGraph() {
+  const [graphId, path] = [app.graph.id, activePath()];
+  for (let waited = 0; waited < LONGEST_OPENING_MS; waited += REFRESH_MS) {
+    const tab = app.extensionManager.workflow.activeWorkflow;
+    if (tab?.activeState?.id === graphId) return tab.path;
+    await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+  }
+  return path;
+}
+
+function placesWithViews() {
+  return placesIn(app.graph).filter(({ node }) => views.has(node));
+}
+
+function nodeName(place) {
+  return [app.graph.id, executionId(place), place.node.comfyClass].join("/");
+}
+
+function describeWorkflow() {
+  const signatures = new Map();
+  const nodes = placesWithViews().map((place) => {
+    return [executionId(place), { node: nodeName(place), signature: signatureOf(place, signatures) }];
+  });
+  return { path: pathOfGraph(), graphId: app.graph.id, nodes: Object.fromEntries(nodes) };
+}
+
+/** Saving a new workflow, or renaming one, changes the path under which its results are filed. */
+function followRenames() {
+  for (const tab of app.extensionManager.workflow.openWorkflows.filter(Boolean)) {
+    const before = tabPaths.get(tab) ?? tab.path;
+    if (before !== tab.path) {
+      moveResults(before, tab.path);
+      moveRuns(before, tab.path);
     }
+    tabPaths.set(tab, tab.path);
   }
 }
 
-function keepList(node, widget) {
-  const pattern = (name) => name.replace(/[,\s\p{Cc}]/gu, "*"); // Those would end or trim it.
-  return {
-    has: (name) => widget.value.split(/[,\n]/).some((line) => line.trim() === pattern(name)),
-    add(name) {
-      widget.value = [widget.value.trimEnd(), pattern(name)].filter(Boolean).join("\n");
-      widget.callback?.(widget.value);
-      node.setDirtyCanvas(true, true);
-      app.extensionManager?.workflow?.activeWorkflow?.changeTracker?.checkState();
-    },
-  };
+/** A node in a subgraph that is used twice has one view, which shows the use that was opened. */
+function shownPlaces() {
+  const chosen = new Map();
+  for (const place of placesWithViews()) {
+    const isOpened = place.hosts.every((host) => (openedFrom.get(host.subgraph) ?? host) === host);
+    if (!chosen.has(place.node) || isOpened) chosen.set(place.node, place);
+  }
+  return chosen.values();
 }
 
-function after(node, method, action) {
-  const before = node[method];
-  node[method] = function (...given) {
-    const result = before?.apply(this, given);
-    action(...given);
-    return result;
-  };
+function whyOld(place, { result, restored, failed }, signatures) {
+  if (isAwaited(activePath(), nodeName(place))) return "a newer run has not reached this node yet.";
+  if (failed) return "the last run failed or was cancelled.";
+  if (restored) return "it is from before this page was loaded. Run the workflow again.";
+  if (result.signature === undefined) return "it was queued from elsewhere, perhaps with other inputs.";
+  if (result.signature !== signatureOf(place, signatures)) return "this node, or one before it, has changed since.";
+  return undefined;
 }
 
-function addView(node, isPanel) {
-  const least = isPanel ? 200 : 64;
-  const host = document.createElement("div");
-  const frame = document.createElement("div");
-  // The content is taken out of the flow, so that the node sets the size and not the reverse.
-  host.className = "weightpress-view";
-  host.style.cssText = "position: absolute; inset: 0; overflow: auto; border-radius: 6px";
-  frame.style.cssText = `position: relative; min-height: ${least - 20}px; height: 100%`;
-  frame.append(host);
-  host.tabIndex = -1;
-  host.dataset.captureWheel = "true";
-  host.addEventListener("wheel", (event) => {
-    if (!event.ctrlKey && host.scrollHeight > host.clientHeight) event.stopPropagation();
-  });
-  // The canvas would take a click for a drag, and typing for its shortcuts.
-  for (const kind of ["pointerdown", "keydown"]) {
-    host.addEventListener(kind, (event) => {
-      if (event.composedPath()[0].closest?.("input, button, .cell")) event.stopPropagation();
+function refresh() {
+  if (!activePath()) return;
+  followRenames();
+  const signatures = new Map();
+  for (const place of shownPlaces()) {
+    const { node } = place;
+    const entry = lookUp(activePath(), nodeName(place), [node.graph.id, node.id, node.comfyClass].join("/"));
+    views.get(node)({
+      result: entry.result,
+      whyOld: entry.result && whyOld(place, entry, signatures),
+      keeping: entry.result?.report && keepingAt(place),
     });
   }
-  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => least };
-  node.addDOMWidget("weightpress_view", "weightpress_view", frame, options).serialize = false;
-  return host;
-}
-
-function attach(node, isPanel) {
-  const host = addView(node, isPanel);
-  const key = () => [node.graph?.id, node.id, node.comfyClass].join("/");
-  let fresh = false;
-
-  function show({ report, text }) {
-    if (report) showReport(host, JSON.parse(report), keepingFor(node));
-    else showText(host, text);
-  }
-
-  showText(host, `Queue the workflow to see ${isPanel ? "the report" : "the result"}.`);
-  const [width, height] = node.computeSize();
-  node.setSize(isPanel ? PANEL_SIZE : [Math.max(width, 380), height]);
-  after(node, "onExecuted", (output) => {
-    const result = { report: output?.weightpress?.[0], text: output?.text?.[0] ?? "" };
-    fresh = true;
-    show(result);
-    remember(key(), result);
-  });
-  // The links, which lead to the keep list, are there only once the whole graph is.
-  after(node, "onConfigure", () => setTimeout(async () => {
-    const result = await recall(key());
-    if (result && !fresh) show(result);
-  }));
 }
 
 app.registerExtension({
   name: "weightpress.results",
+  setup() {
+    watchRuns(describeWorkflow);
+    app.canvas.canvas.addEventListener("subgraph-opened", ({ detail }) => {
+      openedFrom.set(detail.subgraph, detail.fromNode);
+    });
+    setInterval(refresh, REFRESH_MS);
+  },
   nodeCreated(node) {
     const isPanel = PANELS.includes(node.comfyClass);
-    if (isPanel || TEXTS.includes(node.comfyClass)) attach(node, isPanel);
+    if (isPanel || TEXTS.includes(node.comfyClass)) views.set(node, addView(node, isPanel));
   },
 });

@@ -31,9 +31,19 @@ export function showText(host, text) {
   show(host, element("div.panel.plain", element("div", ...text.split("\n").map((line) => element("div", line)))));
 }
 
-export function showReport(host, data, keeping) {
+/** Marks what the host shows as old, for the given reason. With no reason, it removes the mark. */
+export function markOld(host, reason) {
+  host.shadowRoot.querySelector(".old")?.remove();
+  if (!reason) return;
+  const notice = element("p.old", element("b", "Old result: "), reason);
+  notice.role = "status";
+  host.shadowRoot.prepend(notice);
+}
+
+/** Gives the table's `setKeeping`. */
+export function showReport(host, data) {
   const { title, subtitle, figures, facts, layers } = summaryOf(data);
-  const table = drawTable(layers, keeping);
+  const table = drawTable(layers);
   const tiles = figures.filter(Boolean).map(([label, value, note]) => {
     return element("div.figure", element("small", label), element("b", value), element("small", note));
   });
@@ -48,4 +58,5 @@ export function showReport(host, data, keeping) {
     table.section,
   );
   show(host, panel);
+  return table.setKeeping;
 }

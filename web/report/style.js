@@ -26,6 +26,10 @@ dl { display: grid; grid-template-columns: max-content 1fr; gap: .2em 1em; }
 .note { padding: .4em .7em; border-left: 3px solid #3d8bd9; background: var(--tile); border-radius: 0 4px 4px 0; }
 .note.warning { border-color: #e8943a; }
 .note b { display: block; font-weight: 600; }
+.obstacle { margin-top: .4em; }
+.old { position: sticky; top: 0; z-index: 3; padding: .4em 1em; color: var(--ink);
+  background: color-mix(in srgb, #e8943a 35%, var(--paper)); }
+.old + .panel > * { opacity: .6; }
 header, footer { display: flex; align-items: center; gap: .3em; }
 footer { justify-content: space-between; margin-top: .4em; }
 button, input { font: inherit; color: inherit; background: var(--tile); border: 1px solid var(--line);

@@ -6,26 +6,19 @@ const MORE_ROWS = 100;
 const COLUMNS = { name: "Layer", format: "Format", bytes: "Size", error: "Error" };
 const DESCENDING = ["bytes", "error"];
 
-function layerRow(layer, keeping) {
+function layerRow(layer) {
   const name = element("td.name", layer.name);
   name.title = printable([layer.shape.join(" × "), layer.reason].filter(Boolean).join(" · "));
   const figures = [sizeText(layer.bytes), percent(layer.error)].map((text) => element("td.number", text));
-  const row = element("tr", name, element("td", layer.format), ...figures);
-  if (keeping) {
-    const keep = button("keep", "keep", () => {
-      keeping.add(layer.name);
-      mark();
-    });
-    const mark = () => keeping.has(layer.name) && Object.assign(keep, { disabled: true, textContent: "kept" });
-    keep.title = "Add to the keep list of the quantize node, then queue again";
-    mark();
-    row.append(element("td.number", layer.converted ? keep : null));
-  }
-  return row;
+  return element("tr", name, element("td", layer.format), ...figures);
 }
 
-/** `keeping`, if given, has `has(name)` and `add(name)`. Gives the section, and a way to filter. */
-export function drawTable(layers, keeping) {
+/**
+ * Gives the table's `section`, a way to `find` a layer, and `setKeeping`, which adds or updates the
+ * keep buttons. Its argument has `has(name, allNames)`, `add(name, allNames)` and perhaps an
+ * `obstacle`, which says why no layer can be kept.
+ */
+export function drawTable(layers) {
   const filter = Object.assign(element("input"), { type: "search", placeholder: "Filter" });
   const body = element("tbody");
   const count = element("span");
@@ -33,8 +26,46 @@ export function drawTable(layers, keeping) {
   const heads = Object.entries(COLUMNS).map(([key, label]) => {
     return element(DESCENDING.includes(key) ? "th.number" : "th", button("sort", label, () => sort(key)));
   });
+  const headRow = element("tr", ...heads);
+  const obstacle = Object.assign(element("p.note.obstacle"), { hidden: true });
+  const keepButtons = new Map();
   const sorted = [...layers];
   let [order, descending, shown] = [null, false, FIRST_ROWS];
+  let keeping, allNames;
+
+  function drawRow(layer) {
+    const row = layerRow(layer);
+    if (!keeping) return row;
+    const cell = row.appendChild(element("td.number"));
+    if (layer.converted) {
+      keepButtons.set(layer.name, cell.appendChild(button("keep", "keep", () => keeping.add(layer.name, allNames))));
+    }
+    return row;
+  }
+
+  function markKept() {
+    for (const [name, keep] of keepButtons) {
+      const kept = keeping.has(name, allNames);
+      keep.textContent = kept ? "kept" : "keep";
+      keep.disabled = kept || Boolean(keeping.obstacle);
+      keep.title = keep.disabled ? "" : "Add to the keep list of the quantize node, then queue again";
+    }
+  }
+
+  function setKeeping(current) {
+    if (!layers.some((layer) => layer.converted)) return;
+    const isFirst = !keeping;
+    keeping = current;
+    obstacle.hidden = !keeping.obstacle;
+    obstacle.textContent = keeping.obstacle ? printable(`The keep buttons are off: ${keeping.obstacle}`) : "";
+    if (isFirst) {
+      allNames = new Set(layers.map((layer) => layer.name));
+      headRow.append(element("th"));
+      draw(shown);
+    } else {
+      markKept();
+    }
+  }
 
   function sort(key) {
     descending = key === order ? !descending : DESCENDING.includes(key);
@@ -55,7 +86,9 @@ export function drawTable(layers, keeping) {
       return words.every((word) => text.includes(word));
     });
     shown = rows;
-    body.replaceChildren(...matching.slice(0, rows).map((layer) => layerRow(layer, keeping)));
+    keepButtons.clear();
+    body.replaceChildren(...matching.slice(0, rows).map(drawRow));
+    markKept();
     count.textContent = `${body.children.length} of ${counted(matching.length, "tensor")}`;
     more.hidden = matching.length <= rows;
   }
@@ -66,12 +99,13 @@ export function drawTable(layers, keeping) {
   const section = element(
     "section.layers",
     element("header", element("h2", "Layers"), filter),
-    element("table", element("thead", element("tr", ...heads, keeping && element("th"))), body),
+    obstacle,
+    element("table", element("thead", headRow), body),
     element("footer", count, more),
   );
   function find(name) {
     filter.value = name;
     draw(FIRST_ROWS);
   }
-  return { section, find };
+  return { section, find, setKeeping };
 }

@@ -1,0 +1,60 @@
+// The latest result of each node in each workflow, and what is known about its age.
+//
+// A workflow is named by the path of its tab, because two tabs can hold graphs with the same id.
+// A node is named by a string that is unique within a workflow.
+import { recall, remember, renameKeys } from "./store.js";
+
+/** An entry has a `result`, whether it is `restored` from storage, and whether the last run `failed`. */
+const entries = new Map();
+
+function prefixOf(workflow) {
+  return `${workflow}\n`;
+}
+
+function entryOf(workflow, node) {
+  const key = prefixOf(workflow) + node;
+  if (!entries.has(key)) entries.set(key, {});
+  return entries.get(key);
+}
+
+async function restore(entry, key, legacyKey) {
+  entry.recalled = true;
+  const result = (await recall(key)) ?? (await recall(legacyKey));
+  if (result && !entry.result) Object.assign(entry, { result, restored: true });
+}
+
+/**
+ * A node's entry. If it has no result, a stored one is filled in a moment after the first call.
+ * `legacyKey` is the key under which version 0.1.0 stored the node's result.
+ */
+export function lookUp(workflow, node, legacyKey) {
+  const entry = entryOf(workflow, node);
+  if (!entry.result && !entry.recalled) restore(entry, prefixOf(workflow) + node, legacyKey);
+  return entry;
+}
+
+/** A result has the `report`'s JSON or a `text`, and the `signature` of the inputs that gave it. */
+export function setResult(workflow, node, result) {
+  const key = prefixOf(workflow) + node;
+  entries.set(key, { result });
+  remember(key, result);
+}
+
+export function markFailed(workflow, node) {
+  entryOf(workflow, node).failed = true;
+}
+
+/** The server has a cached result for these inputs, so a result for the same inputs is current. */
+export function markCached(workflow, node, signature) {
+  const entry = entryOf(workflow, node);
+  if (entry.result?.signature === signature) Object.assign(entry, { restored: false, failed: false });
+}
+
+export function moveResults(oldPath, newPath) {
+  const [from, to] = [prefixOf(oldPath), prefixOf(newPath)];
+  for (const [key, entry] of [...entries].filter(([key]) => key.startsWith(from))) {
+    entries.delete(key);
+    entries.set(to + key.slice(from.length), entry);
+  }
+  renameKeys(from, to);
+}
