@@ -3,10 +3,15 @@
 import contextlib
 import os
 import shutil
+import sys
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 NAMES = ("chromium", "chromium-browser", "google-chrome", "chrome", "msedge")
+FRONTEND = "comfyui-frontend-package"
 
 
 @contextlib.contextmanager
@@ -21,19 +26,27 @@ def chromium():
         browser.close()
 
 
+def is_frontend_service(url):
+    return (urlsplit(url).hostname or "").endswith((".comfy.org", ".sentry.io"))
+
+
 @contextlib.contextmanager
 def watched_page(browser, origin="file:", **options):
-    """A page whose ``errors`` are its console's, and whose ``outside`` are the requests refused."""
+    """A page whose ``errors`` are its console's, and whose ``outside`` are the requests refused.
+
+    The frontend's calls to its makers' services are refused too, but are not counted.
+    """
     context = browser.new_context(**{"viewport": {"width": 1700, "height": 1050}} | options)
     page = context.new_page()
     page.errors, page.outside = [], []
 
     def refuse(route):
-        page.outside.append(route.request.url)
+        if not is_frontend_service(route.request.url):
+            page.outside.append(route.request.url)
         route.abort()
 
     def log(message):
-        if message.type == "error":
+        if message.type == "error" and not is_frontend_service(message.location["url"]):
             page.errors.append(f"{message.text} {message.location['url']}")
 
     context.route(lambda url: not url.startswith((origin, "blob:", "data:")), refuse)
@@ -41,6 +54,30 @@ def watched_page(browser, origin="file:", **options):
     page.on("pageerror", lambda error: page.errors.append(error.stack or str(error)))
     yield page
     context.close()
+
+
+def frontends():
+    """A pytest parameter for each of two releases of ComfyUI's frontend: its folder of files.
+
+    One is the installed package. The other is in the folder that ``SECOND_FRONTEND`` names, as
+    ``pip install --target`` leaves it.
+    """
+    second = os.environ.get("SECOND_FRONTEND")
+    searches = [
+        ("installed", sys.path, f"{FRONTEND} is not installed"),
+        (
+            "second",
+            [second] if second else [],
+            f"set SECOND_FRONTEND to a folder with another release of {FRONTEND} to test it too",
+        ),
+    ]
+    for name, path, reason in searches:
+        package = next(iter(metadata.distributions(name=FRONTEND, path=path)), None)
+        if package:
+            static = Path(package.locate_file("comfyui_frontend_package/static")).resolve()
+            yield pytest.param(static, id=package.version)
+        else:
+            yield pytest.param(None, id=name, marks=pytest.mark.skip(reason=reason))
 
 
 SETTINGS = {
@@ -55,3 +92,10 @@ SETTINGS = {
 def wait_for_frontend(page):
     ready = "window.app?.extensionManager?.workflow.activeWorkflow && !app.extensionManager.spinner"
     page.wait_for_function(f"() => {ready}", timeout=120_000)
+
+
+def set_widget(page, node, name, value):
+    script = """([id, name, value]) => {
+      app.graph.getNodeById(id).widgets.find(widget => widget.name === name).value = value;
+    }"""
+    page.evaluate(script, [node, name, value])

@@ -97,7 +97,7 @@ def until(condition, seconds=180):
 
 
 @contextlib.contextmanager
-def serve(variable, base):
+def serve(variable, base, frontend=None):
     root = os.environ.get(variable)
     if not root:
         pytest.skip(f"set {variable} to a ComfyUI checkout to run the host tests")
@@ -117,6 +117,8 @@ def serve(variable, base):
     command += ["--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", base, "--extra-model-paths-config", base / "extra.yaml"]
     command += ["--database-url", "sqlite:///:memory:"]
+    if frontend:
+        command += ["--front-end-root", frontend]
     server, log = Server(base, port), base / "server.log"
     with log.open("wb") as output:
         process = subprocess.Popen(command, cwd=root, stdout=output, stderr=output)

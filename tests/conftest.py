@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from browser import chromium
+from browser import chromium, frontends
 from comfy_server import serve
 from helpers import block_model, write
 from hypothesis import settings
@@ -79,6 +79,11 @@ def refused(run, tmp_path):
 def browser():
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture(scope="module", params=list(frontends()))
+def frontend(request):
+    return request.param
 
 
 @pytest.fixture(scope="session")

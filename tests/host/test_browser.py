@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
-from browser import SETTINGS, wait_for_frontend, watched_page
+from browser import SETTINGS, set_widget, wait_for_frontend, watched_page
 from comfy_server import PACK, serve
 from faulty_files import undeclared
 from helpers import clip_l, noise, read, write
@@ -23,10 +24,12 @@ SAVED = """() => JSON.stringify(
   app.graph.serialize(), ["nodes", "links", "type", "pos", "size", "widgets_values"]
 ).replaceAll(',"widgets_values":[]', "")"""
 
+HEADLINES = ".old, h1, .figure:has-text('Problems') b"
+
 
 @pytest.fixture(scope="module")
-def host(tmp_path_factory):
-    with serve("COMFYUI_ROOT", tmp_path_factory.mktemp("browsed")) as server:
+def host(tmp_path_factory, frontend):
+    with serve("COMFYUI_ROOT", tmp_path_factory.mktemp("browsed"), frontend) as server:
         flux, models = server.make("flux"), server.base / "models"
         for name in ("flux1-dev", "my-fine-tune", "z_image_turbo_bf16"):
             shutil.copy(flux, server.models / f"{name}.safetensors")
@@ -77,6 +80,7 @@ def test_template_runs_and_shows_its_panel(host, page, path):
     host.wait(queued.value.json()["prompt_id"])
     page.locator(".weightpress-view .cell").first.wait_for()
     page.get_by_text("Queue the workflow").wait_for(state="detached")
+    assert not page.locator(".weightpress-view .old").filter(visible=True).count()
     for theme in ("light", "dark") if (folder := os.environ.get("SCREENSHOTS")) else ():
         page.evaluate(
             "theme => app.extensionManager.setting.set('Comfy.ColorPalette', theme)", theme
@@ -88,6 +92,27 @@ def test_template_runs_and_shows_its_panel(host, page, path):
     page.evaluate("workflow => app.loadGraphData(workflow)", json.loads(whole))
     assert page.evaluate(SAVED) == saved
     assert not page.errors and not page.outside
+
+
+def test_inspect_shows_each_runs_own_report(host, page):
+    """The nodes are instant, so their result often arrives before the reply to the prompt."""
+    load, save, shown, expected = 2, 4, [], []
+    open_template(page, "Repair a download")
+    page.evaluate("id => app.graph.remove(app.graph.getNodeById(id))", save)
+    view = page.locator(".weightpress-view").filter(visible=True)
+    for name, problems in [("flux1-dev", "none"), ("download", "1")] * 10:
+        set_widget(page, load, "ckpt_name", f"diffusion_models/{name}.safetensors")
+        with page.expect_response("**/api/prompt") as queued:
+            page.evaluate("app.queuePrompt(0)")
+        host.wait(queued.value.json()["prompt_id"])
+        expected.append([f"{name}.safetensors", problems])
+        deadline = time.monotonic() + 5
+        while (texts := view.locator(HEADLINES).all_text_contents()) != expected[-1]:
+            if time.monotonic() > deadline:
+                break
+            page.wait_for_timeout(50)
+        shown.append(texts)
+    assert shown == expected
 
 
 def test_a_missing_model_gets_comfyuis_own_message(host, page):
