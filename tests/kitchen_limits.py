@@ -66,9 +66,8 @@ def calls(format, parts):
                 "dequantize_convrot_w4a4_weight": {"qdata": weight, "scales": scale},
             }
     scales = {role: parts.get(f"weight_{role}") for role in ("s_rel", "s_channel", "codebook")}
-    return dict.fromkeys(
-        ("w4a8_int8_linear", "dequantize_w4a8_int8_weight"), {"qdata": weight, **scales}
-    )
+    arguments = {"qdata": weight, **scales}
+    return {"w4a8_int8_linear": arguments, "dequantize_w4a8_int8_weight": arguments}
 
 
 def objections(path):
