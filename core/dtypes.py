@@ -46,7 +46,8 @@ BYTE_VALUES = FP8_VALUES | {
 }
 CODE_VALUES = FP8_VALUES | {"I8": INT8.values}
 """The dtypes that a scale can turn into weights."""
-FLOATS = {"F64", *COMPUTE.values(), *FP8_VALUES}
+WIDE_FLOATS = {"F64", *COMPUTE.values()}
+FLOATS = {*WIDE_FLOATS, *FP8_VALUES}
 
 
 def byte_count(dtype: str, shape: tuple[int, ...]) -> int:

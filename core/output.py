@@ -17,7 +17,7 @@ from .containers.folders import (
     CONFIG,
     QUANTIZATION_KEYS,
     checkpoints_in,
-    owns_folder,
+    is_described,
     read_config,
     stem_of,
 )
@@ -35,7 +35,8 @@ _FALSE_METADATA = re.compile(
 _COMPANION = re.compile(r"[^.].*\.(json|txt|model|py|jinja|tiktoken|md)|licen[sc]e.*", re.I)
 _NO_COMPANION = re.compile(r".*(\.index|quant\w*_config|quantization_map)\.json", re.I)
 _LARGEST_COMPANION = 200_000_000
-_OTHER_SUFFIXES = (".safetensor", ".onnx", ".pkl", ".npz", ".ggml", ".engine", ".zip")
+OTHER_MODEL_SUFFIXES = (".onnx", ".h5", ".msgpack", ".ot", ".tflite", ".ggml", ".engine")
+_OTHER_SUFFIXES = (*OTHER_MODEL_SUFFIXES, ".safetensor", ".pkl", ".npz", ".zip")
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def _leaves_false_config(path: Path, checkpoint: Checkpoint) -> bool:
         if not config.is_file() or identity(config) in map(identity, checkpoint.reads):
             return False
         old = [p for p in checkpoints_in(path.parent) if shards.set_name(p.name) == path.name]
-        return any(map(owns_folder, old))
+        return any(map(is_described, old))
 
 
 def _side_file(entries: Sequence[Entry], owner: WeightFile) -> WeightFile | None:

@@ -19,7 +19,7 @@ from .job_files import JobFiles
 from .like import format_name
 from .messages import Message, PathLike, WeightpressError, brief, some
 from .patterns import OldNames, matching, nearest
-from .plan import EFFORTS, Choice, not_carried_out
+from .plan import EFFORTS, Choice, fitted, not_carried_out
 from .staging import write_file
 from .weights import Encoded
 
@@ -81,7 +81,7 @@ class Recipe:
         name = max(choices, key=lambda name: weights[name].nbytes)
         cause = f"the recipe's '{key}' cannot be carried out: {choices[name].reason}."
         remedy = "Remove the entry."
-        if not architectures.why_unfit(name, weights[name], target, named=True):
+        if self._choice(checkpoint, name, self.layers[key], target, named=True).format:
             remedy = "Remove the entry or, to quantize the tensor even so, give its whole name."
         raise WeightpressError(cause, remedy, self.file, name)
 
@@ -91,7 +91,10 @@ class Recipe:
         if format == KEEP:
             return Choice(None, "kept by the recipe")
         reason = architectures.why_unfit(name, checkpoint.weights[name], target, named)
-        return Choice(None, reason) if reason else Choice(format)
+        if reason:
+            return Choice(None, reason)
+        fit = fitted(name, checkpoint.weights[name], Choice(format), target)
+        return Choice(format) if fit.format else fit
 
 
 def read_recipe(path: PathLike) -> Recipe:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from .checkpoint import Checkpoint
 from .containers import folders, shards, side_files
+from .containers.kinds import kind_of
 from .files import identity
 from .job_files import JobFiles
 from .messages import WeightpressError, explained, some
-from .output import Output
+from .output import OTHER_MODEL_SUFFIXES, Output
 
 _ANOTHER_FOLDER = "Choose another folder with {output}."
 
@@ -32,32 +33,34 @@ def check_destination(
     job = JobFiles([*checkpoint.reads, *copied], [*output.paths, *extras])
     job.check_not_read([output.path])
     with explained("written", output.path):
-        if output.folder.is_dir():
-            job = job._replace(removes=_leftovers(output, job, overwrite))
         job.check(overwrite=True)
         if output.folder.is_dir():
-            _check_neighbours(output, job.removes)
+            old = _old_models(output)
+            job = job._replace(removes=_leftovers(output, old, job))
+            _check_neighbours(output, old, job.removes)
         job.check(overwrite or allow_existing)
     replaced = [*filter(os.path.lexists, output.paths), *job.removes]
     return sorted(replaced, key=lambda path: (not shards.is_index(path.name), path))
 
 
-def _is_replaced(path: Path, output: Output) -> bool:
-    """Whether ``path`` is a file, a shard or an index of a checkpoint with the output's name."""
-    names = (output.files[0].path.name, output.files[-1].path.name)
-    sets = {os.path.normcase(shards.set_name(name)) for name in names}
-    return os.path.normcase(shards.set_name(path.name)) in sets
+def _old_models(output: Output) -> list[Path]:
+    """The checkpoints in the output's folder that have its name, as one file or as shards."""
+    ours = [*(file.path for file in output.files), *output.documents]
+    names = {os.path.normcase(shards.set_name(path.name)) for path in ours}
+    present = folders.checkpoints_in(output.folder)
+    return [path for path in present if os.path.normcase(shards.set_name(path.name)) in names]
 
 
-def _leftovers(output: Output, job: JobFiles, overwrite: bool) -> list[Path]:
-    """The files of the model that is replaced, other than those that are written again."""
-    found = [path for path in output.folder.iterdir() if _is_replaced(path, output)]
-    old = [path for path in folders.checkpoints_in(output.folder) if _is_replaced(path, output)]
-    if output.path == output.folder or any(map(folders.owns_folder, old)):
+def _leftovers(output: Output, old: Sequence[Path], job: JobFiles) -> list[Path]:
+    """The files of the models that are replaced, other than those that are written again."""
+    names = {shards.set_name(path.name) for path in old}
+    listed = {path for main in old for path in folders.files_of(main) if kind_of(path.name)}
+    found = [p for p in output.folder.iterdir() if shards.set_name(p.name) in names or p in listed]
+    if output.path == output.folder or any(map(folders.is_described, old)):
         found += [output.folder / name for name in folders.QUANTIZATION_CONFIGS]
-    found += [path for path in _sidecars(output) if _scales_old_model(path, output)]
-    # Shards may be merged into one file of their own name, which leaves them as they are.
-    staying = set(map(identity, job.writes if overwrite else [*job.writes, *job.reads]))
+    found += [path for path in _sidecars(output) if _scales_old_model(path, output, names)]
+    # Shards may be merged into one file of their own name. As inputs, they stay.
+    staying = set(map(identity, [*job.writes, *job.reads]))
     return [path for path in found if os.path.lexists(path) and identity(path) not in staying]
 
 
@@ -66,38 +69,41 @@ def _sidecars(output: Output) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
-def _scales_old_model(sidecar: Path, output: Output) -> bool:
+def _scales_old_model(sidecar: Path, output: Output, old_names: set[str]) -> bool:
     """Scales go with the weights that they belong to, and never before them."""
     owners = folders.sidecar_owners(sidecar)
-    others = sorted(name for name in owners if not _is_replaced(Path(name), output))
+    others = sorted(owners - old_names)
     if others and output.scales:
         raise WeightpressError(f"it holds the scales of {some(others)}.", _ANOTHER_FOLDER, sidecar)
     if owners:
         return not others
     # These scales have no weights, and a file with a standard name would be read with them.
-    alone = all(_is_replaced(path, output) for path in folders.checkpoints_in(output.folder))
+    alone = {shards.set_name(p.name) for p in folders.checkpoints_in(output.folder)} <= old_names
     return alone and folders.stem_of(output.files[0].path) in folders.STANDARD_STEMS
 
 
-def _check_neighbours(output: Output, removes: Sequence[Path]) -> None:
+def _check_neighbours(output: Output, old: Sequence[Path], removes: Sequence[Path]) -> None:
     """The other models of the folder must read the same after the save as before it."""
-    present = folders.checkpoints_in(output.folder)
-    others = [path for path in present if not _is_replaced(path, output)]
-    if not others:
-        return
-    owners = [path for path in present if folders.owns_folder(path)]
-    rivals = [path for path in owners if path in others]
-    for path in (*output.documents, *removes):
-        if _is_replaced(path, output) or path.name in side_files.SIDECARS:
+    others = [path for path in folders.checkpoints_in(output.folder) if path not in old]
+    rivals = [path for path in others if folders.owns_folder(path)]
+    rivals += [p for p in output.folder.iterdir() if p.suffix.lower() in OTHER_MODEL_SUFFIXES]
+    changed = [path for path, content in output.documents.items() if not _holds(path, content)]
+    for path in (*changed, *removes):
+        if kind_of(path.name):  # Weights, indexes and scales are checked by their owners.
             continue
-        if rivals or (path.exists() and not owners):
+        if rivals or (others and path.exists() and not any(map(folders.owns_folder, old))):
             names = some(other.name for other in rivals or others)
             cause = f"it would change what describes {names}, another model in that folder."
             raise WeightpressError(cause, _ANOTHER_FOLDER, path)
-    for rival in rivals:
-        if _takes_description_from(rival, output):
-            cause = f"beside it, it would be unclear that the folder describes {rival.name}."
+    for other in others:
+        if folders.is_described(other) and _takes_description_from(other, output):
+            cause = f"beside it, it would be unclear that the folder describes {other.name}."
             raise WeightpressError(cause, _ANOTHER_FOLDER, output.path)
+
+
+def _holds(path: Path, content: bytes | Path) -> bool:
+    wanted = content if isinstance(content, bytes) else content.read_bytes()
+    return path.is_file() and path.read_bytes() == wanted
 
 
 def _takes_description_from(rival: Path, output: Output) -> bool:
@@ -107,5 +113,4 @@ def _takes_description_from(rival: Path, output: Output) -> bool:
         return False
     tensors = (t for file in output.files for entry in file.entries for t in entry.tensors())
     dtypes = {name: dtype for name, dtype, _ in tensors}
-    needs = folders.needs_description(dtypes, list(output.files[0].metadata))
-    return needs and folders.describes_quantization(output.folder)
+    return folders.needs_description(dtypes, list(output.files[0].metadata))

@@ -55,7 +55,7 @@ def test_a_recipe_replaces_nothing_that_its_plan_read(model, tmp_path, which):
 
 
 @pytest.mark.parametrize("config", ["config.json", "hf_quant_config.json"])
-@pytest.mark.parametrize("other", ["other.safetensors", "diffusion_pytorch_model.safetensors"])
+@pytest.mark.parametrize("other", ["other.sft", "diffusion_pytorch_model.sft", "model.onnx"])
 def test_another_models_config_is_not_touched(model, tmp_path, refused, config, other):
     folder = write(tmp_path / "out" / other, block_model()).parent
     write_json(folder / config, {"quantization_config": {"quant_method": "fp8"}})
@@ -72,11 +72,11 @@ def test_one_file_and_shards_replace_each_other(model, tmp_path, run, refused):
     assert not output.exists()
 
 
-def test_shards_can_be_merged_into_a_file_of_their_name(model, tmp_path, run, refused):
+def test_shards_can_be_merged_into_a_file_of_their_name(model, tmp_path, run):
     output = tmp_path / "out" / "x.safetensors"
     shards = wp.save(wp.load(model), output, shard_size="200kB").files
-    assert "is the input" in refused("convert", shards[0], "-o", output, "--overwrite")
     assert run("convert", shards[0], "-o", output)[0] == 0
+    assert run("convert", shards[0], "-o", output, "--overwrite")[0] == 0
     assert all(path.exists() for path in shards) and read(output).keys() == block_model().keys()
 
 
@@ -129,3 +129,30 @@ def test_a_report_or_a_recipe_that_cannot_be_written_stops_the_job_first(model, 
 @pytest.mark.parametrize("name", ["x.pt", "x.ckpt", "X.BIN", "x.safetensor", "x.gguf"])
 def test_the_name_of_another_container_gives_no_folder(model, tmp_path, refused, name):
     assert ".safetensors" in refused("quantize", model, "-o", tmp_path / name)
+
+
+def test_a_standard_name_keeps_its_config_beside_another_models_scales(tmp_path, run):
+    folder = write(tmp_path / "in" / "model.safetensors", block_model()).parent
+    write_json(folder / "config.json", {"hidden": 1})
+    assert run("quantize", folder, "--convention", "sidecar", "-o", folder / "q.sft")[0] == 0
+    assert run("convert", folder, "-o", tmp_path / "out")[0] == 0
+    assert names_in(tmp_path / "out") == ["config.json", "model.safetensors"]
+
+
+def test_a_trainers_state_is_no_model_and_doubt_is_a_warning(tmp_path, run):
+    lone, values = lone_model(tmp_path, "config")
+    torch.save({"rate": torch.ones(2, 2, dtype=torch.int8)}, tmp_path / "training_args.bin")
+    assert torch.equal(decoded(lone)[NAME], values)
+    shutil.copy(lone, tmp_path / "twin.safetensors")
+    assert "not applied to lone.safetensors" in run("dequantize", lone)[2]
+
+
+def test_shards_are_known_by_their_index(model, tmp_path, run):
+    weight_map = {name: f"layers-{n}.safetensors" for n, name in enumerate(block_model())}
+    for name, file in weight_map.items():
+        write(tmp_path / "in" / file, {name: block_model()[name]})
+    write_json(tmp_path / "in" / "model.safetensors.index.json", {"weight_map": weight_map})
+    write_json(tmp_path / "in" / "config.json", {"hidden": 1})
+    for source in (tmp_path / "in", tmp_path / "in", model):
+        assert run("quantize", source, "-o", tmp_path / "out", "--overwrite")[0] == 0
+    assert names_in(tmp_path / "out") == ["config.json", "model.safetensors"]

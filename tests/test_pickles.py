@@ -136,3 +136,14 @@ def test_a_transposed_matrix_is_read_once_and_never_held_whole(tmp_path, monkeyp
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert sum(counts) <= 2 * matrix.nbytes and peak < 0.7 * matrix.nbytes
+
+
+def test_a_stray_tensor_is_never_taken_for_the_model(tmp_path, refused):
+    path, loss, layer = tmp_path / "a.pt", torch.tensor(0.5), torch.nn.Linear(2, 2)
+    for found in ({"models": [block_model()]}, {"state": argparse.Namespace(net=block_model())}):
+        torch.save(found | {"loss": loss}, path)
+        assert opened(path) == bytes_of(block_model())
+    torch.save({"model": layer, "confusion": torch.zeros(4, 4)}, path)
+    assert "whole module" in refused("convert", path)
+    torch.save({"optimizer": {"state": {0: block_model()}, "param_groups": []}, "loss": loss}, path)
+    assert "no dict of weights" in refused("convert", path)

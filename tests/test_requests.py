@@ -16,12 +16,18 @@ PEFT = Path(__file__).parent / "fixtures" / "peft"
 @pytest.fixture
 def moe(tmp_path):
     more = {f"{name}.weight": noise(256, 256) for name in ("blocks.0.moe.gate", "embed_tokens")}
+    more["odd.weight"] = noise(258, 256)
     return write(tmp_path / "moe.safetensors", block_model() | more)
 
 
 @pytest.mark.parametrize(
     ("entry", "reason"),
-    [("*.gate", "router"), ("embed_tokens", "table"), ("blocks.0.norm.weight", "not the weight")],
+    [
+        ("*.gate", "router"),
+        ("embed_tokens", "table"),
+        ("blocks.0.norm.weight", "not the weight"),
+        ("odd", "multiple of 4"),
+    ],
 )
 def test_a_recipe_entry_that_cannot_be_carried_out(moe, tmp_path, refused, entry, reason):
     recipe = write_json(tmp_path / "r.json", {"layers": {entry: "int8"}})

@@ -144,3 +144,11 @@ def test_int8_inside_gguf(tmp_path, run, rotated):
     assert declaration_of(read(output), LAYER).get("convrot", False) == rotated
     assert raw(read(output)[NAME]) == raw(codes)
     assert (decoded(output)[NAME] - weight).norm() < 0.01 * weight.norm()
+
+
+def test_ordinary_names_and_options_are_not_taken_for_a_method(tmp_path):
+    extras = {"pool.W_q": noise(4, 4), f"{LAYER}.k_bias": noise(4)}
+    write(tmp_path / "model.safetensors", FP8 | extras)
+    config = {"quant_method": "fp8", "fmt": "float8_e4m3fn", "store_dtype": "fp8"}
+    write_json(tmp_path / "config.json", {"quantization_config": config})
+    assert decoded(tmp_path).keys() == {NAME, *extras}

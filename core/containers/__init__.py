@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .. import limits
 from ..files import absolute
-from ..messages import PathLike, WeightpressError, explained, some
+from ..messages import Message, PathLike, WeightpressError, explained, some
 from . import folders, shards
 from .base import Container, Member
 from .kinds import kind_by_content, read_file
@@ -48,9 +48,9 @@ def open_container(given: PathLike, weights_key: str | None = None) -> Container
         members = _read_members(files, weights_key)
         shards.check_set(members, weight_map, index)
         main = index or files[0]
-        owns = folders.owns_folder(main)
-        # A folder that was opened by its own name is the model's, unless its config is another's.
-        owns = owns or (path.is_dir() and not folders.describes_quantization(path))
+        owns, described = path.is_dir() or folders.owns_folder(main), folders.is_described(main)
+        doubts = [] if described else _unused_configs(main)
+        members[0] = members[0]._replace(notes=(*members[0].notes, *doubts))
         return Container(
             kind_by_content(files[0]),
             path,
@@ -58,10 +58,23 @@ def open_container(given: PathLike, weights_key: str | None = None) -> Container
             index,
             folder=main.parent if owns else None,
             config=folders.read_config(main.parent) if owns else {},
-            quantization_configs=folders.quantization_configs(main.parent) if owns else (),
-            scales=folders.side_scales(files[0], owns),
+            quantization_configs=folders.quantization_configs(main.parent) if described else (),
+            scales=folders.side_scales(files[0], described),
             weights_key=weights_key,
         )
+
+
+def _unused_configs(main: Path) -> list[Message]:
+    """A warning if the folder has a quantization config that may be for ``main``, or may not."""
+    try:
+        configs = folders.quantization_configs(main.parent)
+    except WeightpressError:
+        return []
+    if not configs or folders.is_self_contained(main):
+        return []
+    cause = f"it is not applied to {main.name}, since it could describe other models beside it too."
+    remedy = "If it is for this model, put the two in a folder of their own."
+    return [Message(cause, remedy, configs[0][0])]
 
 
 def _read_members(files: list[Path], weights_key: str | None) -> list[Member]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ QUANTIZATION_CONFIGS = ("hf_quant_config.json", "quantization_config.json")
 DESCRIPTIONS = (CONFIG, *QUANTIZATION_CONFIGS, *side_files.SIDECARS)
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 """The keys of ``config.json`` that describe a quantization."""
+_TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.\w+")
 
 
 def stem_of(path: Path) -> str:
@@ -32,12 +34,22 @@ def checkpoints_in(folder: Path) -> list[Path]:
     names = [entry.name for entry in folder.iterdir() if kind_of(entry.name)]
     names = [name for name in names if not name.startswith(".") and not (folder / name).is_dir()]
     names = [name for name in names if not side_files.is_side_file(folder / name)]
-    indexed = {shards.set_name(name) for name in names if shards.is_index(name)}
-    return [
-        folder / name
-        for name in shards.one_per_set(names)
-        if shards.is_index(name) or shards.set_name(name) not in indexed
-    ]
+    names = [name for name in names if not _TRAINER_STATE.fullmatch(name)]
+    indexes = [folder / name for name in sorted(names) if shards.is_index(name)]
+    indexed = {shards.set_name(index.name) for index in indexes}
+    others = [folder / n for n in shards.one_per_set(names) if shards.set_name(n) not in indexed]
+    listed = {path for index in indexes for path in files_of(index)} if others else set()
+    return [*indexes, *(path for path in others if path not in listed)]
+
+
+def files_of(main: Path) -> set[Path]:
+    """The files of weights that an index lists, or that are numbered like ``main``."""
+    try:
+        if shards.is_index(main.name):
+            return set(shards.read_weight_map(main).values())
+        return set(shards.numbered_set(main))
+    except WeightpressError:
+        return set()
 
 
 def main_file(folder: Path) -> Path:
@@ -59,30 +71,38 @@ def main_file(folder: Path) -> Path:
 
 
 def owns_folder(main: Path) -> bool:
-    """Whether the folder's config and foreign scales belong to the checkpoint at ``main``.
+    """Whether the folder's config and tokenizer belong to the checkpoint at ``main``."""
+    if stem_of(main) in STANDARD_STEMS:
+        return True
+    if not any((main.parent / name).is_file() for name in DESCRIPTIONS):
+        return False
+    return not _neighbours(main) or is_described(main)
 
-    They belong to a checkpoint with a standard name, and to the only one in the folder. If they
-    describe a quantization, a checkpoint that is complete without them has no claim against one
-    that is not. So a model stays readable when our outputs are saved beside it.
+
+def is_described(main: Path) -> bool:
+    """Whether what the folder says of a quantization, or its foreign scales, are for ``main``.
+
+    They are for a checkpoint with a standard name, or for the only one in the folder. But one that
+    is complete without them has no claim against one that is not. So a model stays readable when
+    our outputs are saved beside it.
     """
-    folder = main.parent
-    if not any((folder / name).is_file() for name in DESCRIPTIONS):
-        return stem_of(main) in STANDARD_STEMS
-    others = [
+    if not describes_quantization(main.parent):
+        return False
+    neighbours = _neighbours(main)
+    has_rival = not all(map(is_self_contained, neighbours))
+    if stem_of(main) in STANDARD_STEMS or not neighbours:
+        return not (has_rival and is_self_contained(main))
+    return not has_rival and not is_self_contained(main)
+
+
+def _neighbours(main: Path) -> list[Path]:
+    return [
         path
-        for path in checkpoints_in(folder)
+        for path in checkpoints_in(main.parent)
         if shards.set_name(path.name) != shards.set_name(main.name)
         # What was converted from X is by default named X_bf16 and so on.
         and not path.name.startswith(f"{stem_of(main)}_")
     ]
-    if not others:
-        return True
-    if not describes_quantization(folder):
-        return stem_of(main) in STANDARD_STEMS
-    has_rival = not all(map(_is_self_contained, others))
-    if stem_of(main) in STANDARD_STEMS:
-        return not (has_rival and _is_self_contained(main))
-    return not has_rival and not _is_self_contained(main)
 
 
 def describes_quantization(folder: Path) -> bool:
@@ -99,23 +119,20 @@ def needs_description(dtypes: dict[str, str], metadata_keys: list[str]) -> bool:
         name.endswith((".comfy_quant", "scaled_fp8")) for name in dtypes
     )
     return not declared and any(
-        "weight" in name and (BITS[dtype] <= 8 or dtype in ("I32", "U32"))
+        ("weight" in name or name.endswith("blocks"))
+        and (BITS[dtype] <= 8 or dtype in ("I32", "U32"))
         for name, dtype in dtypes.items()
     )
 
 
-def _is_self_contained(main: Path) -> bool:
+def is_self_contained(main: Path) -> bool:
+    """Whether a checkpoint can be read with no config or sidecar, or else not at all."""
     if kind_of(main.name) == "gguf":
         return True
     try:
-        files = (
-            set(shards.read_weight_map(main).values())
-            if shards.is_index(main.name)
-            else shards.numbered_set(main)
-        )
-        members = [read_file(file) for file in files]
-    except WeightpressError:  # Nothing is known of a file that does not open.
-        return False
+        members = [read_file(file) for file in files_of(main)]
+    except WeightpressError:
+        return True
     dtypes = {name: t.dtype for member in members for name, t in member.tensors.items()}
     return not needs_description(dtypes, [key for member in members for key in member.metadata])
 
@@ -144,7 +161,7 @@ def quantization_configs(folder: Path) -> list[tuple[Path, Any]]:
 
 
 def side_scales(weights: Path, owns: bool) -> Member | None:
-    """The file of scales for these weights. ``owns`` says whether the folder is theirs."""
+    """The file of scales for these weights. ``owns`` says whether foreign scales are theirs."""
     for path in side_files.candidates(weights):
         owned = owns or path == side_files.map_file(weights)
         if owned or path.name == side_files.SIDECAR:
@@ -158,7 +175,7 @@ def side_scales(weights: Path, owns: bool) -> Member | None:
 
 def sidecar_owners(sidecar: Path) -> set[str]:
     """The checkpoints beside a file of scales that would be read with it."""
-    found = {path: side_scales(path, owns_folder(path)) for path in checkpoints_in(sidecar.parent)}
+    found = {path: side_scales(path, is_described(path)) for path in checkpoints_in(sidecar.parent)}
     return {
         shards.set_name(path.name)
         for path, scales in found.items()

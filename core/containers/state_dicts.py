@@ -25,16 +25,35 @@ class StateDict(NamedTuple):
 
 
 def find_state_dict(loaded: Any, weights_key: str | None, path: Path) -> StateDict:
-    dicts = dict(_dicts(loaded, (), set()))
-    if not dicts:
-        kind = loaded.name if isinstance(loaded, StandIn) else type(loaded).__name__
-        kind = "tensor" if isinstance(loaded, View) else kind
-        raise WeightpressError(f"it holds a {kind}, not named tensors.", _SAVE_ALONE, path)
-    candidates = _candidates(dicts)
-    keys = _choose(candidates, weights_key, dicts, path)
+    contents = dict(_walk(loaded, (), set()))
+    modules = [keys for keys, value in contents.items() if _is_module(value)]
+    hidden = {keys for keys, value in contents.items() if _is_optimizer(value)} | set(modules)
+    dicts = {
+        keys: _children(value)
+        for keys, value in contents.items()
+        if _is_dict(value) and not any(keys[:depth] in hidden for depth in range(len(keys) + 1))
+    }
+    candidates = _candidates(dicts, _holds_matrix(contents.values()))
+    if modules and weights_key is None and not any(map(_is_usual, candidates)):
+        cause = f"it holds a {contents[modules[0]].name}, which is a whole module."
+        raise WeightpressError(cause, _SAVE_ALONE, path)
+    if not candidates:
+        kind = "tensor" if isinstance(loaded, View) else getattr(loaded, "name", None)
+        held = "no dict of weights" if dicts else f"a {kind or type(loaded).__name__}"
+        raise WeightpressError(
+            f"it holds {held}, where named tensors should be.", _SAVE_ALONE, path
+        )
+    if weights_key is None:  # One dict may be saved under two keys.
+        candidates = list({id(contents[keys]): keys for keys in reversed(candidates)}.values())[
+            ::-1
+        ]
+    keys = _choose(candidates, weights_key, path)
     chosen = dicts[keys]
     left_out = [
-        name for depth, key in enumerate(keys) for name in dicts[keys[:depth]] if name != key
+        name
+        for depth, key in enumerate(keys)
+        for name in _children(contents[keys[:depth]])
+        if name != key
     ]
     only_numbers = _holds_only_numbers(chosen.values())
     values = {}
@@ -49,18 +68,39 @@ def find_state_dict(loaded: Any, weights_key: str | None, path: Path) -> StateDi
     return StateDict(values, left_out, [_spelled(other) for other in candidates if other != keys])
 
 
-def _dicts(value: Any, keys: Keys, seen: set[int]) -> Iterator[tuple[Keys, dict[str, Any]]]:
-    """Every dict within ``value`` with the keys that lead to it, other than an optimizer's."""
-    entries = value.entries or None if isinstance(value, StandIn) else value
-    if not isinstance(entries, dict) or id(entries) in seen or len(keys) > _DEEPEST:
-        return
-    seen.add(id(entries))
-    if "param_groups" in entries:
-        return
-    named = {str(key): item for key, item in entries.items() if isinstance(key, str | int)}
-    yield keys, named
-    for key, item in named.items():
-        yield from _dicts(item, (*keys, key), seen)
+def _walk(value: Any, keys: Keys, seen: set[int]) -> Iterator[tuple[Keys, Any]]:
+    """Every tensor, container and object within ``value``, with the keys that lead to it."""
+    yield keys, value
+    if id(value) not in seen and len(keys) < _DEEPEST:
+        seen.add(id(value))
+        for key, child in _children(value).items():
+            if isinstance(child, dict | list | tuple | StandIn):
+                yield from _walk(child, (*keys, key), seen)
+
+
+def _children(value: Any) -> dict[str, Any]:
+    if isinstance(value, StandIn):
+        states = [state for state in value.arguments if isinstance(state, dict)]
+        value = value.entries or {key: item for state in states for key, item in state.items()}
+    if isinstance(value, dict):
+        return {str(key): item for key, item in value.items() if isinstance(key, str | int)}
+    return {str(n): item for n, item in enumerate(value)} if type(value) in (list, tuple) else {}
+
+
+def _is_dict(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, StandIn) and bool(value.entries))
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, StandIn) and "_modules" in _children(value)
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, dict | StandIn) and "param_groups" in _children(value)
+
+
+def _is_usual(keys: Keys) -> bool:
+    return bool(keys) and set(keys) <= set(_USUAL_KEYS)
 
 
 def _is_foreign_tensor(value: Any) -> bool:
@@ -69,9 +109,9 @@ def _is_foreign_tensor(value: Any) -> bool:
     )
 
 
-def _candidates(dicts: dict[Keys, dict[str, Any]]) -> list[Keys]:
-    """The dicts that hold a matrix; failing that, any tensor; failing that, only numbers."""
-    for test in (_holds_matrix, _holds_tensor, _holds_only_numbers):
+def _candidates(dicts: dict[Keys, dict[str, Any]], has_matrix: bool) -> list[Keys]:
+    """The dicts that hold a matrix. Only a pickle with no matrix at all may offer less."""
+    for test in [_holds_matrix] if has_matrix else [_holds_tensor, _holds_only_numbers]:
         if found := [keys for keys, entries in dicts.items() if test(entries.values())]:
             return found
     return []
@@ -96,13 +136,7 @@ def _holds_only_numbers(values: Collection[Any]) -> bool:
     return bool(values) and all(type(value) is float for value in values)
 
 
-def _choose(
-    candidates: list[Keys], weights_key: str | None, dicts: dict[Keys, dict[str, Any]], path: Path
-) -> Keys:
-    if not candidates:
-        objects = [v.name for v in dicts[()].values() if isinstance(v, StandIn)]
-        only = f", only objects such as {some(objects)}" if objects else ""
-        raise WeightpressError(f"it holds no dict of tensors{only}.", _SAVE_ALONE, path)
+def _choose(candidates: list[Keys], weights_key: str | None, path: Path) -> Keys:
     listed = some(map(_spelled, candidates), 10)
     if weights_key is not None:
         for keys in candidates:
@@ -112,11 +146,15 @@ def _choose(
         raise WeightpressError(cause, "Give one of those in {weights_key}.", path)
     if len(candidates) == 1:
         return candidates[0]
-    usual = [keys for keys in candidates if keys and set(keys) <= set(_USUAL_KEYS)]
+    usual = list(filter(_is_usual, candidates))
     if usual:  # ComfyUI takes these too.
         return min(usual, key=lambda keys: [_USUAL_KEYS.index(key) for key in keys])
     cause = f"several of its dicts could be the weights: {listed}."
-    raise WeightpressError(cause, "Choose one with {weights_key}.", path)
+    raise WeightpressError(
+        cause,
+        "Choose one with {weights_key}. Where there is no such option, put it through {convert}.",
+        path,
+    )
 
 
 def _spelled(keys: Keys) -> str:

@@ -20,8 +20,10 @@ _SIGNS = (
     "_scale_inv", ".scale_weight",
 )  # fmt: skip
 _CODES = ("U8", "I8", "F4", "F6_E2M3", "F6_E3M2")
-_OF_THE_WEIGHT = re.compile(r"_?weight[._].*|zero_points?|zeros|(w_)?offset")
-_NOT_OF_THE_WEIGHT = re.compile(r"bias|(input|output|[qkv]|kv)_\w*(scale|zero_point|quantizer).*")
+_OF_THE_WEIGHT = re.compile(r"_?weight[._](?!quantizer).*|zero_points?|zeros|(w_)?offset")
+_NOT_OF_THE_WEIGHT = re.compile(
+    r"bias|(input|output|activation|[qkv]|kv)_\w*(scale|bias|zero_point).*|\w+_quantizer\._?amax"
+)
 _WRITTEN_BY_US = ("comfy", "legacy", "deepseek", "sidecar", "gguf")
 """In these conventions a layer keeps whatever other parameters it had before it was quantized."""
 _PROBES = 5

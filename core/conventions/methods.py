@@ -13,7 +13,7 @@ from typing import Any
 
 from ..containers.base import Container
 from ..documents import parse_json
-from ..dtypes import BITS
+from ..dtypes import BITS, WIDE_FLOATS
 from ..messages import FROM_ORIGINAL, Message, WeightpressError, brief
 from ..tensors import Tensor
 
@@ -34,7 +34,8 @@ _ALLOWED_VALUES = {
     "strategy": {"tensor", "channel", "group", "tensor_group", "block"},
     "type": {"int", "float"},
     "actorder": {"weight", "static"},  # The other kinds store the columns in another order.
-    "fmt": {"e4m3", "e5m2"},
+    "fmt": {"e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"},
+    "store_dtype": {"fp8"},
     "scale_fmt": {"float", "ue8m0"},
     "expert_dtype": {"fp8", "fp4"},
     "weights": {"int8", "float8"},
@@ -55,7 +56,8 @@ _ACCOUNTED_FOR = {
     "input_activations", "output_activations", "bnb_4bit_compute_dtype", "llm_int8_threshold",
     "llm_int8_enable_fp32_cpu_offload", "dequantize",
     # These tell how the file was made.
-    "producer", "version", "observer", "observer_kwargs", "global_compression_ratio",
+    "producer", "quant_library", "version",
+    "observer", "observer_kwargs", "global_compression_ratio",
 }  # fmt: skip
 _SECTIONS = ("quantization", "weights")
 _SECTION_TABLES = ("config_groups", "quantized_layers")
@@ -105,15 +107,21 @@ def unknown_method(
                 remedy += " If that does not apply to these weights, remove it from this file."
             cause = f"the model is quantized with {unknown}, which weightpress does not read."
             return Message(cause, remedy, path)
+    coded = {_layer_of(name) for name, t in tensors.items() if t.dtype not in WIDE_FLOATS}
     for name, tensor in tensors.items():
-        if method := _method_by_tensor(name, tensors):
+        if method := _method_by_tensor(name, tensors, _layer_of(name) in coded):
             cause = f"its layer is of an unknown kind: weightpress does not read {method}."
             return Message(cause, FROM_ORIGINAL, tensor.path, name)
     return None
 
 
-def _method_by_tensor(name: str, tensors: Mapping[str, Tensor]) -> str | None:
-    if (match := _SIGN.search(name)) and match.lastindex:
+def _layer_of(name: str) -> str:
+    return name.partition(".weight.")[0] if ".weight." in name else name.rpartition(".")[0]
+
+
+def _method_by_tensor(name: str, tensors: Mapping[str, Tensor], has_codes: bool) -> str | None:
+    # A float parameter of an ordinary model may have such a name, but its layer holds no codes.
+    if has_codes and (match := _SIGN.search(name)) and match.lastindex:
         return list(_TENSOR_SIGNS)[match.lastindex - 1]
     layer, _, last = name.rpartition(".")
     if last not in ("scale", "scales") or (weight := tensors.get(f"{layer}.weight")) is None:

@@ -39,7 +39,7 @@ def apply_lora(checkpoint: Checkpoint, path: PathLike, strength: float = 1.0) ->
     lora, source = open_container(path), checkpoint.container
     changes, modules = read_changes(lora), Modules(checkpoint.weights, lora.path)
     if config := peft.config_file(lora):
-        changes = peft.as_peft_applies(changes, config)
+        changes = peft.as_peft_applies(changes, config, checkpoint.weights)
     _check_matched(changes, modules, lora.path, source.path)
     patches = defaultdict(list)
     for change in changes:

@@ -12,6 +12,7 @@ from ..containers.folders import checkpoints_in, stem_of
 from ..documents import read_json
 from ..expressions import compiled, first_matches
 from ..messages import WeightpressError, brief
+from ..weights import Weight
 from .keys import Change
 from .matrices import Transposed
 
@@ -26,11 +27,14 @@ _ACCOUNTED_FOR = {
     # The adapter's tensors show what these did.
     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias",
     "modules_to_save", "lora_bias", "decompose_both", "decompose_factor", "use_effective_conv2d",
+    "ensure_weight_tying",
     # These matter only in training, or tell how the file was made.
     "lora_dropout", "rank_dropout", "module_dropout", "rank_dropout_scale", "init_weights",
     "eva_config", "inference_mode", "task_type", "auto_mapping", "base_model_name_or_path",
     "revision", "peft_version", "megatron_core", "qalora_group_size", "runtime_config",
 }  # fmt: skip
+_CONV1D_LAYERS = ("c_attn", "q_attn", "c_fc", "c_proj")
+"""In GPT-2 and its relatives, these layers store their weights transposed."""
 _MERGE_THERE = "Merge it into its model with PEFT, and convert the result."
 
 
@@ -45,18 +49,25 @@ def config_file(lora: Container) -> Path | None:
     )
 
 
-def as_peft_applies(changes: Sequence[Change], path: Path) -> list[Change]:
+def as_peft_applies(
+    changes: Sequence[Change], path: Path, weights: Mapping[str, Weight]
+) -> list[Change]:
     config = read_json(path, "the adapter's config")
     _check_options(config, path)
     layers = {change.module: change.module.removeprefix("base_model.model.") for change in changes}
     alpha_key = _ALPHA_KEYS[config.get("peft_type", "LORA")]
     alphas = _by_layer(config, alpha_key, "alpha_pattern", list(layers.values()), path)
     ranks = _by_layer(config, "r", "rank_pattern", list(layers.values()), path)
+    # PEFT settles fan_in_fan_out for each layer, and saves only the last layer's value.
+    has_conv1d = any(
+        n.endswith("c_fc.weight") and w.matrix[0] < w.matrix[1] for n, w in weights.items()
+    )
     result = []
     for change in changes:
         alpha, rank = alphas[layers[change.module]], ranks[layers[change.module]]
         factor = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        matrix = Transposed.of(change.matrix) if config.get("fan_in_fan_out") else change.matrix
+        transposed = has_conv1d and change.module.rpartition(".")[2] in _CONV1D_LAYERS
+        matrix = Transposed.of(change.matrix) if transposed else change.matrix
         result.append(change._replace(matrix=matrix, factor=factor))
     return result
 

@@ -16,7 +16,7 @@ function whereItLoads(data) {
   const releases = { any: "Any ComfyUI", null: "Not in stock ComfyUI as it is" }[oldest];
   return [
     ["Loads in", releases ?? `ComfyUI ${oldest}${oldest.startsWith("after") ? "" : " or newer"}`],
-    ["Native on", data.native_gpus && `${data.native_gpus}; other GPUs decode as they go`],
+    ["Native on", data.native_gpus],
   ];
 }
 
