@@ -14,57 +14,57 @@ __version__ = "0.1.0"
 WEB_DIRECTORY = "web"
 
 if TYPE_CHECKING:
-    from .core.artefact import apply_amax as apply_amax
+    from .core.analysis.compare import compare as compare
+    from .core.analysis.inspection import inspect as inspect
+    from .core.base.errors import WeightpressError as WeightpressError
     from .core.calibration.recorder import Recorder as Recorder
     from .core.calibration.statistics import Calibration as Calibration
     from .core.calibration.statistics import load_calibration as load_calibration
     from .core.checkpoint import Checkpoint as Checkpoint
     from .core.checkpoint import load as load
-    from .core.compare import compare as compare
-    from .core.inspection import inspect as inspect
-    from .core.lora import apply_lora as apply_lora
-    from .core.messages import WeightpressError as WeightpressError
-    from .core.plan import convert as convert
-    from .core.plan import dequantize as dequantize
-    from .core.quantize import quantize as quantize
-    from .core.recipes import save_recipe as save_recipe
-    from .core.report import Report as Report
-    from .core.save import save as save
-    from .core.small_floats import largest_float as largest_float
-    from .core.small_floats import round_to_float as round_to_float
-    from .core.torch_io import load_safetensors as load_safetensors
-    from .core.torch_io import open_safetensors as open_safetensors
-    from .core.torch_io import save_safetensors as save_safetensors
-    from .core.torch_models import load_fp8_scales as load_fp8_scales
-    from .core.torch_models import load_quantized_model as load_quantized_model
-    from .core.torch_models import save_quantized_model as save_quantized_model
+    from .core.planning.amax import apply_amax as apply_amax
+    from .core.planning.convert import apply_lora as apply_lora
+    from .core.planning.convert import convert as convert
+    from .core.planning.convert import dequantize as dequantize
+    from .core.planning.quantize import quantize as quantize
+    from .core.planning.recipes import save_recipe as save_recipe
+    from .core.saving.report import Report as Report
+    from .core.saving.save import save as save
+    from .core.torch_api.io import load_safetensors as load_safetensors
+    from .core.torch_api.io import open_safetensors as open_safetensors
+    from .core.torch_api.io import save_safetensors as save_safetensors
+    from .core.torch_api.models import load_fp8_scales as load_fp8_scales
+    from .core.torch_api.models import load_quantized_model as load_quantized_model
+    from .core.torch_api.models import save_quantized_model as save_quantized_model
+    from .core.torch_api.small_floats import largest_float as largest_float
+    from .core.torch_api.small_floats import round_to_float as round_to_float
 
 _PUBLIC = {
     "Calibration": ".core.calibration.statistics",
     "Checkpoint": ".core.checkpoint",
-    "Report": ".core.report",
-    "WeightpressError": ".core.messages",
-    "apply_amax": ".core.artefact",
-    "apply_lora": ".core.lora",
-    "compare": ".core.compare",
-    "convert": ".core.plan",
-    "dequantize": ".core.plan",
-    "inspect": ".core.inspection",
+    "Report": ".core.saving.report",
+    "WeightpressError": ".core.base.errors",
+    "apply_amax": ".core.planning.amax",
+    "apply_lora": ".core.planning.convert",
+    "compare": ".core.analysis.compare",
+    "convert": ".core.planning.convert",
+    "dequantize": ".core.planning.convert",
+    "inspect": ".core.analysis.inspection",
     "load": ".core.checkpoint",
     "load_calibration": ".core.calibration.statistics",
-    "quantize": ".core.quantize",
-    "save": ".core.save",
-    "save_recipe": ".core.recipes",
+    "quantize": ".core.planning.quantize",
+    "save": ".core.saving.save",
+    "save_recipe": ".core.planning.recipes",
     # These need torch.
     "Recorder": ".core.calibration.recorder",
-    "largest_float": ".core.small_floats",
-    "round_to_float": ".core.small_floats",
-    "load_safetensors": ".core.torch_io",
-    "open_safetensors": ".core.torch_io",
-    "save_safetensors": ".core.torch_io",
-    "load_fp8_scales": ".core.torch_models",
-    "load_quantized_model": ".core.torch_models",
-    "save_quantized_model": ".core.torch_models",
+    "largest_float": ".core.torch_api.small_floats",
+    "round_to_float": ".core.torch_api.small_floats",
+    "load_safetensors": ".core.torch_api.io",
+    "open_safetensors": ".core.torch_api.io",
+    "save_safetensors": ".core.torch_api.io",
+    "load_fp8_scales": ".core.torch_api.models",
+    "load_quantized_model": ".core.torch_api.models",
+    "save_quantized_model": ".core.torch_api.models",
 }
 _FOR_COMFYUI = {"NODE_CLASS_MAPPINGS": ".nodes", "NODE_DISPLAY_NAME_MAPPINGS": ".nodes"}
 __all__ = list(_PUBLIC)

@@ -24,7 +24,7 @@ from timing import measure
 from transformers import AutoModelForCausalLM, AutoTokenizer, T5EncoderModel
 
 import weightpress as wp
-from weightpress.core.recipes import Recipe
+from weightpress.core.planning.recipes import Recipe
 
 T5, SMOLLM2 = "google-t5/t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = ("objects", "naming", "truth", "exceptions", "sequence-types", "identifiers")

@@ -23,10 +23,10 @@ from timing import measure, remove, warm
 
 def our_rate(model: Path, format: str, backend: str) -> float:
     import weightpress as wp
-    from weightpress.core.workers import Pool, Task
+    from weightpress.core.model.workers import Pool, Task
 
     planned = wp.quantize(wp.load(model), format, effort="fast", preset="all")
-    layers = [weight for weight in planned.weights.values() if weight.format.quantized]
+    layers = [weight for weight in planned.plan().weights.values() if weight.format.quantized]
     rates = []
     for some in (layers[:5], layers, layers):  # The first round compiles.
         pool, started = Pool(backend), time.perf_counter()

@@ -10,13 +10,13 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from ..core.messages import WeightpressError
+from ..core.base.errors import WeightpressError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     # Our own threads use the cores, and starting OpenBLAS's takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from .arguments import parse
+    from .parser import parse
     from .terminal import prepare_streams, say
 
     prepare_streams()
@@ -25,9 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # Imports make many objects and no garbage.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
-    options = parse(arguments)
+    flags = parse(arguments)
     try:
-        options.run(options)
+        flags.run(flags)
     except WeightpressError as error:
         say(f"weightpress: error: {error.message.text('cli')}", sys.stderr)
         return 1

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.messages import WeightpressError
-from ..core.staging import write_tensors
-from ..core.tensors import BytesTensor, Shape
+from ..core.base.dtypes import Shape
+from ..core.base.errors import WeightpressError
+from ..core.containers.safetensors import write_tensors
+from ..core.disk.tensors import BytesTensor
 
 _WIDTH = 512
 

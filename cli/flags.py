@@ -1,159 +1,102 @@
-"""The flags of each command."""
+"""The flags of each command. Most come from the options that the core declares."""
 
 from __future__ import annotations
 
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
-from ..core.conventions import WRITERS
-from ..core.conventions.fp4 import LAYOUTS
-from ..core.dtypes import COMPUTE
-from ..core.families import PRESETS
-from ..core.formats import FORMATS
-from ..core.messages import WeightpressError
-from ..core.plan import EFFORTS, TARGETS
-from ..core.sizes import parse_size
-from ..kernels import BACKENDS
+from ..core.base.errors import WeightpressError
+from ..core.base.options import Kind, Option, Options
+from ..core.base.sizes import parse_size
+from ..core.checkpoint import LoadOptions
+from ..core.disk.reader import absolute
+from ..core.planning.options import ConvertOptions, DequantizeOptions, QuantizeOptions
+from ..core.saving.save import SaveOptions
 
 Parser = argparse.ArgumentParser
-_INPUT = "a model file, any one of its shards, an index or a folder"
+_INPUT = "A model file, any one of its shards, an index or a folder."
+_OTHER_SPELLINGS = {"base_dtype": ["--base_dtype"]}
 
 
-def settle(options: argparse.Namespace) -> None:
-    """Fill in what other tools' flags, and the convention, imply."""
-    if "convention" not in options:
+def apply_aliases(flags: argparse.Namespace) -> None:
+    """Fill in what another tool's flag for the input implies."""
+    if "convention" not in flags:
         return
-    alias = getattr(options, "input_alias", None)
-    if (options.input is None) == (alias is None):
-        options.parser.error("name the input once")
-    options.input = options.input or alias
-    if alias and options.command == "quantize":
-        options.convention = options.convention or "legacy"
-        if not (options.preset or options.like or options.recipe):
-            options.preset = "text-encoder"
-        options.base_dtype = options.base_dtype or "bf16"
-    if alias and options.command == "dequantize":
-        options.keep_unscaled = True
-    options.convention = options.convention or "comfy"
-    if not WRITERS[options.convention].for_comfyui:
-        options.target = "any"
+    alias = getattr(flags, "input_alias", None)
+    if (flags.input is None) == (alias is None):
+        flags.parser.error("name the input once")
+    flags.input = flags.input or alias
+    if alias and flags.command == "quantize":
+        flags.convention = flags.convention or "legacy"
+        if not (flags.preset or flags.like or flags.recipe):
+            flags.preset = "text-encoder"
+        flags.base_dtype = flags.base_dtype or "bf16"
+    if alias and flags.command == "dequantize":
+        flags.keep_unscaled = True
 
 
-def quantize(parser: Parser) -> None:
-    parser.add_argument("--format", choices=FORMATS, help="default: fp8 (E4M3)")
-    parser.add_argument(
-        "--effort",
-        choices=EFFORTS,
-        help="best seeks the least error; auto, the default, is best below 8 bits or calibrated",
-    )
-    parser.add_argument(
-        "--keep",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="leave layers whose names contain this (* is any text); may be repeated",
-    )
-    layers = parser.add_mutually_exclusive_group()
-    layers.add_argument("--preset", choices=PRESETS, help="choose the layers by a published list")
-    layers.add_argument("--like", metavar="FILE", help="take the layer plan of a quantized model")
-    layers.add_argument("--recipe", metavar="FILE", help="patterns and formats, in YAML or JSON")
-    parser.add_argument(
-        "--like-input-scales", action="store_true", help="take its input scales too"
-    )
-    parser.add_argument(
-        "--calibration", metavar="FILE", help="the statistics that Save Amax Artefact wrote"
-    )
-    budget = parser.add_mutually_exclusive_group()
-    budget.add_argument("--size", type=_size, help="pick each layer's format to fit, as in 11GB")
-    budget.add_argument("--bits", type=float, help="likewise, to a mean such as 6.25 bits a weight")
-    parser.add_argument(
-        "--gpu", metavar="NAME", help="fit with formats that this GPU runs, and warn of others"
-    )
-    parser.add_argument(
-        "--base-dtype",
-        "--base_dtype",
-        choices=COMPUTE,
-        help="cast the other floating-point tensors",
-    )
-    _loader(parser)
-    _writing(parser)
-    _input_alias(parser, "--file", "with --convention legacy --preset text-encoder, in BF16")
+def _quantize(parser: Parser) -> None:
+    _add_options(parser, QuantizeOptions)
+    _add_writing(parser)
+    _add_input_alias(parser, "--file", "with --convention legacy --preset text-encoder, in BF16")
 
 
-def dequantize(parser: Parser) -> None:
-    parser.add_argument("--dtype", choices=COMPUTE, default="bf16", help="default: bf16")
-    parser.add_argument(
-        "--keep-unscaled", action="store_true", help="leave weights whose scale is missing in FP8"
-    )
-    _writing(parser, "--output-bf16-hf-path")
-    _input_alias(parser, "--input-fp8-hf-path", "with --keep-unscaled")
+def _dequantize(parser: Parser) -> None:
+    _add_options(parser, DequantizeOptions)
+    _add_writing(parser, "--output-bf16-hf-path")
+    _add_input_alias(parser, "--input-fp8-hf-path", "with --keep-unscaled")
 
 
-def apply_amax(parser: Parser) -> None:
-    parser.add_argument("--artefact", required=True, metavar="JSON", help="the measured ranges")
-    parser.add_argument("--config", metavar="YAML", help="formats and disabled layers")
-    parser.add_argument("--debug", action="store_true", help="list every tensor after the summary")
-    _loader(parser)
-    _writing(parser)
-    _input_alias(parser, "--checkpoint", "as a flag")
+def _apply_amax(parser: Parser) -> None:
+    parser.add_argument("--artefact", required=True, metavar="JSON", help="The measured ranges.")
+    parser.add_argument("--config", metavar="YAML", help="Formats and disabled layers.")
+    parser.add_argument("--debug", action="store_true", help="List every tensor after the summary.")
+    _add_options(parser, ConvertOptions)
+    _add_writing(parser)
+    _add_input_alias(parser, "--checkpoint", "as a flag")
 
 
-def convert(parser: Parser) -> None:
-    _loader(parser)
-    _writing(parser)
+def _convert(parser: Parser) -> None:
+    _add_options(parser, ConvertOptions)
+    _add_writing(parser)
 
 
-def _input_alias(parser: Parser, flag: str, meaning: str) -> None:
-    parser.add_argument(flag, dest="input_alias", metavar="IN", help=f"the input, {meaning}")
-
-
-def _source_layout(parser: Parser) -> None:
-    parser.add_argument(
-        "--source-layout", choices=LAYOUTS, help="how NVFP4 is laid out, if the file does not say"
-    )
-
-
-def _weights_key(parser: Parser) -> None:
-    parser.add_argument(
-        "--weights-key", metavar="KEY", help="which dict holds the weights, if a pickle has several"
-    )
-
-
-def inspect(parser: Parser) -> None:
+def _inspect(parser: Parser) -> None:
     parser.add_argument("input", metavar="IN", help=_INPUT)
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--gpu", metavar="NAME", help="such as 'RTX 3060'; default: this machine's")
-    _weights_key(parser)
-    _source_layout(parser)
-
-
-def compare(parser: Parser) -> None:
-    parser.add_argument("a", metavar="A", help="the reference")
-    parser.add_argument("b", metavar="B", help="the checkpoint to measure")
-    parser.add_argument("--json", action="store_true", help="print JSON, with every tensor")
-    _running(parser)
-
-
-def demo(parser: Parser) -> None:
-    parser.add_argument("-o", "--output", metavar="FOLDER", help="keep the two files here")
-
-
-def _loader(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
     parser.add_argument(
-        "--fp8-matmul",
-        action="store_true",
-        help="use FP8 matmul even without input scales: faster, but large inputs clip",
+        "--gpu", metavar="NAME", help="Such as 'RTX 3060'. Default: this machine's."
     )
-    parser.add_argument(
-        "--target",
-        choices=TARGETS,
-        default="comfy",
-        help="'any' also writes models that ComfyUI would misread",
-    )
+    _add_options(parser, LoadOptions)
 
 
-def _writing(parser: Parser, *output_aliases: str) -> None:
+def _compare(parser: Parser) -> None:
+    parser.add_argument("a", metavar="A", help="The reference.")
+    parser.add_argument("b", metavar="B", help="The checkpoint to measure.")
+    parser.add_argument("--json", action="store_true", help="Print JSON, with every tensor.")
+    _add_option(parser, "source_layout", LoadOptions.declared()["source_layout"])
+    _add_option(parser, "backend", SaveOptions.declared()["backend"])
+    parser.add_argument("--quiet", action="store_true", help="Show no progress bar.")
+
+
+def _demo(parser: Parser) -> None:
+    parser.add_argument("-o", "--output", metavar="FOLDER", help="Keep the two files here.")
+
+
+FLAGS = {
+    "quantize": _quantize,
+    "dequantize": _dequantize,
+    "apply-amax": _apply_amax,
+    "convert": _convert,
+    "inspect": _inspect,
+    "compare": _compare,
+    "demo": _demo,
+}
+
+
+def _add_writing(parser: Parser, *output_aliases: str) -> None:
     parser.add_argument("input", metavar="IN", nargs="?", help=_INPUT)
     parser.add_argument(
         "--lora",
@@ -161,34 +104,57 @@ def _writing(parser: Parser, *output_aliases: str) -> None:
         default=[],
         type=_lora,
         metavar="FILE[:STRENGTH]",
-        help="merge a LoRA first; may be repeated",
+        help="Merge a LoRA first. May be repeated.",
     )
-    _weights_key(parser)
+    _add_options(parser, LoadOptions)
     group = parser.add_argument_group("output")
     group.add_argument(
         "-o",
         "--output",
         *output_aliases,
         metavar="OUT",
-        help="a .safetensors file, or else a folder; default: a file beside the input",
+        help="A .safetensors file, or else a folder. Default: a file beside the input.",
     )
-    group.add_argument("--convention", choices=WRITERS, help="default: comfy")
-    group.add_argument("--shard-size", type=_size, metavar="SIZE", help="such as 5GB or 2GiB")
-    group.add_argument("--overwrite", action="store_true", help="replace an existing output")
-    group.add_argument("--dry-run", action="store_true", help="show the plan and write nothing")
+    _add_options(group, SaveOptions)
     group.add_argument(
-        "--report", type=_report, metavar="FILE", help="every figure, as .html or .json"
+        "--report", type=_report, metavar="FILE", help="Write every figure, as .html or .json."
     )
     group.add_argument(
-        "--save-recipe", type=Path, metavar="FILE", help="the plan, as .yaml or .json"
+        "--save-recipe", type=absolute, metavar="FILE", help="Write the plan, as .yaml or .json."
     )
-    _running(parser)
+    group.add_argument("--quiet", action="store_true", help="Show no progress bar and no summary.")
 
 
-def _running(parser: Parser) -> None:
-    _source_layout(parser)
-    parser.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
-    parser.add_argument("--quiet", action="store_true", help="no progress bar and no summary")
+def _add_input_alias(parser: Parser, flag: str, meaning: str) -> None:
+    parser.add_argument(flag, dest="input_alias", metavar="IN", help=f"The input, {meaning}.")
+
+
+def _add_options(parser: argparse._ActionsContainer, options: type[Options]) -> None:
+    groups: dict[str | None, argparse._ActionsContainer] = {None: parser}
+    for name, declared in options.declared().items():
+        if declared.exclusive_group not in groups:
+            groups[declared.exclusive_group] = parser.add_mutually_exclusive_group()
+        _add_option(groups[declared.exclusive_group], name, declared)
+
+
+def _add_option(parser: argparse._ActionsContainer, name: str, declared: Option) -> None:
+    """A flag that is not given is None, so that the option's own default applies."""
+    by_kind: dict[Kind, dict[str, Any]] = {
+        Kind.CHOICE: {"choices": declared.choices},
+        Kind.SWITCH: {"action": "store_true", "default": None},
+        Kind.TEXT: {"metavar": "NAME"},
+        Kind.PATTERNS: {"action": "append", "metavar": "PATTERN"},
+        Kind.SIZE: {"type": _size, "metavar": "SIZE"},
+        Kind.NUMBER: {"type": float},
+        Kind.FILE: {"metavar": "FILE"},
+    }
+    text = declared.help
+    if declared.kind is Kind.PATTERNS:
+        text += " May be repeated."
+    elif declared.default:
+        text += f" Default: {declared.default}."
+    flag = "--" + name.replace("_", "-")
+    parser.add_argument(flag, *_OTHER_SPELLINGS.get(name, ()), help=text, **by_kind[declared.kind])
 
 
 def _size(text: str) -> int:
@@ -210,4 +176,4 @@ def _lora(text: str) -> tuple[str, float]:
 def _report(text: str) -> Path:
     if not text.lower().endswith((".json", ".html")):
         raise argparse.ArgumentTypeError("the name must end in .html or .json")
-    return Path(text).absolute()
+    return absolute(text)

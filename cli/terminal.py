@@ -7,15 +7,15 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from ..core.messages import WeightpressError
+from ..core.base.errors import WeightpressError
 
 if TYPE_CHECKING:
-    from ..core.report import Report
-    from ..core.workers import Progress
+    from ..core.model.workers import Progress
+    from ..core.saving.report import Report
 
 
 def prepare_streams() -> None:
@@ -67,10 +67,14 @@ def progress_bar(quiet: bool) -> Iterator[Progress | None]:
         return
     from tqdm import tqdm
 
-    with tqdm(unit="B", unit_scale=True, leave=False, dynamic_ncols=True) as bar:
+    with ExitStack() as stack:
+        bar = None
 
         def show(done: int, total: int) -> None:
-            bar.total = total
+            nonlocal bar
+            if bar is None:  # Planning usually reads nothing, and then shows no bar.
+                bar = tqdm(total=total, unit="B", unit_scale=True, leave=False, dynamic_ncols=True)
+                stack.enter_context(bar)
             bar.update(done - bar.n)
 
         yield show

@@ -1,71 +1,125 @@
-"""The lazy, immutable checkpoint, and opening one."""
+"""The checkpoint that users hold: an opened model, and the steps that were asked of it."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any, Generic, TypeVar
 
+from .base.errors import PathLike
+from .base.options import Kind, Options, option
+from .comfyui.diffusers_names import has_diffusers_names
 from .containers import open_container
-from .containers.base import Container
 from .conventions import read_layers
-from .conventions.evidence import Evidence
-from .files import absolute
-from .messages import Message, PathLike, WeightpressError
-from .weights import Stored, Weight
+from .conventions.claims import TensorClaims
+from .conventions.fp4 import LAYOUTS
+from .model.plan import Goal, Plan
+from .model.weights import Weight
+from .model.workers import Progress
+from .output.destination import Destination
 
-CONVERTED = "converted"
-"""The metadata key under which DeepSeek's own script marks a cast from FP8."""
+T = TypeVar("T")
+
+
+class Step(ABC, Generic[T]):
+    """One request, such as to quantize. It is planned only when the destination is known.
+
+    ``T`` is what the step finds out about a model's names, such as which layers a pattern matches.
+    That holds for any destination, so its errors are raised as soon as the step is added.
+    """
+
+    target: str | None = None
+    """Whether the result is for ComfyUI or for any reader. None leaves that to earlier steps."""
+    goal: Goal | None = None
+    """None for a step that chooses no formats."""
+    reads: tuple[Path, ...] = ()
+    """The files that the step depends on."""
+    _matched: tuple[Mapping[str, Weight], T] | None = None
+
+    @abstractmethod
+    def match(self, plan: Plan) -> T: ...
+
+    @abstractmethod
+    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan: ...
+
+    def matched(self, plan: Plan) -> T:
+        """The result of ``match``, which is kept for as long as the weights are the same."""
+        if self._matched is None or self._matched[0] is not plan.weights:
+            self._matched = plan.weights, self.match(plan)
+        return self._matched[1]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
-    """Names, shapes, formats and metadata, and a way to get rows. It holds no weights and no
-    open file, so it is cheap to keep. Its fields, except ``metadata``, are private."""
+    """A model's names, shapes and formats, and what is to be done with it.
 
-    container: Container
-    weights: Mapping[str, Weight]
-    metadata: Mapping[str, str]
+    It holds no weights and no open file, so it is cheap to keep. Only ``metadata`` is public.
+    """
+
+    opened: Plan
     conventions: frozenset[str] = frozenset()
-    """Those that it was stored in."""
-    target: str = "comfy"
-    base_dtype: str | None = None
-    """What tensors that are not quantized become; None leaves them."""
-    label: str = "converted"
-    """What the last step made of it, for the output's default name."""
-    reasons: Mapping[str, str] = field(default_factory=dict)
-    """Why a weight was kept, or given another format than the one asked for."""
-    notes: tuple[Message, ...] = ()
-    unscaled: Mapping[str, Message] = field(default_factory=dict)
-    """Weights whose scale is missing, each with the error to raise if it is used."""
-    size_limit: int | None = None
-    """What it was fitted to, as one file."""
-    layout: str | None = None
-    """The NVFP4 layout that it was opened with."""
+    """The conventions that the model is stored in."""
+    steps: tuple[Step[Any], ...] = ()
     other_inputs: tuple[Path, ...] = ()
-    """The files that its steps read besides the container, such as a recipe."""
-
-    def __post_init__(self) -> None:
-        for name in (item.name for item in fields(self)):
-            if isinstance(value := getattr(self, name), dict):
-                object.__setattr__(self, name, MappingProxyType(value))
+    """For a model from ComfyUI's memory, the files that it was loaded from."""
 
     def __repr__(self) -> str:
-        return f"<Checkpoint of {len(self.weights)} tensors from {self.container.path.name!r}>"
+        name = self.opened.container.path.name
+        return f"<Checkpoint of {len(self.opened.weights)} tensors from {name!r}>"
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return MappingProxyType(self.opened.metadata)
 
     @property
     def reads(self) -> tuple[Path, ...]:
         """Everything that the result depends on, and that saving must therefore not replace."""
-        return *self.container.paths, *self.other_inputs
+        by_steps = (path for step in self.steps for path in step.reads)
+        return *self.opened.container.paths, *self.other_inputs, *by_steps
 
-    def also_reading(self, *paths: PathLike | None) -> Checkpoint:
-        added = (absolute(path) for path in paths if path is not None)
-        return replace(self, other_inputs=(*self.other_inputs, *added))
+    def with_metadata(self, metadata: Mapping[str, str]) -> Checkpoint:
+        return replace(self, opened=replace(self.opened, metadata=metadata))
 
-    def check_scales(self) -> None:
-        for message in self.unscaled.values():
-            raise WeightpressError.of(message)
+    def then(self, step: Step[Any]) -> Checkpoint:
+        # The names of a diffusers model depend on the destination, so its errors have to wait.
+        if not has_diffusers_names(self.opened.weights):
+            step.matched(self.opened)
+        return replace(self, steps=(*self.steps, step))
+
+    def plan(
+        self, destination: Destination | None = None, progress: Progress | None = None
+    ) -> Plan:
+        """Carry out the steps for a destination, by default one file for stock ComfyUI.
+
+        Only a size budget reads weights, and calls ``progress`` as it does.
+        """
+        destination, plan = destination or Destination(), self.opened
+        for step in self.steps:
+            plan = replace(plan, target=step.target or plan.target, goal=step.goal or plan.goal)
+            plan = step.apply(plan, destination.for_target(plan.target), progress)
+        return plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(Options):
+    source_layout: str | None = option(
+        None,
+        Kind.CHOICE,
+        "How NVFP4 is laid out, if the file does not say.",
+        choices=LAYOUTS,
+        unset="auto",
+    )
+    weights_key: str | None = option(
+        None,
+        Kind.TEXT,
+        "For a pickle with several sets of weights: which to take, such as params_ema.",
+    )
+
+    def open(self, path: PathLike) -> TensorClaims:
+        return read_layers(open_container(path, self.source_layout, self.weights_key))
 
 
 def load(
@@ -76,28 +130,11 @@ def load(
     ``source_layout`` says how NVFP4 is laid out, for a file that does not say so itself.
     ``weights_key`` says which dict holds the weights, for a pickle that has several.
     """
-    return assemble(read_layers(open_container(path, weights_key), source_layout).checked())
-
-
-def assemble(found: Evidence) -> Checkpoint:
-    weights: dict[str, Weight] = {}
-    for name, tensor in found.stored.items():
-        if name in found.layers:
-            weights[name] = found.layers[name]
-        elif name in found.tensors:
-            weights[name] = Stored.plain(name, tensor)
-    metadata: dict[str, str] = {}
-    for member in found.container.members:
-        for key, value in member.metadata.items():
-            metadata.setdefault(key, value)
-    conventions = frozenset(found.conventions.values())
-    notes = *found.notes, *(flaw.message for flaw in found.container.flaws)
-    return Checkpoint(
-        found.container,
-        weights,
-        metadata,
-        conventions,
-        notes=notes,
-        unscaled=found.unscaled,
-        layout=found.layout,
+    return checkpoint_of(
+        LoadOptions(source_layout=source_layout, weights_key=weights_key).open(path)
     )
+
+
+def checkpoint_of(claims: TensorClaims) -> Checkpoint:
+    claims.check()
+    return Checkpoint(claims.plan(), frozenset(claims.conventions.values()))

@@ -51,15 +51,6 @@ def choose_backend(name: str, searching: bool = False) -> tuple[Backend, list[st
     raise BackendUnavailableError("; ".join(failures))
 
 
-def cpu_backend() -> Backend:
-    try:
-        return _numba()
-    except Exception:
-        from .reference import TorchBackend
-
-        return TorchBackend("cpu")
-
-
 def gpu_is_started() -> bool:
     """Starting torch and CUDA takes longer than the GPU saves; in ComfyUI that is done already."""
     torch = sys.modules.get("torch")

@@ -54,7 +54,7 @@ class Candidates(NamedTuple):
     """
 
 
-class Feedback(NamedTuple):
+class ErrorFeedback(NamedTuple):
     feed: Array
     """What share of column i's error (value - rounded) is taken from each later column j."""
     weights: Array
@@ -118,7 +118,7 @@ class Backend(ABC):
         return values
 
     @abstractmethod
-    def peaks(self, values: Values, block: Block) -> Array:
+    def block_amax(self, values: Values, block: Block) -> Array:
         """The largest magnitude in each block, as float32; NaN where the block holds one."""
 
     @abstractmethod
@@ -140,7 +140,7 @@ class Backend(ABC):
         """For each group of 16 or 32 columns, the first of the picks with the least error."""
 
     @abstractmethod
-    def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
+    def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
         """Round one column after another, in place, and give each group's cheapest pick.
 
         Everything is transposed: ``columns`` is [column, row] and the picks [group, row].

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .backend import Backend, Candidates, Feedback, Levels, Scales, Values
+from .backend import Backend, Candidates, ErrorFeedback, Levels, Scales, Values
 from .numbers import (
     BF16,
     E4M3,
@@ -50,7 +50,7 @@ class TorchBackend(Backend):
     def resident(self, values: Values) -> Tensor:
         return (values if isinstance(values, Tensor) else shared_tensor(values)).to(self.device)
 
-    def peaks(self, values: Values, block: Block) -> Array:
+    def block_amax(self, values: Values, block: Block) -> Array:
         x = self.resident(values).abs()
         down, across = grid_shape(x.shape, block)
         rows, columns = min(block[0], x.shape[0]), min(block[1], x.shape[1])
@@ -88,7 +88,7 @@ class TorchBackend(Backend):
         ]
         return tried.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0].cpu().numpy()
 
-    def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
+    def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
         # Thousands of tiny steps: a GPU would only wait for their launches.
         x, feed, weights, tried = map(shared_tensor, (columns, *feedback, candidates.picks))
         size, picks = len(x) // tried.shape[1], []

@@ -1,46 +1,30 @@
-"""The ComfyUI nodes: the only code that imports ComfyUI, and only once a node is used."""
+"""The ComfyUI nodes: the only code that imports ComfyUI."""
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import Any
+from . import calibrate, dequantize, load, models, quantize, save, viewers
+from .host.routes import add_routes
 
-from .web_files import add_routes
-
-_NODES = {
-    "LoadCheckpointFP8": ("load", "Load Checkpoint (weightpress)"),
-    "DequantizeToBF16": ("convert", "Dequantize to BF16"),
-    "QuantizeFP8Scaled": ("convert", "Quantize to Scaled FP8"),
-    "ApplyAmaxArtefact": ("convert", "Apply Amax Artefact"),
-    "SaveSafetensors": ("save", "Save Safetensors"),
-    "WeightpressQuantize": ("quantize", "Quantize (weightpress)"),
-    "WeightpressToModel": ("models", "Checkpoint to Model"),
-    "WeightpressToClip": ("models", "Checkpoint to CLIP"),
-    "WeightpressFromModel": ("models", "Model to Checkpoint"),
-    "WeightpressFromClip": ("models", "CLIP to Checkpoint"),
-    "WeightpressCalibrate": ("calibrate", "Calibrate"),
-    "WeightpressSnapshot": ("calibrate", "Calibration Snapshot"),
-    "WeightpressSaveAmax": ("calibrate", "Save Amax Artefact"),
-    "WeightpressLoadCalibration": ("calibrate", "Load Calibration"),
-    "WeightpressInspect": ("reports", "Inspect Checkpoint"),
-    "WeightpressCompare": ("reports", "Compare Checkpoints"),
+_TITLES = {
+    load.LoadCheckpointFP8: "Load Checkpoint (weightpress)",
+    dequantize.DequantizeToBF16: "Dequantize to BF16",
+    quantize.QuantizeFP8Scaled: "Quantize to Scaled FP8",
+    quantize.ApplyAmaxArtefact: "Apply Amax Artefact",
+    save.SaveSafetensors: "Save Safetensors",
+    quantize.WeightpressQuantize: "Quantize (weightpress)",
+    models.WeightpressToModel: "Checkpoint to Model",
+    models.WeightpressToClip: "Checkpoint to CLIP",
+    models.WeightpressFromModel: "Model to Checkpoint",
+    models.WeightpressFromClip: "CLIP to Checkpoint",
+    calibrate.WeightpressCalibrate: "Calibrate",
+    calibrate.WeightpressSnapshot: "Calibration Snapshot",
+    calibrate.WeightpressSaveAmax: "Save Amax Artefact",
+    calibrate.WeightpressLoadCalibration: "Load Calibration",
+    viewers.WeightpressInspect: "Inspect Checkpoint",
+    viewers.WeightpressCompare: "Compare Checkpoints",
 }
-"""Each id is a class of that module."""
-
-
-class _Deferred(type):
-    """Stands for the node of its name, so that ComfyUI starts without importing the core."""
-
-    def __getattr__(cls, name: str) -> Any:
-        module = import_module(f".{_NODES[cls.__name__][0]}", __name__)
-        node = getattr(module, cls.__name__)
-        return node if name == "_node" else getattr(node, name)
-
-    def __call__(cls) -> Any:
-        return cls._node()
-
-
-NODE_CLASS_MAPPINGS = {name: _Deferred(name, (), {}) for name in _NODES}
-NODE_DISPLAY_NAME_MAPPINGS = {name: title for name, (_, title) in _NODES.items()}
+# A class's name is its id in saved workflows, so it never changes.
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}
+NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}
 
 add_routes()

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..core.messages import WeightpressError
-from ..core.workers import Progress
+from ..core.base.errors import WeightpressError
+from ..core.model.workers import Progress
 
 CHECKPOINT, CALIBRATION = "WEIGHTPRESS_CHECKPOINT", "WEIGHTPRESS_CALIBRATION"
 Input = tuple[Any, dict[str, Any]]

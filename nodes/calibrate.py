@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from ..core.base.errors import WeightpressError
 from ..core.calibration.statistics import load_calibration
-from ..core.messages import WeightpressError
-from . import folders
 from .base import CALIBRATION, InputTypes, Node, choice, graph_errors, switch, text
-from .documents import SavedFiles, document_paths
+from .host import folders
+from .host.saved_files import SavedFiles, document_paths
 
 if TYPE_CHECKING:
     from ..core.calibration.recorder import Call, Recorder
@@ -218,7 +218,7 @@ class WeightpressLoadCalibration(Node):
 
     @classmethod
     def IS_CHANGED(cls, name: str | None = None) -> str | float:
-        return folders.stamp([folders.find_document(name)]) if name else float("nan")
+        return folders.document_stamp(name)
 
     def run(self, name: str) -> tuple[Calibration]:
         with graph_errors():

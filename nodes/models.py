@@ -6,9 +6,9 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.base.errors import check_choice
 from ..core.checkpoint import Checkpoint
-from ..core.messages import check_choice
-from ..core.report import Report
+from ..core.saving.report import Report
 from .base import CHECKPOINT, CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, text
 
 
@@ -26,7 +26,7 @@ class WeightpressToModel(Node):
         return {"required": {"checkpoint": CHECKPOINT_INPUT}}
 
     def run(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        from .models_preview import load_model
+        from .host.to_model import load_model
 
         with graph_errors():
             return _shown(*load_model(checkpoint))
@@ -53,7 +53,7 @@ class WeightpressToClip(Node):
     def run(
         self, checkpoint: Checkpoint, type: str = "stable_diffusion", **others: Checkpoint | None
     ) -> dict[str, Any]:
-        from .models_preview import load_clip
+        from .host.to_model import load_clip
 
         with graph_errors():
             check_choice("type", type, _clip_types())
@@ -73,7 +73,7 @@ class WeightpressFromModel(Node):
         return {"required": {"model": ("MODEL", {"tooltip": tooltip})}}
 
     def run(self, model: Any) -> tuple[Checkpoint]:
-        from .models_baking import from_model
+        from .host.from_model import from_model
 
         with graph_errors():
             return (from_model(model),)
@@ -95,7 +95,7 @@ class WeightpressFromClip(Node):
         }
 
     def run(self, clip: Any, encoder: str = "") -> tuple[Checkpoint]:
-        from .models_baking import from_clip
+        from .host.from_model import from_clip
 
         with graph_errors():
             return (from_clip(clip, encoder.strip()),)

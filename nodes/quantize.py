@@ -1,34 +1,25 @@
-"""The node for every format."""
+"""The nodes that quantize: to any format, to FP8, and with an amax artefact."""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
-from ..core.advice import choice_lines, format_choices
+from ..core.analysis.format_sizes import choice_lines, format_choices
+from ..core.base.errors import WeightpressError
+from ..core.base.text import printable
 from ..core.checkpoint import Checkpoint
+from ..core.comfyui.gpus import named_gpu, runs_natively
 from ..core.formats import FORMATS
-from ..core.gpus import named_gpu
-from ..core.messages import WeightpressError, printable
-from ..core.plan import EFFORTS
-from ..core.quantize import quantize
-from ..core.recipes import parse_recipe, read_recipe
-from ..core.support import runs_natively
-from . import folders, host
-from .base import (
-    CHECKPOINT,
-    CHECKPOINT_INPUT,
-    InputTypes,
-    Node,
-    choice,
-    graph_errors,
-    progress_bar,
-    switch,
-    text,
-)
-from .convert import CALIBRATION_INPUT, KEEP, LOADER_INPUTS, NONE, patterns
+from ..core.planning.amax import apply_amax, parse_config
+from ..core.planning.options import ConvertOptions, QuantizeOptions
+from ..core.planning.quantize import quantize
+from ..core.planning.recipes import Recipe, parse_recipe
+from .base import CHECKPOINT, CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, text
+from .host import capabilities, folders
+from .inputs import NONE, inputs_for, keywords, other_inputs
 
-_AUTO = "auto"
-_BITS = "In place of a size: the mean bits of a quantized weight, such as 6.25. 0 is off."
+_DOCUMENTS = "from models/weightpress or output/weightpress"
 
 
 class WeightpressQuantize(Node):
@@ -42,79 +33,119 @@ class WeightpressQuantize(Node):
 
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
-        recipes = [NONE, *folders.documents(".yaml", ".yml", ".json")]
-        return {
-            "required": {
-                "checkpoint": CHECKPOINT_INPUT,
-                "format": choice([_AUTO, *FORMATS], _format_tooltip()),
-                "effort": choice(
-                    EFFORTS,
-                    "best seeks the least error. auto is best below 8 bits, or if calibrated.",
-                ),
-            },
-            "optional": {
-                "keep": KEEP,
-                "like": (CHECKPOINT, {"tooltip": "A quantized model whose layer plan to take."}),
-                "like_input_scales": switch("Take its input scales too, for fast matmul."),
-                "recipe": choice(recipes, "From models/weightpress or output/weightpress."),
-                "recipe_text": text("A recipe, pasted so that it travels with the workflow.", True),
-                **LOADER_INPUTS,
-                **CALIBRATION_INPUT,
-                "size": text("Such as 11GB: picks each layer's format, for the least error."),
-                "bits": (
-                    "FLOAT",
-                    {"default": 0.0, "min": 0, "max": 32, "step": 0.05, "tooltip": _BITS},
-                ),
-                "gpu": text("The GPU that the file is for, such as RTX 3060. Empty: this one."),
-            },
+        required = {
+            "checkpoint": CHECKPOINT_INPUT,
+            **inputs_for(QuantizeOptions, "format", "effort"),
         }
+        recipes = [NONE, *folders.documents(".yaml", ".yml", ".json")]
+        # Saved workflows hold the widgets' values by position, so these keep their order.
+        optional = {
+            **inputs_for(QuantizeOptions, "keep", "like", "like_input_scales"),
+            "recipe": choice(recipes, f"Patterns and their formats, {_DOCUMENTS}."),
+            "recipe_text": text("A recipe, pasted so that it travels with the workflow.", True),
+            **inputs_for(QuantizeOptions, "fp8_matmul", "target", "calibration", "size", "bits"),
+            **inputs_for(QuantizeOptions, "gpu", "preset", "base_dtype"),
+        }
+        optional |= other_inputs(QuantizeOptions, required | optional)
+        optional["gpu"][1]["tooltip"] += " Empty is this machine's."
+        if gpu := capabilities.gpu():
+            native = [name for name, format in FORMATS.items() if runs_natively(format, gpu)]
+            required["format"][1]["tooltip"] += (
+                f" Native on your {gpu.name}: {', '.join(native) or 'none'}."
+            )
+        return {"required": required, "optional": optional}
 
     @classmethod
     def IS_CHANGED(cls, recipe: str | None = NONE, **_: object) -> str | float:
-        if not isinstance(recipe, str):
-            return float("nan")
-        return folders.stamp([] if recipe == NONE else [folders.find_document(recipe)])
+        return folders.document_stamp(recipe, unset=NONE)
 
     def run(
-        self,
-        checkpoint: Checkpoint,
-        format: str = _AUTO,
-        effort: str = _AUTO,
-        keep: str = "",
-        recipe: str = NONE,
-        recipe_text: str = "",
-        size: str = "",
-        bits: float = 0.0,
-        gpu: str = "",
-        **options: Any,
+        self, checkpoint: Checkpoint, recipe: str = NONE, recipe_text: str = "", **values: Any
     ) -> dict[str, Any]:
         with graph_errors():
-            if recipe != NONE and recipe_text.strip():
-                raise WeightpressError("Both recipe and recipe_text are set.", "Clear one.")
-            chosen = parse_recipe(recipe_text, "recipe_text") if recipe_text.strip() else None
-            card = named_gpu(gpu) if gpu.strip() else host.gpu()
-            result = quantize(
-                checkpoint,
-                None if format == _AUTO else format,
-                effort=None if effort == _AUTO else effort,
-                keep=patterns(keep),
-                recipe=chosen if recipe == NONE else read_recipe(folders.find_document(recipe)),
-                size=size.strip() or None,
-                bits=bits or None,
-                gpu=card,
-                progress=progress_bar(),
-                **options,
-            )
-        lines = choice_lines(format_choices(checkpoint, card), card and card.name)
-        lines += [note.text("graph") for note in host.unloadable(result)]
+            options = keywords(QuantizeOptions, values)
+            gpu = named_gpu(options["gpu"]) if options.get("gpu") else capabilities.gpu()
+            options |= {"gpu": gpu, "recipe": _recipe(recipe, recipe_text)}
+            result = quantize(checkpoint, **options)
+        lines = choice_lines(format_choices(checkpoint.opened, gpu), gpu.name if gpu else None)
+        asked = [FORMATS[options["format"]]] if options.get("format") else []
+        lines += [note.text("graph") for note in capabilities.unloadable(asked)]
         shown = "\n".join(map(printable, lines))
         return {"ui": {"text": [shown]}, "result": (result, shown)}
 
 
-def _format_tooltip() -> str:
-    tooltip = "auto is what the like model or the recipe says, or else fp8."
-    tooltip += " With a size, this is the narrowest format to use."
-    if (gpu := host.gpu()) is None:
-        return tooltip
-    native = [name for name, format in FORMATS.items() if runs_natively(format, gpu)]
-    return f"{tooltip} Native on your {gpu.name}: {', '.join(native) or 'none'}."
+def _recipe(name: str, pasted: str) -> Recipe | Path | None:
+    if name != NONE and pasted.strip():
+        raise WeightpressError("Both recipe and recipe_text are set.", "Clear one.")
+    if name != NONE:
+        return folders.find_document(name)
+    return parse_recipe(pasted, "recipe_text") if pasted.strip() else None
+
+
+class QuantizeFP8Scaled(Node):
+    DESCRIPTION = (
+        "Halves a model: FP8 with a scale per layer. This saves memory but not time, because "
+        "layers multiply in full precision so that large inputs do not clip. Input scales "
+        "(from a calibration or an amax artefact) or fp8_matmul bring the speed."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        formats = choice(["fp8", "fp8-e5m2"], "fp8 is E4M3, which has half the error of E5M2.")
+        names = "keep", "fp8_matmul", "target", "preset", "base_dtype", "calibration"
+        return {
+            "required": {"checkpoint": CHECKPOINT_INPUT, "format": formats},
+            "optional": inputs_for(QuantizeOptions, *names),
+        }
+
+    def run(self, checkpoint: Checkpoint, **values: Any) -> tuple[Checkpoint]:
+        with graph_errors():
+            return (quantize(checkpoint, **keywords(QuantizeOptions, values)),)
+
+
+class ApplyAmaxArtefact(Node):
+    DESCRIPTION = (
+        "Quantizes to FP8 or NVFP4 with the weight and input ranges of a calibration artefact. "
+        "Its input scales let ComfyUI use fast matmul without clipping. Needs no GPU."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        configs = [NONE, *folders.documents(".yaml", ".yml")]
+        return {
+            "required": {
+                "checkpoint": CHECKPOINT_INPUT,
+                "artefact": choice(folders.documents(".json"), f"The amax JSON, {_DOCUMENTS}."),
+            },
+            "optional": {
+                "config": choice(
+                    configs, f"Formats and disabled layers, {_DOCUMENTS}. none is FP8."
+                ),
+                "config_text": text(
+                    "The config's YAML, pasted so that it travels with the workflow.", True
+                ),
+                **other_inputs(ConvertOptions, ()),
+            },
+        }
+
+    @classmethod
+    def IS_CHANGED(
+        cls, artefact: str | None = None, config: str | None = NONE, **_: object
+    ) -> str | float:
+        return folders.document_stamp(artefact, config, unset=NONE)
+
+    def run(
+        self,
+        checkpoint: Checkpoint,
+        artefact: str,
+        config: str = NONE,
+        config_text: str = "",
+        **values: Any,
+    ) -> tuple[Checkpoint]:
+        with graph_errors():
+            if config != NONE and config_text.strip():
+                raise WeightpressError("Both config and config_text are set.", "Clear one.")
+            pasted = parse_config(config_text, "config_text")
+            chosen = pasted if config == NONE else folders.find_document(config)
+            path = folders.find_document(artefact)
+            return (apply_amax(checkpoint, path, chosen, **keywords(ConvertOptions, values)),)

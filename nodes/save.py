@@ -7,20 +7,20 @@ import logging
 import os
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..core.analysis.html_page import report_bytes
+from ..core.base.errors import Message, check_choice, explained
 from ..core.checkpoint import Checkpoint
 from ..core.containers import shards
-from ..core.conventions import WRITERS
-from ..core.messages import Message, check_choice, explained
-from ..core.output import check_container, default_name
-from ..core.page import document_bytes
-from ..core.recipes import recipe_text
-from ..core.save import save
-from ..core.staging import write_file
-from ..kernels import BACKENDS
-from . import folders, host
+from ..core.model.plan import Plan
+from ..core.output.destination import output_kind_of
+from ..core.output.files import default_name, place
+from ..core.output.layout import lay_out
+from ..core.planning.recipes import recipe_text
+from ..core.saving.save import Extra, SaveOptions, write_output
 from .base import (
     CHECKPOINT_INPUT,
     InputTypes,
@@ -32,9 +32,11 @@ from .base import (
     text,
     with_panel,
 )
-from .documents import SavedFiles, check_name, document_paths
+from .host import capabilities, folders
+from .host.saved_files import SavedFiles, check_name, document_paths
+from .inputs import inputs_for, keywords
 
-_AUTO, _SUFFIX = "auto", ".safetensors"
+_AUTO = "auto"
 
 
 class SaveSafetensors(SavedFiles, Node):
@@ -60,17 +62,7 @@ class SaveSafetensors(SavedFiles, Node):
                 "overwrite": switch("Replace a file of that name. Off: take the next free number."),
             },
             "optional": {
-                "shard_size": text(
-                    "Such as 5GB. Stock loaders cannot open shards: leave it empty."
-                ),
-                "backend": choice(
-                    [_AUTO, *BACKENDS], "What computes. auto takes the GPU only where it wins."
-                ),
-                "convention": choice(
-                    WRITERS,
-                    "comfy is for today's ComfyUI, legacy also for releases before 0.3.68. "
-                    "deepseek and sidecar are for other tools, and are saved as a folder.",
-                ),
+                **inputs_for(SaveOptions, "shard_size", "backend", "convention"),
                 "save_recipe": switch("Also write the layer plan to output/weightpress, to share."),
                 "save_report": switch("Also write the report to output/weightpress, as HTML."),
             },
@@ -82,63 +74,56 @@ class SaveSafetensors(SavedFiles, Node):
         checkpoint: Checkpoint,
         filename: str = "",
         folder: str = _AUTO,
-        overwrite: bool = False,
-        shard_size: str = "",
-        backend: str = _AUTO,
-        convention: str = "comfy",
         save_recipe: bool = False,
         save_report: bool = False,
         unique_id: str | None = None,
+        **values: Any,
     ) -> dict[str, Any]:
         with graph_errors():
-            check_choice("convention", convention, WRITERS)
-            suffix = _SUFFIX if WRITERS[convention].for_comfyui else ""
-            path, notes = _destination(checkpoint, filename, folder, overwrite, suffix)
-            notes += host.unloadable(checkpoint) if convention == "comfy" else []
-            recipe = document_paths(path.stem, [".yaml"])[0]
-            plan = recipe_text(checkpoint, recipe).encode() if save_recipe else b""
-            host.make_room(checkpoint, backend)
-            report = save(
-                checkpoint,
-                path,
-                convention=convention,
-                shard_size=shard_size.strip() or None,
-                overwrite=overwrite,
-                backend=backend,
-                progress=progress_bar(),
-            )
+            options = SaveOptions(**keywords(SaveOptions, values), progress=progress_bar())
+            destination = options.destination(None)
+            plan = checkpoint.plan(destination, options.progress)
+            suffix = "" if destination.folder else destination.kind.suffixes[0]
+            path, notes = _output_path(plan, filename, folder, options.overwrite, suffix)
+            if options.convention == "comfy":
+                notes += capabilities.unloadable(plan.formats)
+            extras: list[Extra] = []
             if save_recipe:
-                notes.append(_write_document("recipe", recipe, plan))
+                (recipe_path,) = document_paths(path.stem, [".yaml"])
+                recipe = recipe_text(plan, recipe_path).encode()
+                extras.append((recipe_path, lambda report: recipe))
+                notes.append(_written("recipe", recipe_path))
             if save_report:
-                (page,) = document_paths(path.stem, [".html"])
-                content = document_bytes(report.to_dict(), page, path.name)
-                notes.append(_write_document("report", page, content))
+                (page_path,) = document_paths(path.stem, [".html"])
+                extras.append((page_path, partial(report_bytes, page_path)))
+                notes.append(_written("report", page_path))
+            output = place(lay_out(plan, destination), path, checkpoint.reads)
+            capabilities.make_room(plan, options.backend)
+            report = write_output(output, options, extras)
         self.remember(report.files, unique_id, filename, folder)
         report = replace(report, notes=[*notes, *report.notes])
         logging.info("weightpress:\n%s", report.text("graph"))
         return with_panel(report.to_dict("graph"), report.text("graph"))
 
 
-def _write_document(what: str, path: Path, content: bytes) -> Message:
-    with write_file(path) as sink:
-        sink.write(0, content)
+def _written(what: str, path: Path) -> Message:
     return Message(f"The {what} is output/weightpress/{path.name}.", advice=True)
 
 
-def _destination(
-    checkpoint: Checkpoint, filename: str, folder: str, overwrite: bool, suffix: str
+def _output_path(
+    plan: Plan, filename: str, folder: str, overwrite: bool, suffix: str
 ) -> tuple[Path, list[Message]]:
     places = folders.save_folders()
     check_choice("folder", folder, [_AUTO, *places])
     if folder == _AUTO:
-        source = checkpoint.container
+        source = plan.container
         kind = source.loaded.model_kind if source.loaded else folders.kind_for(source.path)
         kind, base = places.get(kind) or (kind, folders.paths_of(kind)[0])
     else:
         kind, base = places[folder]
-    stem = re.sub(r"\.safetensors$", "", filename.strip(), flags=re.I) or default_name(checkpoint)
+    stem = re.sub(r"\.safetensors$", "", filename.strip(), flags=re.I) or default_name(plan)
     check_name(stem)
-    check_container(Path(stem))
+    output_kind_of(Path(stem))  # This refuses a name such as x.ckpt.
     # The loader's list merges all folders of a kind, and the first file of a name hides the rest.
     roots = folders.paths_of(kind)
     if overwrite:

@@ -8,6 +8,7 @@ from helpers import block_model, write
 from hypothesis import settings
 
 from weightpress.cli import main
+from weightpress.kernels import choose_backend
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -16,18 +17,31 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 
+def installed(name):
+    if name == "triton":
+        pytest.importorskip("triton", reason="Triton is not installed")
+    return name
+
+
 @pytest.fixture(scope="session", params=["torch", "numba", "triton"])
 def backend_name(request):
-    if request.param == "triton":
-        pytest.importorskip("triton", reason="Triton is not installed")
-    return request.param
+    return installed(request.param)
+
+
+@pytest.fixture(scope="session", params=["numba", "triton"])
+def fast_backend_name(request):
+    """For tests that compare a backend with the torch reference."""
+    return installed(request.param)
 
 
 @pytest.fixture(scope="session")
 def backend(backend_name):
-    from weightpress.kernels import choose_backend
-
     return choose_backend(backend_name)[0]
+
+
+@pytest.fixture(scope="session")
+def fast_backend(fast_backend_name):
+    return choose_backend(fast_backend_name)[0]
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ import torch
 from helpers import declaration_of, decoded, noise, read, relative_error, scaled, write
 
 import weightpress as wp
-from weightpress.core import families
+from weightpress.core.comfyui import families
 from weightpress.core.conventions import READERS
 from weightpress.core.conventions.scales import claim_scaled
 from weightpress.core.formats import FORMATS
 from weightpress.core.formats.base import Format, Matmul, Part, Support
-from weightpress.core.weights import Inputs
+from weightpress.core.model.weights import Inputs
 from weightpress.kernels.backend import Scales
 from weightpress.kernels.numbers import INT8, byte_table
 
@@ -22,7 +22,7 @@ NAME = "blocks.0.attn.weight"
 
 @dataclass(frozen=True)
 class Int8By64(Format):
-    name, column_multiple, fallback = "int8x64", 64, "int8"
+    id, column_multiple, fallback = "int8x64", 64, "int8"
     support = Support((0, 40), Matmul.INT8)
 
     @property
@@ -35,8 +35,8 @@ class Int8By64(Format):
             "weight_scale": Part("F32", (shape[0], shape[1] // 64)),
         }
 
-    def encode(self, values, tuning, parts, backend):
-        parts["weight_scale"][:] = backend.peaks(values, (1, 64)) / np.float32(127)
+    def encode(self, values, settings, parts, backend):
+        parts["weight_scale"][:] = backend.block_amax(values, (1, 64)) / np.float32(127)
         scales = Scales(parts["weight_scale"], (1, 64))
         return backend.encode(values, scales, INT8, "byte", parts["weight"].view(np.uint8))
 
@@ -55,9 +55,9 @@ def test_a_format(model, run, tmp_path, monkeypatch):
 
 
 def test_a_convention(tmp_path, monkeypatch):
-    def read_gain(found):
-        for layer, name in found.ending(".gain"):
-            claim_scaled(found, f"{layer}.weight", name, Inputs())
+    def read_gain(claims):
+        for layer, name in claims.ending(".gain"):
+            claim_scaled(claims, f"{layer}.weight", name, Inputs())
 
     codes, scale = scaled(noise(256, 256))
     path = write(tmp_path / "m.safetensors", {NAME: codes, "blocks.0.attn.gain": scale})

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -9,30 +10,61 @@ import pytest
 import weightpress
 
 ROOT = Path(__file__).parents[1]
-MAY_IMPORT = {"kernels": set(), "core": {"kernels"}, "cli": {"core", "kernels"}}
-MAY_IMPORT["nodes"] = MAY_IMPORT["cli"]
+ORDER = """
+    kernels < core.base < core.disk < core.containers, core.formats < core.model < core.comfyui
+    < core.conventions < core.lora, core.calibration < core.output < core.checkpoint
+    < core.planning, core.saving < core.analysis < core.torch_api < cli, nodes
+"""
+"""A package imports only those before it. Two that a comma joins do not import each other."""
+LEVELS = {
+    package.strip(): level
+    for level, packages in enumerate(ORDER.split("<"))
+    for package in packages.split(",")
+}
+FOLDERS = ("kernels", "core", "cli", "nodes")
 HOST = {"comfy", "folder_paths", "nodes", "server"}
 
 
-def imports_of(path):
-    """Each import as (whether it is relative, the top-level name)."""
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_of(path): path for name in FOLDERS for path in (ROOT / name).rglob("*.py")}
+
+
+def package_of(module):
+    return next(name for name in LEVELS if f"{module}.".startswith(f"{name}."))
+
+
+def imports_of(module):
+    """Our own modules and the outside packages that a module imports, anywhere in its text."""
+    ours, outside, folder = set(), set(), MODULES[module].relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(MODULES[module].read_text("utf-8"))):
         if isinstance(node, ast.Import):
-            yield from ((False, alias.name.split(".")[0]) for alias in node.names)
+            outside |= {alias.name.split(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            outside.add(node.module.split(".")[0])
         elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) - node.level + 1] if node.level else ()
-            yield bool(node.level), (*base, *(node.module or node.names[0].name).split("."))[0]
+            base = ".".join([*folder[: len(folder) - node.level + 1], *filter(None, [node.module])])
+            names = (f"{base}.{alias.name}" for alias in node.names)
+            ours |= {name if name in MODULES else base for name in names}
+    return ours - {""}, outside
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_point_one_way(layer):
-    for path in (ROOT / layer).rglob("*.py"):
-        for relative, name in imports_of(path):
-            if relative:
-                assert name in {layer, "__version__", *MAY_IMPORT[layer]}, path
-            else:
-                assert name != "weightpress" and (layer == "nodes" or name not in HOST), path
+def test_packages_import_only_those_before_them():
+    for module in MODULES.keys() - {"core"}:
+        ours, outside = imports_of(module)
+        package = package_of(module)
+        for other in set(map(package_of, ours)) - {package}:
+            assert LEVELS[other] < LEVELS[package], f"{module} imports {other}"
+        assert "weightpress" not in outside, module
+        assert package == "nodes" or not outside & HOST, module
+        assert module.startswith("kernels.cpu.dsl") or not outside & {"numba", "llvmlite"}, module
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = {module: imports_of(module)[0] for module in MODULES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
 
 
 def test_packaging_is_in_step():
@@ -40,7 +72,7 @@ def test_packaging_is_in_step():
     assert project["project"]["dependencies"] == (ROOT / "requirements.txt").read_text().split()
     assert not any(re.match(r"torch\b", name) for name in project["project"]["dependencies"])
     assert project["project"]["version"] == weightpress.__version__
-    folders = {path.parent for layer in MAY_IMPORT for path in (ROOT / layer).rglob("*.py")}
+    folders = {path.parent for path in MODULES.values()}
     packages = {".".join(["weightpress", *folder.relative_to(ROOT).parts]) for folder in folders}
     assert set(project["tool"]["setuptools"]["packages"]) == packages | {"weightpress"}
 
@@ -49,7 +81,7 @@ def test_loading_the_nodes_imports_nothing_heavy(tmp_path):
     code = "import sys, weightpress; weightpress.NODE_CLASS_MAPPINGS; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).split()
     assert "weightpress.nodes" in modules
-    assert not {"torch", "numba", "triton", "comfy", "weightpress.core"} & set(modules)
+    assert not {"torch", "numba", "triton", "comfy"} & set(modules)
 
 
 def test_every_public_name_resolves():

@@ -33,7 +33,7 @@ def plan(folder, weight, format, effort="fast"):
     return wp.quantize(wp.load(source), format, effort=effort, preset="all")
 
 
-def peaks(x, group):
+def block_amax(x, group):
     return x.abs().unflatten(1, (-1, group)).amax(2).repeat_interleave(group, 1)
 
 
@@ -41,9 +41,9 @@ def peaks(x, group):
 ELEMENT_BOUNDS = {
     "fp8": lambda x: x.abs() / 2**4 + x.abs().max() / 448 / 2**10,
     "fp8-e5m2": lambda x: x.abs() / 2**3 + x.abs().max() / 57344 / 2**17,
-    "int8": lambda x: peaks(x, x.shape[1]) / 127 / 2,
-    "mxfp8": lambda x: x.abs() / 2**4 + peaks(x, 32) / 224 / 2**10,
-    "nvfp4": lambda x: peaks(x, 16) / 6 * (1 + 2**-4) + x.abs().max() / 448 / 2**10,
+    "int8": lambda x: block_amax(x, x.shape[1]) / 127 / 2,
+    "mxfp8": lambda x: x.abs() / 2**4 + block_amax(x, 32) / 224 / 2**10,
+    "nvfp4": lambda x: block_amax(x, 16) / 6 * (1 + 2**-4) + x.abs().max() / 448 / 2**10,
 }
 # Rotation keeps a row's length, and no rotated value exceeds it. A level is off by at most:
 ROTATED_BOUNDS = {"int8-convrot": 1 / 254, "w4a4": 1 / 14, "w4a8": 0.11, "w6a8": 0.045}
@@ -70,17 +70,18 @@ def test_error_is_within_the_formats_bound(format, weight):
         while len(rotation) < size:
             rotation = torch.kron(rotation, block)
         exact, error = ((x.unflatten(1, (-1, size)) @ rotation).flatten(1) for x in (exact, error))
-        assert (error.abs() <= peaks(exact, exact.shape[1]) * ROTATED_BOUNDS[format] * 1.001).all()
+        assert (
+            error.abs() <= block_amax(exact, exact.shape[1]) * ROTATED_BOUNDS[format] * 1.001
+        ).all()
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @settings(max_examples=4)
 @given(weight=weights())
-def test_backends_agree(backend_name, format, weight):
-    other = "numba" if backend_name == "torch" else "torch"
+def test_backends_agree(fast_backend_name, format, weight):
     with tempfile.TemporaryDirectory() as folder:
         planned = plan(folder, weight[:32], format)
-        ours, theirs = (converted(planned, backend=name) for name in (backend_name, other))
+        ours, theirs = (converted(planned, backend=name) for name in (fast_backend_name, "torch"))
     assert list(map(raw, map(ours.get, theirs))) == list(map(raw, theirs.values()))
 
 

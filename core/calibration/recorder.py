@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..messages import Message, WeightpressError
-from ..sizes import parse_size
+from ..base.errors import Message, WeightpressError
+from ..base.sizes import parse_size
 from .probes import copied, effects_of
-from .statistics import Calibration, LayerStatistics, frozen
+from .statistics import Calibration, LayerStatistics, as_tensor
 from .sums import InputSums, structure_for
 
 _FINGERPRINT = 256
@@ -101,8 +101,8 @@ class Recorder:
                 layer.input_amax,
                 layer.weight_amax,
                 shared[layer.sums],
-                frozen(layer.fingerprint.numpy()),
-                None if layer.effect is None else frozen(layer.effect.numpy() / self._probed),
+                as_tensor(layer.fingerprint.numpy()),
+                None if layer.effect is None else as_tensor(layer.effect.numpy() / self._probed),
             )
             for name, layer in self._layers.items()
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -13,18 +14,20 @@ from typing import Any
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..architectures import model_rule
+from ..base.errors import Message, PathLike, WeightpressError
+from ..base.sizes import format_size
+from ..base.text import counted
+from ..comfyui.families import family_of
+from ..comfyui.layers import model_rule
 from ..containers.kinds import read_file
-from ..documents import parse_json
-from ..families import family_of
-from ..files import Reader, absolute
-from ..formats.moments import Moments
-from ..job_files import JobFiles
-from ..messages import Message, PathLike, WeightpressError, counted
-from ..sizes import format_size
-from ..staging import write_file, write_tensors
-from ..tensors import BytesTensor, FilledTensor, Tensor
-from ..weights import Stored
+from ..containers.safetensors import write_tensors
+from ..disk.documents import parse_json
+from ..disk.job_files import JobFiles
+from ..disk.reader import Reader, absolute
+from ..disk.staging import write_file
+from ..disk.tensors import BytesTensor, FilledTensor, Tensor
+from ..formats.hessian import Hessian
+from ..model.weights import Stored
 
 VERSION = 1
 KEY = "weightpress_calibration"
@@ -32,11 +35,11 @@ SIDES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 AGAIN = "Calibrate the model again."
 
 
-def frozen(values: Array) -> Tensor:
+def as_tensor(values: Array) -> Tensor:
     return BytesTensor("F32", values.shape, values.astype("<f4").tobytes())
 
 
-def thawed(tensor: Tensor) -> Array:
+def as_array(tensor: Tensor) -> Array:
     with closing(Reader()) as reader:
         values = np.frombuffer(tensor.whole(reader), np.float32).reshape(tensor.shape)
     if not np.isfinite(values).all():
@@ -46,23 +49,31 @@ def thawed(tensor: Tensor) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class InputStatistics:
-    """Shared by the layers that have one input. The tensors are those of ``Moments``."""
+    """Shared by the layers that have one input. The tensors are those of ``Hessian``."""
 
     blocks: Tensor
     factor: Tensor
     samples: int
 
-    def measured(self) -> Moments:
-        return Moments(thawed(self.blocks), thawed(self.factor))
+    @property
+    def identity(self) -> object:
+        tensors = [
+            hashlib.sha256(tensor.data).digest() if isinstance(tensor, BytesTensor) else tensor
+            for tensor in (self.blocks, self.factor)
+        ]
+        return tensors, self.samples
 
-    def moments(self) -> Moments:
+    def measured(self) -> Hessian:
+        return Hessian(as_array(self.blocks), as_array(self.factor))
+
+    def hessian(self) -> Hessian:
         try:
             with np.errstate(all="ignore"):
-                moments = self.measured().damped(self.samples)
-            np.linalg.cholesky(moments.blocks)
+                hessian = self.measured().damped(self.samples)
+            np.linalg.cholesky(hessian.blocks)
         except np.linalg.LinAlgError:
             raise WeightpressError("its statistics are damaged.", AGAIN, self.blocks.path) from None
-        return moments
+        return hessian
 
 
 @dataclass(frozen=True)

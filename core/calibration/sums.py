@@ -11,7 +11,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from .statistics import InputStatistics, frozen
+from .statistics import InputStatistics, as_tensor
 
 MOST_ROWS = 2048
 """Of one call. The rest are left out, so that a video needs no more memory than an image."""
@@ -69,7 +69,7 @@ class InputSums:
         runs = torch.nn.functional.pad(factor, (0, 0, 0, count * side - len(factor)))
         runs = runs.reshape(count, side, -1)
         blocks = self._blocks / self._samples - runs @ runs.mT
-        return InputStatistics(frozen(blocks.numpy()), frozen(factor.numpy()), self._samples)
+        return InputStatistics(as_tensor(blocks.numpy()), as_tensor(factor.numpy()), self._samples)
 
     def _test(self) -> Tensor:
         assert self._scale is not None

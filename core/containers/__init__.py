@@ -5,11 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import limits
-from ..files import absolute
-from ..messages import Message, PathLike, WeightpressError, explained, some
+from ..base import limits
+from ..base.errors import Message, PathLike, WeightpressError, explained
+from ..base.text import some
+from ..disk.reader import absolute
 from . import folders, shards
-from .base import Container, Member
+from .base import Container, ContainerFile
 from .kinds import kind_by_content, read_file
 from .zero_runs import with_zero_runs
 
@@ -38,7 +39,9 @@ def locate(path: Path) -> Location:
     return Location(shards.numbered_set(path), None, {})
 
 
-def open_container(given: PathLike, weights_key: str | None = None) -> Container:
+def open_container(
+    given: PathLike, source_layout: str | None = None, weights_key: str | None = None
+) -> Container:
     path = absolute(given)
     with explained("read", path):
         files, index, weight_map = locate(path)
@@ -61,6 +64,7 @@ def open_container(given: PathLike, weights_key: str | None = None) -> Container
             quantization_configs=folders.quantization_configs(main.parent) if described else (),
             scales=folders.side_scales(files[0], described),
             weights_key=weights_key,
+            source_layout=source_layout,
         )
 
 
@@ -77,7 +81,7 @@ def _unused_configs(main: Path) -> list[Message]:
     return [Message(cause, remedy, configs[0][0])]
 
 
-def _read_members(files: list[Path], weights_key: str | None) -> list[Member]:
+def _read_members(files: list[Path], weights_key: str | None) -> list[ContainerFile]:
     members, count = [], 0
     for file in files:
         members.append(read_file(file, weights_key))

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..files import InputFile
-from ..messages import Message
-from ..tensors import Tensor
+from ..base.errors import Message
+from ..disk.reader import InputFile
+from ..disk.tensors import Tensor
 
 
 class Flaw(NamedTuple):
@@ -19,7 +19,7 @@ class Flaw(NamedTuple):
     message: Message
 
 
-class Member(NamedTuple):
+class ContainerFile(NamedTuple):
     """One file of a container."""
 
     file: InputFile
@@ -27,6 +27,13 @@ class Member(NamedTuple):
     metadata: Mapping[str, str]
     notes: tuple[Message, ...] = ()
     flaws: tuple[Flaw, ...] = ()
+
+
+class Header(NamedTuple):
+    data: bytes
+    offsets: dict[str, int]
+    """Where each tensor starts, from the start of the file."""
+    file_size: int
 
 
 class Loaded(NamedTuple):
@@ -40,14 +47,14 @@ class Container:
     kind: str
     path: Path
     """The file, index or folder that was opened."""
-    members: tuple[Member, ...]
+    members: tuple[ContainerFile, ...]
     index: Path | None = None
     folder: Path | None = None
     """The model's own folder, whose config and tokenizer belong with the weights."""
     config: Mapping[str, Any] = field(default_factory=dict)
     quantization_configs: Sequence[tuple[Path, Any]] = ()
     """What the JSON files of ``folder`` say of the quantization, each with its file."""
-    scales: Member | None = None
+    scales: ContainerFile | None = None
     """A file of scales beside the weights."""
     loras: tuple[InputFile, ...] = ()
     """The files that are merged into it."""
@@ -57,6 +64,8 @@ class Container:
     """Set for a model that a host has loaded. It has no members, and ``path`` may not exist."""
     weights_key: str | None = None
     """The dict of a pickle that the user chose."""
+    source_layout: str | None = None
+    """How the user says that NVFP4 is laid out."""
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -65,6 +74,10 @@ class Container:
         described += [self.folder, self.folder / "config.json"] if self.folder else []
         index = [self.index] if self.index else []
         return self.path, *index, *described, *(file.path for file in self.files)
+
+    @property
+    def sharded(self) -> bool:
+        return len(self.members) > 1 or self.index is not None
 
     @property
     def flaws(self) -> list[Flaw]:

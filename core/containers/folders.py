@@ -7,11 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..documents import read_json
-from ..dtypes import BITS
-from ..messages import WeightpressError, some
+from ..base.dtypes import BITS
+from ..base.errors import WeightpressError
+from ..base.text import some
+from ..disk.documents import read_json
 from . import shards, side_files
-from .base import Member
+from .base import ContainerFile
 from .kinds import KINDS, kind_of, read_file
 
 STANDARD_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
@@ -160,7 +161,7 @@ def quantization_configs(folder: Path) -> list[tuple[Path, Any]]:
     return found
 
 
-def side_scales(weights: Path, owns: bool) -> Member | None:
+def side_scales(weights: Path, owns: bool) -> ContainerFile | None:
     """The file of scales for these weights. ``owns`` says whether foreign scales are theirs."""
     for path in side_files.candidates(weights):
         owned = owns or path == side_files.map_file(weights)

@@ -2,28 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import limits
-from ..messages import WeightpressError, explained
-from . import ggufs, pickles, safetensors, shards
-from .base import Member
+from ..base import limits
+from ..base.dtypes import Shape
+from ..base.errors import WeightpressError, explained
+from . import gguf, pickles, safetensors, shards
+from .base import ContainerFile, Header
 
 
-class Kind(NamedTuple):
+class InputKind(NamedTuple):
     suffixes: tuple[str, ...]
     magic: tuple[bytes, ...]
-    read: Callable[[Path], Member]
+    read: Callable[[Path], ContainerFile]
 
 
 KINDS = {
-    "safetensors": Kind(safetensors.SUFFIXES, (), safetensors.read_member),
-    "gguf": Kind(ggufs.SUFFIXES, (b"GGUF",), ggufs.read_member),
-    "pickle": Kind(pickles.SUFFIXES, (b"PK\3\4", b"\x80\2\x8a\n"), pickles.read_member),
+    "safetensors": InputKind(safetensors.SUFFIXES, (), safetensors.read_member),
+    "gguf": InputKind(gguf.SUFFIXES, (b"GGUF",), gguf.read_member),
+    "pickle": InputKind(pickles.SUFFIXES, (b"PK\3\4", b"\x80\2\x8a\n"), pickles.read_member),
 }
 """In order of preference, for a folder that holds one model in several kinds of file."""
+OTHER_MODEL_SUFFIXES = (".onnx", ".h5", ".msgpack", ".ot", ".tflite", ".ggml", ".engine")
+"""Kinds of model file that we neither read nor write."""
+
+
+class OutputKind(NamedTuple):
+    """A kind of file that can be written: a header, and then each tensor at a known offset."""
+
+    suffixes: tuple[str, ...]
+    make_header: Callable[[Iterable[tuple[str, str, Shape]], Mapping[str, str]], Header]
+    """Lays out tensors, given as name, dtype and shape, together with the metadata."""
+    verify: Callable[[Path, Path, Header], None]
+    """Has an outside reader open the finished file, given its staged and its final path."""
+
+
+SAFETENSORS = OutputKind(safetensors.SUFFIXES, safetensors.make_header, safetensors.verify)
+OUTPUT_KINDS = (SAFETENSORS,)
 
 
 def kind_of(name: str) -> str | None:
@@ -40,7 +57,7 @@ def kind_by_content(path: Path) -> str:
     return next(by_magic, by_name or "safetensors")
 
 
-def read_file(path: Path, weights_key: str | None = None) -> Member:
+def read_file(path: Path, weights_key: str | None = None) -> ContainerFile:
     """``weights_key`` says which dict of a pickle holds the weights."""
     with explained("read", path):
         kind = kind_by_content(path)

@@ -14,13 +14,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import limits
-from ..documents import wrong_download
-from ..dtypes import BITS
-from ..files import InputFile
-from ..messages import DOWNLOAD_AGAIN, Message, WeightpressError, some
-from ..tensors import BytesTensor, FileTensor, Tensor, scalar
-from .base import Member
+from ..base import limits
+from ..base.dtypes import BITS
+from ..base.errors import DOWNLOAD_AGAIN, Message, WeightpressError
+from ..base.text import some
+from ..disk.documents import wrong_download
+from ..disk.reader import InputFile
+from ..disk.tensors import BytesTensor, FileTensor, Tensor, scalar
+from .base import ContainerFile
 from .state_dicts import find_state_dict
 from .strided import StridedTensor, extent_of
 from .unpickling import HoldsCodeError, Unpickler, View
@@ -32,7 +33,7 @@ Storages = Mapping[str, Tensor]
 """The bytes of each storage, by its key."""
 
 
-def read_member(path: Path, weights_key: str | None = None) -> Member:
+def read_member(path: Path, weights_key: str | None = None) -> ContainerFile:
     file = InputFile.at(path)
     if cause := wrong_download(path):
         raise WeightpressError(cause, DOWNLOAD_AGAIN, path)
@@ -56,12 +57,12 @@ def read_member(path: Path, weights_key: str | None = None) -> Member:
         for name, value in found.values.items()
     }
     if not found.left_out:
-        return Member(file, tensors, {})
+        return ContainerFile(file, tensors, {})
     cause = f"what is not the model's weights is left out: {some(found.left_out)}."
     choice = found.alternatives and weights_key is None
     cause += f" There are other weights under {some(found.alternatives)}." if choice else ""
     note = Message(cause, "To take those, set {weights_key}." if choice else "", path)
-    return Member(file, tensors, {}, (note,))
+    return ContainerFile(file, tensors, {}, (note,))
 
 
 def _read_archive(handle: io.BufferedReader, file: InputFile) -> tuple[Any, Storages]:

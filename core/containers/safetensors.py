@@ -6,23 +6,27 @@ import inspect
 import json
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from .. import limits
-from ..documents import parse_json, wrong_download
-from ..dtypes import BITS, byte_count
-from ..files import InputFile
-from ..messages import DOWNLOAD_AGAIN, Message, WeightpressError, brief, explained
-from ..tensors import FileTensor, Shape
-from .base import Flaw, Member
+from ..base import limits
+from ..base.dtypes import BITS, Shape, byte_count
+from ..base.errors import DOWNLOAD_AGAIN, Message, WeightpressError, explained
+from ..base.text import brief
+from ..disk.documents import parse_json, wrong_download
+from ..disk.reader import InputFile, Reader
+from ..disk.staging import staging
+from ..disk.tensors import FileTensor, Tensor
+from .base import ContainerFile, Flaw, Header
 
 SUFFIXES = (".safetensors", ".sft")
 ALIGNMENT = 256
 METADATA = "__metadata__"
+_PIECE = 1 << 24
 
 
-def read_member(path: Path) -> Member:
+def read_member(path: Path) -> ContainerFile:
     """Check the whole header against the file's size. No data is read."""
     file = InputFile.at(path)
     start, header = _read_header(file)
@@ -47,11 +51,11 @@ def read_member(path: Path) -> Member:
         first = next(name for name, tensor in found if tensor.offset + tensor.nbytes > file.size)
         raise _damaged(file, f"the file is cut short here, by {end - file.size:,} bytes.", first)
     if end == file.size:
-        return Member(file, dict(found), metadata)
+        return ContainerFile(file, dict(found), metadata)
     cause = f"{file.size - end:,} bytes follow the last tensor, which most loaders refuse."
     remedy = "A converted copy leaves them out. If that loads as noise, download it again."
     flaw = Flaw("trailing_bytes", Message(cause, remedy, path))
-    return Member(file, dict(found), metadata, flaws=(flaw,))
+    return ContainerFile(file, dict(found), metadata, flaws=(flaw,))
 
 
 def _read_header(file: InputFile) -> tuple[int, dict[str, Any]]:
@@ -104,13 +108,6 @@ def _damaged(file: InputFile, cause: str, tensor: str | None = None) -> Weightpr
     return WeightpressError(cause, DOWNLOAD_AGAIN, file.path, tensor)
 
 
-class Header(NamedTuple):
-    data: bytes
-    offsets: dict[str, int]
-    """Where each tensor starts, from the start of the file."""
-    file_size: int
-
-
 def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str]) -> Header:
     """Lay out (name, dtype, shape) triples.
 
@@ -156,3 +153,19 @@ def verify(staged: Path, final: Path, header: Header) -> None:
     if fault:
         cause = f"the safetensors library cannot open the result ({fault})."
         raise WeightpressError(cause, "Update the safetensors package, and check the disk.", final)
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str]) -> None:
+    """Write tensors that need no converting. The file gets its name only when it is complete."""
+    header = make_header(((name, t.dtype, t.shape) for name, t in tensors.items()), metadata)
+    with staging([path]) as area, closing(Reader()) as reader:
+        area.make_room(header.file_size)
+        with area.create(path) as sink:
+            sink.write(0, header.data)
+            for name, offset in header.offsets.items():
+                for start in range(0, size := tensors[name].nbytes, _PIECE):
+                    with reader.borrowing():
+                        piece = tensors[name].read(start, min(start + _PIECE, size), reader)
+                        sink.write(offset + start, piece)
+        verify(area.path_of(path), path, header)
+        area.commit()

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PureWindowsPath
 
-from .. import limits
-from ..documents import any_case, read_json
-from ..messages import DOWNLOAD_AGAIN, WeightpressError, brief
-from .base import Member
+from ..base import limits
+from ..base.errors import DOWNLOAD_AGAIN, WeightpressError
+from ..base.text import brief
+from ..disk.documents import any_case, read_json
+from .base import ContainerFile
 
 INDEX_SUFFIX = ".index.json"
 _NUMBERED = re.compile(r"(?P<stem>.*?)(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
@@ -80,7 +81,9 @@ def stays_inside(name: str) -> bool:
     return plain and bool(path.parts) and all(part.strip(". ") for part in path.parts)
 
 
-def check_set(members: Sequence[Member], weight_map: dict[str, Path], index: Path | None) -> None:
+def check_set(
+    members: Sequence[ContainerFile], weight_map: dict[str, Path], index: Path | None
+) -> None:
     holders: dict[str, Path] = {}
     for member in members:
         for name in member.tensors:

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..messages import WeightpressError, brief, some
+from ..base.errors import WeightpressError
+from ..base.text import brief, some
 from .unpickling import StandIn, View
 
 TOP = "."

@@ -16,8 +16,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..files import Reader
-from ..tensors import FileTensor, Shape, Tensor
+from ..base.dtypes import Shape
+from ..disk.reader import Reader
+from ..disk.tensors import FileTensor, Tensor
 
 _BAND_BYTES = 32 << 20
 _CACHE_LINE = 64
@@ -38,10 +39,8 @@ class StridedTensor(Tensor):
     sides: Shape
     strides: Shape
     """These count elements."""
-    _bands: WeakValueDictionary[int, Array] = field(
-        default_factory=WeakValueDictionary, init=False, compare=False
-    )
-    _lock: threading.Lock = field(default_factory=threading.Lock, init=False, compare=False)
+    _bands: WeakValueDictionary[int, Array] = field(default_factory=WeakValueDictionary, init=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     @property
     def path(self) -> Path | None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-from ..dtypes import TORCH_NAMES
+from ..base.dtypes import TORCH_NAMES
 
 _DTYPES = {name: ours for ours, name in TORCH_NAMES.items()}
 _STORAGES = {

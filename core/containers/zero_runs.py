@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..files import InputFile, Reader
-from ..messages import Message
-from ..sizes import format_size
-from ..tensors import FileTensor
-from .base import Flaw, Member
+from ..base.errors import Message
+from ..base.sizes import format_size
+from ..disk.reader import InputFile, Reader
+from ..disk.tensors import FileTensor
+from .base import ContainerFile, Flaw
 
 _PROBES = 64
 """How many places of a checkpoint are looked at, besides the end of each file."""
@@ -33,7 +33,7 @@ class _Span(NamedTuple):
     """Zero for a tensor of fewer than two dimensions."""
 
 
-def with_zero_runs(members: Sequence[Member]) -> tuple[Member, ...]:
+def with_zero_runs(members: Sequence[ContainerFile]) -> tuple[ContainerFile, ...]:
     """The members, with a flaw on each one that seems to be incomplete."""
     checked = []
     with closing(Reader()) as reader:
@@ -43,7 +43,7 @@ def with_zero_runs(members: Sequence[Member]) -> tuple[Member, ...]:
     return tuple(checked)
 
 
-def _find_flaw(member: Member, probes: int, reader: Reader) -> Flaw | None:
+def _find_flaw(member: ContainerFile, probes: int, reader: Reader) -> Flaw | None:
     spans = sorted(
         _Span(t.offset, t.offset + t.nbytes, name, t.row_bytes)
         for name, t in member.tensors.items()

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from ..containers.base import Container
-from ..files import Reader
-from ..messages import check_choice
+from ..disk.reader import Reader
 from . import (
     bitsandbytes,
     comfy,
@@ -15,16 +14,16 @@ from . import (
     deepseek,
     fp4,
     ggml,
-    leftovers,
     legacy,
     quanto,
     sidecar,
+    unclaimed,
     undeclared,
 )
-from .evidence import Evidence
-from .writer import Writer
+from .claims import TensorClaims
+from .writer import Convention
 
-READERS: dict[str, Callable[[Evidence], None]] = {
+READERS: dict[str, Callable[[TensorClaims], None]] = {
     "gguf": ggml.read,
     "comfy": comfy.read,
     "legacy": legacy.read,
@@ -39,23 +38,25 @@ READERS: dict[str, Callable[[Evidence], None]] = {
 }
 """Each claims the layers that it recognises, in this order, so a file may mix them."""
 
-WRITERS: dict[str, type[Writer]] = {
-    "comfy": comfy.ComfyWriter,
-    "legacy": legacy.LegacyWriter,
-    "deepseek": deepseek.DeepseekWriter,
-    "sidecar": sidecar.SidecarWriter,
+CONVENTIONS: dict[str, Convention] = {
+    "comfy": comfy.Comfy(),
+    "legacy": legacy.Legacy(),
+    "deepseek": deepseek.Deepseek(),
+    "sidecar": sidecar.Sidecar(),
 }
+"""The conventions that can be written."""
 
 
-def read_layers(container: Container, layout: str | None) -> Evidence:
-    check_choice("source layout", layout or "comfy", fp4.LAYOUTS)
+def read_layers(container: Container) -> TensorClaims:
+    """Group a container's tensors into layers. Errors are collected in the result, not raised."""
     with closing(Reader()) as reader:
-        found = Evidence(container, reader, layout)
-        if found.unknown_method:
-            return found
-        for found.current, read in READERS.items():
-            read(found)
-        undeclared.read_column_scales(found)
-        deepseek.check_complete(found)
-        leftovers.check(found)
-    return found
+        claims = TensorClaims(container, reader)
+        if claims.unknown_method:
+            return claims
+        for convention, read in READERS.items():
+            claims.current = convention
+            read(claims)
+        undeclared.read_column_scales(claims)
+        deepseek.check_complete(claims)
+        unclaimed.check(claims)
+    return claims

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..documents import parse_json
-from ..files import Reader
-from ..formats.foreign import Nibbles
-from ..messages import brief
-from ..tensors import MappedTensor, Tensor
-from ..weights import Inputs
-from .evidence import Evidence, describe
+from ..base.text import brief
+from ..disk.documents import parse_json
+from ..disk.reader import Reader
+from ..disk.tensors import MappedTensor, Tensor
+from ..formats.nibbles import Nibbles
+from ..model.weights import Inputs
+from .claims import TensorClaims, describe
 
 _STATE = ".quant_state.bitsandbytes__"
 _STATE_KEYS = (
@@ -47,29 +47,29 @@ class _Nested(Tensor):
         return values.view(np.uint8)[start % 4 :][: stop - start]
 
 
-def read(found: Evidence) -> None:
-    for name, state_name in found.ending(f"{_STATE}nf4", f"{_STATE}fp4"):
-        with found.attempt():
-            tensor = found.tensors.pop(state_name)
-            state = parse_json(tensor.whole(found.reader), "its state", tensor.path, state_name)
-            _read_layer(found, name, state, state_name[-3:])
+def read(claims: TensorClaims) -> None:
+    for name, state_name in claims.ending(f"{_STATE}nf4", f"{_STATE}fp4"):
+        with claims.attempt():
+            tensor = claims.tensors.pop(state_name)
+            state = parse_json(tensor.whole(claims.reader), "its state", tensor.path, state_name)
+            _read_layer(claims, name, state, state_name[-3:])
 
 
-def _read_layer(found: Evidence, name: str, state: Mapping[str, Any], kind: str) -> None:
+def _read_layer(claims: TensorClaims, name: str, state: Mapping[str, Any], kind: str) -> None:
     if unknown := [key for key, value in state.items() if value and key not in _STATE_KEYS]:
         cause = f"it has bitsandbytes' option {brief(unknown[0])}, which weightpress does not read."
-        raise found.error(name, cause)
-    weight, absmax = found.take(name, name + _STATE + kind), found.take(f"{name}.absmax", name)
-    levels = found.numbers(name, found.take(f"{name}.quant_map", name))
+        raise claims.error(name, cause)
+    weight, absmax = claims.take(name, name + _STATE + kind), claims.take(f"{name}.absmax", name)
+    levels = claims.numbers(name, claims.take(f"{name}.quant_map", name))
     shape, block = state.get("shape", []), state.get("blocksize", 0)
     sound = isinstance(shape, list) and len(shape) > 1 and _positive(block, *shape)
     if not sound or shape[-1] % 2 or len(levels) != 16:
-        raise found.error(name, f"its state {brief(state)} does not describe rows of 4-bit codes.")
+        raise claims.error(name, f"its state {brief(state)} does not describe rows of 4-bit codes.")
     count = -(-math.prod(shape) // block)
     if absmax.shape != (count,):
-        raise found.error(f"{name}.absmax", f"it is {describe(absmax)}, but needs {count} values.")
+        raise claims.error(f"{name}.absmax", f"it is {describe(absmax)}, but needs {count} values.")
     nested = "nested_offset" in state
-    scale = _unnested(found, name, state, absmax) if nested else found.floats(name, absmax)
+    scale = _unnested(claims, name, state, absmax) if nested else claims.floats(name, absmax)
     # Blocks run on from row to row, so split them into groups that do not.
     group = math.gcd(shape[-1], block)
     if (repeats := block // group) > 1:
@@ -78,18 +78,18 @@ def _read_layer(found: Evidence, name: str, state: Mapping[str, Any], kind: str)
             "F32", size, scale, (4, 4 * repeats), lambda b: b.view("u4").repeat(repeats)
         )
     format = Nibbles(f"bitsandbytes {kind}", tuple(levels.tolist()), "high_first", group)
-    found.claim(name, tuple(shape), format, {"weight": weight, "weight_scale": scale}, Inputs())
+    claims.claim(name, tuple(shape), format, {"weight": weight, "weight_scale": scale}, Inputs())
 
 
-def _unnested(found: Evidence, name: str, state: Mapping[str, Any], codes: Tensor) -> Tensor:
-    levels = found.numbers(name, found.take(f"{name}.nested_quant_map", name))
-    scales = found.floats(name, found.take(f"{name}.nested_absmax", name))
+def _unnested(claims: TensorClaims, name: str, state: Mapping[str, Any], codes: Tensor) -> Tensor:
+    levels = claims.numbers(name, claims.take(f"{name}.nested_quant_map", name))
+    scales = claims.floats(name, claims.take(f"{name}.nested_absmax", name))
     block, offset = state.get("nested_blocksize", 0), state["nested_offset"]
     sound = (
         _positive(block) and type(offset) is float and codes.dtype == "U8" and len(levels) == 256
     )
     if not sound or scales.shape != (-(-codes.nbytes // block),):
-        raise found.error(f"{name}.absmax", "it does not fit its nested scales.")
+        raise claims.error(f"{name}.absmax", "it does not fit its nested scales.")
     return _Nested("F32", codes.shape, codes, levels, scales, block, offset)
 
 

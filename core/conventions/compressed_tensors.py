@@ -7,93 +7,94 @@ import math
 import numpy as np
 
 from ...kernels.numbers import Block, grid_shape
-from ..formats.foreign import Nibbles
+from ..base.dtypes import Shape
+from ..disk.tensors import MappedTensor, scalar
 from ..formats.mxfp8 import GROUP, Mxfp8
-from ..tensors import MappedTensor, Shape, scalar
-from ..weights import Inputs
-from .evidence import Evidence, describe
+from ..formats.nibbles import Nibbles
+from ..model.weights import Inputs
+from .claims import TensorClaims, describe
 from .fp4 import MXFP4, claim_mxfp4, claim_nvfp4, swizzled, unpacked_shape
 from .scales import claim_scaled
 
 
-def read(found: Evidence) -> None:
-    for layer, _ in found.ending(".weight_packed"):
-        with found.attempt():
-            _read_packed(found, layer)
-    if found.quantization_config.get("quant_method") == "compressed-tensors":
-        for layer, _ in found.ending(".weight_scale"):
-            with found.attempt():
-                _read_bytes(found, layer)
+def read(claims: TensorClaims) -> None:
+    for layer, _ in claims.ending(".weight_packed"):
+        with claims.attempt():
+            _read_packed(claims, layer)
+    if claims.quantization_config.get("quant_method") == "compressed-tensors":
+        for layer, _ in claims.ending(".weight_scale"):
+            with claims.attempt():
+                _read_bytes(claims, layer)
 
 
-def _read_bytes(found: Evidence, layer: str) -> None:
+def _read_bytes(claims: TensorClaims, layer: str) -> None:
     name, scale_name = f"{layer}.weight", f"{layer}.weight_scale"
-    _drop_zero_points(found, layer)
-    inputs = Inputs(found.take_input_scale(f"{layer}.input_scale"))
-    weight, scale = found.tensors.get(name), found.tensors[scale_name]
-    block = _declared_block(found, name, weight.shape, scale.shape) if weight else None
+    _drop_zero_points(claims, layer)
+    inputs = Inputs(claims.take_input_scale(f"{layer}.input_scale"))
+    weight, scale = claims.tensors.get(name), claims.tensors[scale_name]
+    block = _declared_block(claims, name, weight.shape, scale.shape) if weight else None
     microscaled = weight and (weight.dtype, scale.dtype, block) == ("F8_E4M3", "U8", (1, GROUP))
     if weight and microscaled and not weight.shape[1] % GROUP:
-        tensors = {"weight": found.take(name, name), "weight_scale": swizzled(scale, "U8")}
-        del found.tensors[scale_name]
-        found.claim(name, weight.shape, Mxfp8(), tensors, Inputs())
+        tensors = {"weight": claims.take(name, name), "weight_scale": swizzled(scale, "U8")}
+        del claims.tensors[scale_name]
+        claims.claim(name, weight.shape, Mxfp8(), tensors, Inputs())
     else:
-        claim_scaled(found, name, scale_name, inputs, block)
+        claim_scaled(claims, name, scale_name, inputs, block)
 
 
-def _read_packed(found: Evidence, layer: str) -> None:
+def _read_packed(claims: TensorClaims, layer: str) -> None:
     name, packed_name = f"{layer}.weight", f"{layer}.weight_packed"
-    weight = found.tensors.pop(packed_name)
+    weight = claims.tensors.pop(packed_name)
     if weight.dtype == "I32":
-        _read_integers(found, layer)
+        _read_integers(claims, layer)
         return
-    scale = found.take(f"{name}_scale", packed_name)
-    _drop_zero_points(found, layer)
-    if (divisor := found.take_number(f"{name}_global_scale")) is None:
-        claim_mxfp4(found, name, unpacked_shape(found, name, weight, MXFP4.group), weight, scale)
+    scale = claims.take(f"{name}_scale", packed_name)
+    _drop_zero_points(claims, layer)
+    if (divisor := claims.take_number(f"{name}_global_scale")) is None:
+        claim_mxfp4(claims, name, unpacked_shape(claims, name, weight, MXFP4.group), weight, scale)
         return
     if not 0 < divisor < math.inf:
-        raise found.error(f"{name}_global_scale", f"it is {divisor}, which cannot divide.")
-    input_divisor = found.take_input_scale(f"{layer}.input_global_scale")
+        raise claims.error(f"{name}_global_scale", f"it is {divisor}, which cannot divide.")
+    input_divisor = claims.take_input_scale(f"{layer}.input_global_scale")
     inputs = Inputs(input_divisor and 1 / input_divisor)
-    claim_nvfp4(found, name, (weight, scale, scalar(1 / divisor)), "modelopt", inputs)
+    claim_nvfp4(claims, name, (weight, scale, scalar(1 / divisor)), "modelopt", inputs)
 
 
-def _read_integers(found: Evidence, layer: str) -> None:
+def _read_integers(claims: TensorClaims, layer: str) -> None:
     """4- or 8-bit integers plus half their range, packed into int32 from the low bits up."""
     name, packed_name = f"{layer}.weight", f"{layer}.weight_packed"
-    weight, sizes = found.stored[packed_name], found.take(f"{name}_shape", packed_name)
-    _drop_zero_points(found, layer)
+    weight, sizes = claims.stored[packed_name], claims.take(f"{name}_shape", packed_name)
+    _drop_zero_points(claims, layer)
     if sizes.dtype not in ("I32", "I64") or sizes.shape != (2,):
-        raise found.error(f"{name}_shape", f"it is {describe(sizes)}, not a matrix's shape.")
-    shape = tuple(np.frombuffer(sizes.whole(found.reader), f"i{sizes.nbytes // 2}").tolist())
+        raise claims.error(f"{name}_shape", f"it is {describe(sizes)}, not a matrix's shape.")
+    shape = tuple(np.frombuffer(sizes.whole(claims.reader), f"i{sizes.nbytes // 2}").tolist())
     bits = 8 * weight.nbytes / math.prod(shape) if min(shape) > 0 else 0
     if bits == 8:
-        found.tensors[name] = MappedTensor("I8", shape, weight, (1, 1), lambda data: data ^ 0x80)
-        if f"{name}_scale" in found.tensors:
-            return _read_bytes(found, layer)
-    scale = found.floats(name, found.take(f"{name}_scale", packed_name))
-    block = _declared_block(found, name, shape, scale.shape)
+        claims.tensors[name] = MappedTensor("I8", shape, weight, (1, 1), lambda data: data ^ 0x80)
+        if f"{name}_scale" in claims.tensors:
+            return _read_bytes(claims, layer)
+    scale = claims.floats(name, claims.take(f"{name}_scale", packed_name))
+    block = _declared_block(claims, name, shape, scale.shape)
     if bits != 4 or (scale.shape != (shape[0], 1) and (not block or block[0] != 1)):
         cause = f"{describe(weight)} with scales {list(scale.shape)} is not INT4 or INT8 of"
-        raise found.error(packed_name, f"{cause} {list(shape)} as config.json gives it.")
+        raise claims.error(packed_name, f"{cause} {list(shape)} as config.json gives it.")
     format = Nibbles("int4", tuple(range(-8, 8)), "low_first", block[1] if block else shape[1])
-    found.claim(name, shape, format, {"weight": weight, "weight_scale": scale}, Inputs())
+    claims.claim(name, shape, format, {"weight": weight, "weight_scale": scale}, Inputs())
 
 
-def _drop_zero_points(found: Evidence, layer: str) -> None:
-    found.tensors.pop(f"{layer}.input_zero_point", None)
-    points = found.tensors.pop(f"{layer}.weight_zero_point", None)
-    if points and (points.dtype == "I32" or points.whole(found.reader).strip(b"\0")):
+def _drop_zero_points(claims: TensorClaims, layer: str) -> None:
+    claims.tensors.pop(f"{layer}.input_zero_point", None)
+    points = claims.tensors.pop(f"{layer}.weight_zero_point", None)
+    if points and (points.dtype == "I32" or points.whole(claims.reader).strip(b"\0")):
         for role in ("weight", "weight_scale"):
-            found.tensors.pop(f"{layer}.{role}", None)
+            claims.tensors.pop(f"{layer}.{role}", None)
         cause = "the layer is quantized asymmetrically, which weightpress does not read."
-        raise found.error(f"{layer}.weight_zero_point", cause)
+        raise claims.error(f"{layer}.weight_zero_point", cause)
 
 
-def _declared_block(found: Evidence, name: str, weight: Shape, scale: Shape) -> Block | None:
+def _declared_block(claims: TensorClaims, name: str, weight: Shape, scale: Shape) -> Block | None:
     """The one block size of the config that fits these shapes."""
-    groups, blocks = found.quantization_config.get("config_groups"), set()
+    groups, blocks = claims.quantization_config.get("config_groups"), set()
     for group in groups.values() if isinstance(groups, dict) and len(weight) == 2 else ():
         options = group.get("weights") if isinstance(group, dict) else None
         options = options if isinstance(options, dict) else {}
@@ -103,5 +104,5 @@ def _declared_block(found: Evidence, name: str, weight: Shape, scale: Shape) -> 
             if valid and grid_shape(weight, (sides[0], sides[1])) == scale:
                 blocks.add((sides[0], sides[1]))
     if len(blocks) > 1 and math.prod(scale) > 1:
-        raise found.error(name, f"several block sizes of config.json fit it: {blocks}.")
+        raise claims.error(name, f"several block sizes of config.json fit it: {blocks}.")
     return blocks.pop() if blocks else None

@@ -5,26 +5,26 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...kernels.numbers import E2M1
-from ..dtypes import BITS
-from ..formats.foreign import Nibbles
+from ..base.dtypes import BITS, Shape
+from ..disk.tensors import MappedTensor, Tensor, as_float32
+from ..formats.nibbles import Nibbles
 from ..formats.nvfp4 import GROUP, Nvfp4
 from ..formats.swizzle import TILE_ROWS, padded_shape, swizzle
-from ..tensors import MappedTensor, Shape, Tensor, as_float32
-from ..weights import Inputs
-from .evidence import Evidence, describe
+from ..model.weights import Inputs
+from .claims import TensorClaims, describe
 
 MXFP4 = Nibbles("mxfp4", tuple(E2M1.values.tolist()), "low_first", 32)
 
 
-class Layout(NamedTuple):
+class Nvfp4Layout(NamedTuple):
     low_first: bool
     swizzled: bool
 
 
 LAYOUTS = {
-    "comfy": Layout(low_first=False, swizzled=True),
-    "modelopt": Layout(low_first=True, swizzled=False),
-    "modelopt-swizzled": Layout(low_first=True, swizzled=True),
+    "comfy": Nvfp4Layout(low_first=False, swizzled=True),
+    "modelopt": Nvfp4Layout(low_first=True, swizzled=False),
+    "modelopt-swizzled": Nvfp4Layout(low_first=True, swizzled=True),
 }
 SAY_WHICH = (
     "Say which with {source_layout}: comfy if it was made for ComfyUI, modelopt if for vLLM or "
@@ -32,12 +32,12 @@ SAY_WHICH = (
 )
 
 
-def unpacked_shape(found: Evidence, name: str, weight: Tensor, group: int) -> Shape:
+def unpacked_shape(claims: TensorClaims, name: str, weight: Tensor, group: int) -> Shape:
     shape = (
         weight.shape if weight.dtype == "F4" else (*weight.shape[:-1], 2 * sum(weight.shape[-1:]))
     )
     if weight.dtype not in ("U8", "I8", "F4") or len(shape) < 2 or shape[-1] % group:
-        raise found.error(name, f"it is {describe(weight)}, not 4-bit codes in groups of {group}.")
+        raise claims.error(name, f"it is {describe(weight)}, not 4-bit codes in groups of {group}.")
     return shape
 
 
@@ -50,20 +50,24 @@ def swizzled(scale: Tensor, dtype: str) -> Tensor:
 
 
 def claim_nvfp4(
-    found: Evidence, name: str, tensors: tuple[Tensor, Tensor, Tensor], layout: str, inputs: Inputs
+    claims: TensorClaims,
+    name: str,
+    tensors: tuple[Tensor, Tensor, Tensor],
+    layout: str,
+    inputs: Inputs,
 ) -> None:
     """``tensors`` are the codes, the block scales and the layer's scale."""
     weight, scale, layer_scale = tensors
-    shape = unpacked_shape(found, name, weight, GROUP)
+    shape = unpacked_shape(claims, name, weight, GROUP)
     if len(shape) != 2 or 0 in shape:
-        raise found.error(name, f"it is NVFP4 of shape {list(shape)}, but only matrices are read.")
+        raise claims.error(name, f"it is NVFP4 of shape {list(shape)}, but only matrices are read.")
     low_first, is_swizzled = LAYOUTS[layout]
     grid = shape[0], shape[1] // GROUP
     expected = padded_shape(*grid) if is_swizzled else grid
     flat = is_swizzled and scale.shape == (expected[0] * expected[1],)
     if scale.dtype not in ("F8_E4M3", "U8") or not (flat or scale.shape == expected):
         cause = f"its block scales are {describe(scale)}, but the {layout} layout of NVFP4 needs"
-        raise found.error(name, f"{cause} F8_E4M3 {list(expected)}.", SAY_WHICH)
+        raise claims.error(name, f"{cause} F8_E4M3 {list(expected)}.", SAY_WHICH)
     if low_first:
         weight = MappedTensor(
             "U8", (shape[0], shape[1] // 2), weight, (1, 1), lambda b: b << 4 | b >> 4
@@ -71,26 +75,28 @@ def claim_nvfp4(
     parts = {
         "weight": weight,
         "weight_scale": scale if is_swizzled else swizzled(scale, "F8_E4M3"),
-        "weight_scale_2": found.floats(name, layer_scale),
+        "weight_scale_2": claims.floats(name, layer_scale),
     }
-    found.claim(name, shape, Nvfp4(), parts, inputs)
+    claims.claim(name, shape, Nvfp4(), parts, inputs)
 
 
-def claim_mxfp4(found: Evidence, name: str, shape: Shape, weight: Tensor, scale: Tensor) -> None:
+def claim_mxfp4(
+    claims: TensorClaims, name: str, shape: Shape, weight: Tensor, scale: Tensor
+) -> None:
     if BITS[scale.dtype] != 8 or scale.shape != (*shape[:-1], shape[-1] // MXFP4.group):
         cause = f"its scales are {describe(scale)}, not one byte for each 32 of {list(shape)}."
-        raise found.error(name, cause)
+        raise claims.error(name, cause)
     tensors = {"weight": weight, "weight_scale": as_float32(scale, "F8_E8M0")}
-    found.claim(name, shape, MXFP4, tensors, Inputs())
+    claims.claim(name, shape, MXFP4, tensors, Inputs())
 
 
-def read_gpt_oss(found: Evidence) -> None:
+def read_gpt_oss(claims: TensorClaims) -> None:
     """``X_blocks`` holds 16 bytes for each entry of ``X_scales``."""
-    for stem, blocks_name in found.ending("_blocks", ".blocks"):
+    for stem, blocks_name in claims.ending("_blocks", ".blocks"):
         scales_name = blocks_name.removesuffix("blocks") + "scales"
-        blocks = found.tensors[blocks_name]
+        blocks = claims.tensors[blocks_name]
         if blocks.dtype == "U8" and len(blocks.shape) > 2 and blocks.shape[-1] == 16:
-            with found.attempt():
+            with claims.attempt():
                 shape = (*blocks.shape[:-2], blocks.shape[-2] * MXFP4.group)
-                del found.tensors[blocks_name]
-                claim_mxfp4(found, stem, shape, blocks, found.take(scales_name, blocks_name))
+                del claims.tensors[blocks_name]
+                claim_mxfp4(claims, stem, shape, blocks, claims.take(scales_name, blocks_name))

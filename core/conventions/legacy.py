@@ -8,90 +8,81 @@ from __future__ import annotations
 
 import math
 
-from .. import architectures
+from ..base.errors import Message
+from ..comfyui.matmul import full_precision, matmul_notes
+from ..comfyui.prefixes import loader_prefix
+from ..disk.tensors import BytesTensor, scalar
 from ..formats import FORMATS
-from ..loader import full_precision
-from ..messages import Message
-from ..tensors import BytesTensor, scalar
-from ..weights import Encoded, Inputs, Stored, Weight, unquantized
+from ..formats.base import Format
+from ..model.weights import Inputs, Stored, Weight
+from .claims import TensorClaims
 from .comfy import HEADER_KEY
-from .evidence import Evidence
 from .scales import claim_scaled
-from .writer import Entry, Writer, matmul_notes
+from .writer import Convention, Entry, Layers
 
 MARKER = "scaled_fp8"
 
 
-def read(found: Evidence) -> None:
+def read(claims: TensorClaims) -> None:
     markers = {
-        prefix: math.prod(found.tensors.pop(name).shape)
-        for prefix, name in found.ending(MARKER)
+        prefix: math.prod(claims.tensors.pop(name).shape)
+        for prefix, name in claims.ending(MARKER)
         if prefix == "" or prefix.endswith(".")
     }
     slow = tuple(prefix for prefix, count in markers.items() if count == 2)
     # With declarations in the header, ComfyUI looks for no marker.
-    marked = () if HEADER_KEY in found.container.members[0].metadata else tuple(markers)
-    for layer, scale_name in found.ending(".scale_weight"):
-        with found.attempt():
+    marked = () if HEADER_KEY in claims.container.members[0].metadata else tuple(markers)
+    for layer, scale_name in claims.ending(".scale_weight"):
+        with claims.attempt():
             native = False if layer.startswith(slow) else None
-            inputs = Inputs(found.take_input_scale(f"{layer}.scale_input"), native)
-            name = layer if layer in found.stored else f"{layer}.weight"
-            if name in found.layers and _repeats_scale(found, name, scale_name):
+            inputs = Inputs(claims.take_input_scale(f"{layer}.scale_input"), native)
+            name = layer if layer in claims.stored else f"{layer}.weight"
+            if name in claims.layers and _repeats_scale(claims, name, scale_name):
                 continue
-            claim_scaled(found, name, scale_name, inputs)
-            if name in found.layers and not layer.startswith(marked):
-                found.oddities["unmarked"].append(name)
-            elif name in found.layers and found.stored[name].dtype != "F8_E4M3":
-                found.oddities["legacy_not_e4m3"].append(name)
+            claim_scaled(claims, name, scale_name, inputs)
+            if name in claims.layers and not layer.startswith(marked):
+                claims.quirks["unmarked"].append(name)
+            elif name in claims.layers and claims.stored[name].dtype != "F8_E4M3":
+                claims.quirks["legacy_not_e4m3"].append(name)
 
 
-def _repeats_scale(found: Evidence, name: str, scale_name: str) -> bool:
+def _repeats_scale(claims: TensorClaims, name: str, scale_name: str) -> bool:
     """A file for old and new releases alike holds each scale under both names."""
-    declared = found.layers[name].tensors.get("weight_scale")
-    ours = found.numbers(scale_name, found.tensors[scale_name])
-    if declared is None or ours.tobytes() != declared.whole(found.reader):
+    declared = claims.layers[name].tensors.get("weight_scale")
+    ours = claims.numbers(scale_name, claims.tensors[scale_name])
+    if declared is None or ours.tobytes() != declared.whole(claims.reader):
         return False
-    del found.tensors[scale_name]
+    del claims.tensors[scale_name]
     return True
 
 
-class LegacyWriter(Writer):
+class Legacy(Convention):
     """The one form that old and new releases read alike: E4M3, float32 scalars, no header."""
 
     name = "legacy"
+    what_it_holds = "E4M3 with a scale per layer"
 
-    def adapted(self, name: str, weight: Weight) -> Weight:
-        at_risk = (
-            self.target == "comfy" and weight.format.quantized and architectures.is_table(name)
-        )
-        if not (at_risk and isinstance(weight, Encoded)):
-            return weight
-        self.reasons[name] = "old releases ignore an embedding's scale"
-        return unquantized(weight.source, self.base_dtype)
-
-    def entries(self) -> list[Entry]:
-        slow: dict[str, bool] = {}
-        for name, layer in self.layers.items():
-            prefix = architectures.loader_prefix(name)
-            slow[prefix] = slow.get(prefix, False) or full_precision(layer)
-        markers = {
-            prefix + MARKER: BytesTensor("F8_E4M3", (2 * off,), bytes(2 * off))
-            for prefix, off in slow.items()
-        }
-        marking = [
-            Entry(n, Stored.plain(n, marker), {"weight": n}) for n, marker in markers.items()
-        ]
-        return super().entries() + marking
+    def holds(self, format: Format) -> bool:
+        return format == FORMATS["fp8"]
 
     def entry(self, name: str, layer: Weight) -> Entry:
-        if layer.format != FORMATS["fp8"]:
-            raise self.cannot_hold(name, f"{layer.format.name}: only E4M3 with a scale per layer")
         stem, scale = name.removesuffix(".weight"), layer.inputs.scale
         extras = {f"{stem}.scale_input": scalar(scale)} if scale else {}
         return Entry(name, layer, {"weight": name, "weight_scale": f"{stem}.scale_weight"}, extras)
 
-    def notes(self) -> list[Message]:
+    def markers(self, layers: Layers) -> list[Entry]:
+        """One for each model in the file. It has two elements if any layer needs full precision."""
+        sizes: dict[str, int] = {}
+        for name, layer in layers.items():
+            marker = loader_prefix(name) + MARKER
+            sizes[marker] = 2 if full_precision(layer) else sizes.get(marker, 0)
+        tensors = {
+            name: BytesTensor("F8_E4M3", (size,), bytes(size)) for name, size in sizes.items()
+        }
+        return [Entry(name, Stored.plain(name, t), {"weight": name}) for name, t in tensors.items()]
+
+    def notes(self, layers: Layers) -> list[Message]:
         cause = (
             "ComfyUI 0.3.64 and older cast the linear layers that were kept to FP8 as they load."
         )
-        return [*matmul_notes(self.layers), Message(cause, advice=True)] if self.layers else []
+        return [*matmul_notes(layers), Message(cause, advice=True)] if layers else []

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..base.dtypes import BITS, WIDE_FLOATS
+from ..base.errors import FROM_ORIGINAL, Message, WeightpressError
+from ..base.text import brief
 from ..containers.base import Container
-from ..documents import parse_json
-from ..dtypes import BITS, WIDE_FLOATS
-from ..messages import FROM_ORIGINAL, Message, WeightpressError, brief
-from ..tensors import Tensor
+from ..disk.documents import parse_json
+from ..disk.tensors import Tensor
 
 _METHODS = {
     "fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "quanto", "bitsandbytes", "compressed-tensors",

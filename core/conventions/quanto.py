@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from ..weights import Inputs
-from .evidence import Evidence, describe
+from ..model.weights import Inputs
+from .claims import TensorClaims, describe
 from .scales import claim_scaled
 
 
-def read(found: Evidence) -> None:
-    for name, data_name in found.ending("._data"):
+def read(claims: TensorClaims) -> None:
+    for name, data_name in claims.ending("._data"):
         if not name.endswith(".weight"):
             continue
-        with found.attempt():
+        with claims.attempt():
             layer, scale_name = name.removesuffix(".weight"), f"{name}._scale"
-            found.tensors[name] = found.tensors.pop(data_name)
-            scale = found.tensors.get(scale_name)
+            claims.tensors[name] = claims.tensors.pop(data_name)
+            scale = claims.tensors.get(scale_name)
             if scale and scale.shape and set(scale.shape[1:]) - {1}:
-                raise found.error(scale_name, f"it is {describe(scale)}, not one scale per row.")
+                raise claims.error(scale_name, f"it is {describe(scale)}, not one scale per row.")
             for activations in ("input_scale", "output_scale"):
-                found.tensors.pop(f"{layer}.{activations}", None)
-            claim_scaled(found, name, scale_name, Inputs())
+                claims.tensors.pop(f"{layer}.{activations}", None)
+            claim_scaled(claims, name, scale_name, Inputs())

@@ -7,17 +7,17 @@ import math
 import numpy as np
 
 from ...kernels.numbers import Block, grid_shape
-from ..dtypes import CODE_VALUES, FLOATS
+from ..base.dtypes import CODE_VALUES, FLOATS, Shape
+from ..disk.tensors import MappedTensor, Tensor, as_float32
 from ..formats.scaled import PER_ROW, PER_TENSOR, WHOLE, Scaled
-from ..tensors import MappedTensor, Shape, Tensor, as_float32
-from ..weights import Inputs
-from .evidence import Evidence, describe
+from ..model.weights import Inputs
+from .claims import TensorClaims, describe
 
 USUAL_BLOCK = (128, 128)
 
 
 def claim_scaled(
-    found: Evidence,
+    claims: TensorClaims,
     name: str,
     scale_name: str,
     inputs: Inputs,
@@ -25,30 +25,32 @@ def claim_scaled(
     rotation: int = 0,
 ) -> None:
     """Claim a weight and its scale. ``block`` is the declared block size, if there is one."""
-    scale = found.take(scale_name, name)
-    weight = found.take(name, scale_name)
+    scale = claims.take(scale_name, name)
+    weight = claims.take(name, scale_name)
     if weight.dtype not in CODE_VALUES:
-        found.tensors[name], found.tensors[scale_name] = weight, scale
+        claims.tensors[name], claims.tensors[scale_name] = weight, scale
         # Some writers give a scale of 1 to every layer that they leave alone.
-        if weight.dtype in FLOATS and found.take_number(scale_name) == 1:
-            found.oddities["scaled_16_bit"].append(name)
+        if weight.dtype in FLOATS and claims.take_number(scale_name) == 1:
+            claims.quirks["scaled_16_bit"].append(name)
             return
-        found.tensors.pop(scale_name, None)
-        raise found.error(
+        claims.tensors.pop(scale_name, None)
+        raise claims.error(
             name, f"it has a scale, {scale_name}, but is {weight.dtype}, not FP8 or INT8."
         )
-    scale = as_float32(scale, "F8_E8M0") if scale.dtype == "U8" else found.floats(scale_name, scale)
+    scale = (
+        as_float32(scale, "F8_E8M0") if scale.dtype == "U8" else claims.floats(scale_name, scale)
+    )
     fitting = _fitting_block(weight.shape, scale.shape, block)
     if fitting is None:
         blocks = f"blocks of {block[0]}x{block[1] or 'all'}" if block else "tensor, row or block"
         cause = f"its shape {list(scale.shape)} does not scale {describe(weight)} by {blocks}."
-        raise found.error(scale_name, cause)
+        raise claims.error(scale_name, cause)
     if len(weight.shape) == 2 and fitting[0] == 1 and fitting[1] >= weight.shape[1]:
         fitting = PER_ROW
     if len(weight.shape) > 2 and fitting[1] != WHOLE:
         fitting, scale = _stacked(weight.shape[-2], fitting, scale)
     tensors = {"weight": weight, "weight_scale": scale}
-    found.claim(name, weight.shape, Scaled(weight.dtype, fitting, rotation), tensors, inputs)
+    claims.claim(name, weight.shape, Scaled(weight.dtype, fitting, rotation), tensors, inputs)
 
 
 def _fitting_block(weight: Shape, scale: Shape, declared: Block | None) -> Block | None:

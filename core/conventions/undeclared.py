@@ -3,56 +3,59 @@
 from __future__ import annotations
 
 from ..formats.smoothed import ROLE, Smoothed
-from ..weights import Inputs, Stored
-from .evidence import Evidence
+from ..model.weights import Inputs, Stored
+from .claims import TensorClaims
 from .fp4 import SAY_WHICH, claim_nvfp4
 from .scales import claim_scaled
 
 
-def from_modelopt(found: Evidence) -> bool:
-    config = found.quantization_config
+def from_modelopt(claims: TensorClaims) -> bool:
+    config = claims.quantization_config
     return "modelopt" in f"{config.get('quant_method')} {config.get('producer')}".lower()
 
 
-def nvfp4_layout(found: Evidence, name: str, declared: bool) -> str:
+def nvfp4_layout(claims: TensorClaims, name: str, declared: bool) -> str:
     """ComfyUI and ModelOpt use the same names and shapes for different bytes."""
-    if found.layout:
-        return found.layout
-    if declared != from_modelopt(found):
+    if claims.container.source_layout:
+        return claims.container.source_layout
+    if declared != from_modelopt(claims):
         return "comfy" if declared else "modelopt"
     said = "both ComfyUI's declaration and" if declared else "neither a declaration nor"
     cause = f"it is NVFP4 with {said} ModelOpt's config, and the bytes cannot tell its layout."
-    found.oddities["unknown_layout"].append(name)
-    raise found.error(name, cause, SAY_WHICH)
+    claims.quirks["unknown_layout"].append(name)
+    raise claims.error(name, cause, SAY_WHICH)
 
 
-def read_modelopt(found: Evidence) -> None:
-    if from_modelopt(found):
-        read(found)
+def read_modelopt(claims: TensorClaims) -> None:
+    if from_modelopt(claims):
+        read(claims)
 
 
-def read(found: Evidence) -> None:
-    for layer, scale_name in found.ending(".weight_scale"):
-        with found.attempt():
+def read(claims: TensorClaims) -> None:
+    for layer, scale_name in claims.ending(".weight_scale"):
+        with claims.attempt():
             name = f"{layer}.weight"
-            inputs = Inputs(found.take_input_scale(f"{layer}.input_scale"))
-            if f"{scale_name}_2" not in found.tensors:
-                claim_scaled(found, name, scale_name, inputs)
+            inputs = Inputs(claims.take_input_scale(f"{layer}.input_scale"))
+            if f"{scale_name}_2" not in claims.tensors:
+                claim_scaled(claims, name, scale_name, inputs)
                 continue
-            scale, layer_scale = found.take(scale_name, name), found.take(f"{scale_name}_2", name)
-            tensors = found.take(name, scale_name), scale, layer_scale
-            claim_nvfp4(found, name, tensors, nvfp4_layout(found, name, declared=False), inputs)
+            scale, layer_scale = claims.take(scale_name, name), claims.take(f"{scale_name}_2", name)
+            tensors = claims.take(name, scale_name), scale, layer_scale
+            claim_nvfp4(claims, name, tensors, nvfp4_layout(claims, name, declared=False), inputs)
 
 
-def read_column_scales(found: Evidence) -> None:
+def read_column_scales(claims: TensorClaims) -> None:
     """``pre_quant_scale`` can sit on a layer of any convention, or on one left in 16 bits."""
-    for layer, scale_name in found.ending(f".{ROLE}"):
-        with found.attempt():
-            name, scale = f"{layer}.weight", found.floats(scale_name, found.tensors.pop(scale_name))
-            inner = found.layers.get(name) or Stored.plain(name, found.take(name, scale_name))
+    for layer, scale_name in claims.ending(f".{ROLE}"):
+        with claims.attempt():
+            name, scale = (
+                f"{layer}.weight",
+                claims.floats(scale_name, claims.tensors.pop(scale_name)),
+            )
+            inner = claims.layers.get(name) or Stored.plain(name, claims.take(name, scale_name))
             if not inner.floating:
-                raise found.error(name, f"it has a {ROLE}, but no scale for its codes.")
-            convention = found.conventions.get(name, found.current)
+                raise claims.error(name, f"it has a {ROLE}, but no scale for its codes.")
+            convention = claims.conventions.get(name, claims.current)
             tensors = {**inner.tensors, ROLE: scale}
-            found.claim(name, inner.shape, Smoothed(inner.format), tensors, inner.inputs)
-            found.conventions[name] = convention
+            claims.claim(name, inner.shape, Smoothed(inner.format), tensors, inner.inputs)
+            claims.conventions[name] = convention

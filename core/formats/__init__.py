@@ -1,12 +1,12 @@
 """How codes and scales become numbers."""
 
 from .base import Format
-from .grouped import Grouped
 from .mxfp8 import Mxfp8
 from .nvfp4 import Nvfp4
 from .rotation import USUAL_ROTATION
 from .scaled import PER_ROW, Scaled
 from .w4a4 import W4a4
+from .w4a8 import Grouped
 
 FORMATS: dict[str, Format] = {
     "fp8": Scaled("F8_E4M3"),

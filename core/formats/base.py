@@ -12,9 +12,8 @@ import numpy as np
 
 from ...kernels.backend import Backend, Candidates, Values
 from ...kernels.numbers import Array, Loss
-from ..dtypes import NUMPY, byte_count
-from ..tensors import Shape
-from .compensation import Guide
+from ..base.dtypes import NUMPY, Shape, byte_count
+from .gptq import Gptq
 
 Arrays = dict[str, Array]
 """A run of rows in stored form: for each role of the layout, one array row per stripe."""
@@ -44,22 +43,22 @@ class Part(NamedTuple):
         return first * size, last * size, last - first
 
 
-class Tuning(NamedTuple):
+class LayerSettings(NamedTuple):
     """What is settled for a whole layer before its rows are encoded."""
 
     best: bool = False
     """Whether to search for the scales with the least error."""
     amax: float | None = None
     codebook: Array | None = None
-    guide: Guide | None = None
+    gptq: Gptq | None = None
     """With one, the loss that ``encode`` gives is not against the values that it was given."""
 
     def choose(
         self, values: Values, rotation: int, rows: Array, candidates: Candidates, backend: Backend
     ) -> tuple[Values, Array]:
         """The values to encode, and each group's best pick."""
-        if self.guide:
-            return self.guide.round(values, rotation, rows, candidates, backend)
+        if self.gptq:
+            return self.gptq.round(values, rotation, rows, candidates, backend)
         return values, backend.search(values, rows, candidates)
 
 
@@ -79,29 +78,79 @@ class Support(NamedTuple):
 class Format(ABC):
     """Roles are named as ComfyUI names the tensors: ``weight``, ``weight_scale`` and so on."""
 
-    quantized = True
-    bits = 8
-    """Of one code. Below 8 the stored weight is narrower than the matrix."""
-    column_multiple = 1
-    """What the number of columns must be a multiple of, for the layer to be stored at all."""
-    kernel_multiples = (1, 1)
-    """What comfy-kitchen's GPU kernels need the numbers of rows and columns to be multiples of."""
-    needs_amax = False
-    """Whether encoding needs the layer's largest magnitude first."""
-    best_by_default = False
-    """Whether searching gains so much that it is worth its time."""
-    fits_codebook = False
-    fallback: str | None = None
-    """The next wider format that the same GPUs run, for a layer that cannot take this one."""
-    support: Support | None = None
-    input_bits = 8
-    """What the native matmul rounds the layer's input to."""
-    input_range: float | None = None
-    """What an ``input_scale`` of 1 can hold, where the native matmul takes such a scale."""
-
     @property
     @abstractmethod
-    def name(self) -> str: ...
+    def id(self) -> str:
+        """The same for all variants. For a format that we write, it is the key in ``FORMATS``."""
+
+    @property
+    def variant(self) -> str:
+        """How it differs from the form that we write, in words, or empty if it does not."""
+        return ""
+
+    @property
+    def name(self) -> str:
+        """For people to read."""
+        return f"{self.id} {self.variant}".rstrip()
+
+    @property
+    def quantized(self) -> bool:
+        return True
+
+    @property
+    def bits(self) -> int:
+        """The size of one code. Below 8, the stored weight is narrower than the matrix."""
+        return 8
+
+    @property
+    def column_multiple(self) -> int:
+        """What the number of columns must be a multiple of, for the layer to be stored at all."""
+        return 1
+
+    @property
+    def kernel_multiples(self) -> tuple[int, int]:
+        """What comfy-kitchen's GPU kernels need the rows and the columns to be multiples of."""
+        return 1, 1
+
+    @property
+    def needs_amax(self) -> bool:
+        """Whether encoding needs the whole layer's largest magnitude first."""
+        return False
+
+    @property
+    def can_use_calibration(self) -> bool:
+        """Whether a calibration can guide the rounding of the weights."""
+        return True
+
+    @property
+    def best_by_default(self) -> bool:
+        """Whether searching for scales gains so much that it is worth its time."""
+        return False
+
+    @property
+    def fits_codebook(self) -> bool:
+        """Whether the best effort may give a layer a codebook of its own."""
+        return False
+
+    @property
+    def fallback(self) -> str | None:
+        """The next wider format that the same GPUs run, for a layer that cannot take this one."""
+        return None
+
+    @property
+    def support(self) -> Support | None:
+        """Where ComfyUI loads and runs it, or None if ComfyUI has no such format."""
+        return None
+
+    @property
+    def input_bits(self) -> int:
+        """The number of bits that the native matmul rounds the layer's input to."""
+        return 8
+
+    @property
+    def input_range(self) -> float | None:
+        """The largest input that an ``input_scale`` of 1 holds, if the matmul takes one."""
+        return None
 
     @property
     def packed(self) -> bool:
@@ -127,18 +176,20 @@ class Format(ABC):
         """A codebook better than the usual one. ``layer`` gives all rows, and is read lazily."""
         return None
 
-    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
+    def encode(
+        self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
+    ) -> Loss:
         """Fill ``parts``. Formats that are only read leave this out."""
         raise NotImplementedError(f"{self.name} is only read")
 
-    def rounded(self, values: Array, tuning: Tuning, backend: Backend) -> Array:
+    def rounded(self, values: Array, settings: LayerSettings, backend: Backend) -> Array:
         """What a whole matrix becomes when it is encoded and decoded."""
         parts = {}
         for role, part in self.layout(values.shape).items():
             _, size, stripes = part.span(range(len(values)), len(values))
             parts[role] = np.empty((stripes, size // stripes), np.uint8).view(NUMPY[part.dtype])
         out = np.empty(values.shape, np.float32)
-        self.encode(values, tuning, parts, backend)
+        self.encode(values, settings, parts, backend)
         self.decode(parts, out, backend)
         return out
 

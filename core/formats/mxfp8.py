@@ -9,9 +9,8 @@ import numpy as np
 
 from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E4M3, Array, Loss, byte_table
-from ..dtypes import BYTE_VALUES
-from ..tensors import Shape
-from .base import Arrays, Format, Matmul, Part, Support, Tuning, matrix_shape
+from ..base.dtypes import BYTE_VALUES, Shape
+from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, matrix_shape
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 32
@@ -22,7 +21,7 @@ _ONE = np.ones((1, 1), np.float32)
 
 @dataclass(frozen=True)
 class Mxfp8(Format):
-    name = "mxfp8"
+    id = "mxfp8"
     fallback = "fp8"
     support = Support((0, 18), Matmul.MXFP8)
     column_multiple, kernel_multiples = GROUP, (32, 32)
@@ -36,17 +35,19 @@ class Mxfp8(Format):
         scale = Part("U8", padded_shape(rows, columns // GROUP), TILE_ROWS)
         return {"weight": Part("F8_E4M3", shape), "weight_scale": scale}
 
-    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
+    def encode(
+        self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
+    ) -> Loss:
         resident = backend.resident(values)
         # The least b with peak <= 448 * 2^(b-127). 448 is 1.75 * 2^8, so a mantissa above 1.75
         # must carry into the exponent.
-        peaks = backend.peaks(resident, _BLOCK)
-        carried = (peaks.view(np.uint32) + 0x1FFFFF) >> 23
+        amax = backend.block_amax(resident, _BLOCK)
+        carried = (amax.view(np.uint32) + 0x1FFFFF) >> 23
         # comfy-kitchen reads b = 0 as a scale of zero, so only blocks of zeros get that.
-        exponents = (np.maximum(carried, 9) - 8).astype(np.uint8) * (peaks != 0)
-        if tuning.best or tuning.guide:
+        exponents = (np.maximum(carried, 9) - 8).astype(np.uint8) * (amax != 0)
+        if settings.best or settings.gptq:
             tried = Candidates(np.stack([exponents, np.maximum(exponents, 2) - 1]), _POWERS, E4M3)
-            resident, exponents = tuning.choose(resident, 0, _ONE, tried, backend)
+            resident, exponents = settings.choose(resident, 0, _ONE, tried, backend)
         parts["weight_scale"][:] = swizzle(exponents)
         return backend.encode(resident, _scales(exponents), E4M3, "byte", parts["weight"])
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
-from ..tensors import Shape
-from .base import Arrays, Format, Matmul, Part, Support, Tuning, matrix_shape
+from ..base.dtypes import Shape
+from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, matrix_shape
+from .scale_search import neighbours
 from .scaled import scale_for
-from .search import neighbours
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 16
@@ -28,7 +28,7 @@ _TABLE = byte_table(E2M1.values, "high_first")
 
 @dataclass(frozen=True)
 class Nvfp4(Format):
-    name = "nvfp4"
+    id = "nvfp4"
     bits = input_bits = 4
     fallback = "fp8"
     support = Support((0, 8), Matmul.NVFP4)
@@ -48,15 +48,17 @@ class Nvfp4(Format):
             "weight_scale_2": Part("F32", (), None),
         }
 
-    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
+    def encode(
+        self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
+    ) -> Loss:
         layer_scale, resident = parts["weight_scale_2"], backend.resident(values)
-        layer_scale[:] = scale_for(tuning.amax or 0, _RANGE)
-        wanted = backend.peaks(resident, _BLOCK) / np.float32(E2M1.largest)
+        layer_scale[:] = scale_for(settings.amax or 0, _RANGE)
+        wanted = backend.block_amax(resident, _BLOCK) / np.float32(E2M1.largest)
         codes = np.empty(wanted.shape, np.uint8)
         backend.encode(wanted, Scales(layer_scale, wanted.shape), E4M3, "byte", codes)
-        if tuning.best or tuning.guide:
+        if settings.best or settings.gptq:
             tried = Candidates(neighbours(codes, _STEPS), E4M3.values, E2M1)
-            resident, codes = tuning.choose(resident, 0, layer_scale, tried, backend)
+            resident, codes = settings.choose(resident, 0, layer_scale, tried, backend)
         parts["weight_scale"][:] = swizzle(codes)
         scales = _scales(codes, layer_scale)
         return backend.encode(resident, scales, E2M1, "high_first", parts["weight"])

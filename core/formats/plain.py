@@ -8,8 +8,7 @@ import numpy as np
 
 from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import Array, Loss, byte_table
-from ..dtypes import BYTE_VALUES, COMPUTE, FP8_VALUES
-from ..tensors import Shape
+from ..base.dtypes import BYTE_VALUES, COMPUTE, FP8_VALUES, Shape
 from .base import Arrays, Format, Part
 
 _NAMES = {dtype: name for name, dtype in COMPUTE.items()}
@@ -21,9 +20,12 @@ class Plain(Format):
     quantized = False
 
     @property
-    def name(self) -> str:
-        unscaled = " (no scale)" if self.dtype in FP8_VALUES else ""
-        return _NAMES.get(self.dtype, self.dtype.lower() + unscaled)
+    def id(self) -> str:
+        return _NAMES.get(self.dtype, self.dtype.lower())
+
+    @property
+    def variant(self) -> str:
+        return "(no scale)" if self.dtype in FP8_VALUES else ""
 
     def layout(self, shape: Shape) -> dict[str, Part]:
         return {"weight": Part(self.dtype, shape)}

@@ -12,12 +12,11 @@ import numpy as np
 
 from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import E4M3, E5M2, INT8, Array, Block, Element, Loss, byte_table, grid_shape
-from ..dtypes import CODE_VALUES
-from ..tensors import Shape
-from .base import Arrays, Format, Matmul, Part, Support, Tuning, matrix_shape
-from .compensation import row_candidates
+from ..base.dtypes import CODE_VALUES, Shape
+from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, matrix_shape
+from .gptq import row_candidates
 from .rotation import decode_rotated, rotated, rotation_for
-from .search import clipped_rows
+from .scale_search import clipped_rows
 
 WHOLE = 0
 """As a side of a block: all the rows, or all the columns."""
@@ -44,12 +43,16 @@ class Scaled(Format):
     """The codes are those of the weight rotated in runs of this many columns."""
 
     @property
-    def name(self) -> str:
+    def id(self) -> str:
         base = _NAMES.get(self.dtype, self.dtype.lower())
+        return f"{base}-convrot" if self.rotation else base
+
+    @property
+    def variant(self) -> str:
+        if self.block == (PER_ROW if self.dtype == "I8" else PER_TENSOR):
+            return ""
         rows, columns = (side or "all" for side in self.block)
-        grain = {PER_TENSOR: "tensor", PER_ROW: "row"}.get(self.block, f"{rows}x{columns}")
-        usual = self.block == (PER_ROW if self.dtype == "I8" else PER_TENSOR)
-        return base + "-convrot" * bool(self.rotation) + ("" if usual else f" per {grain}")
+        return "per " + {PER_TENSOR: "tensor", PER_ROW: "row"}.get(self.block, f"{rows}x{columns}")
 
     @property
     def declaration(self) -> dict[str, Any] | None:
@@ -60,29 +63,33 @@ class Scaled(Format):
         return {"format": _LABELS[self.dtype]} if declarable else None
 
     @property
-    def support(self) -> Support:  # type: ignore[override]
+    def support(self) -> Support:
         if self.dtype == "I8":
             return Support((0, 27), Matmul.INT8)
         return Support((0, 3, 68), Matmul.FP8 if self.dtype == "F8_E4M3" else None)
 
     @property
-    def fallback(self) -> str | None:  # type: ignore[override]
+    def fallback(self) -> str | None:
         return "int8" if self.rotation else None
 
     @property
-    def needs_amax(self) -> bool:  # type: ignore[override]
+    def needs_amax(self) -> bool:
         return self.block == PER_TENSOR
 
     @property
-    def input_range(self) -> float | None:  # type: ignore[override]
+    def can_use_calibration(self) -> bool:
+        return self.block in (PER_TENSOR, PER_ROW)
+
+    @property
+    def input_range(self) -> float | None:
         return _ELEMENTS[self.dtype].largest if self.dtype in _LABELS else None
 
     @property
-    def column_multiple(self) -> int:  # type: ignore[override]
+    def column_multiple(self) -> int:
         return 16 if self.rotation else 1
 
     @property
-    def kernel_multiples(self) -> tuple[int, int]:  # type: ignore[override]
+    def kernel_multiples(self) -> tuple[int, int]:
         return (4, 4) if self.dtype == "I8" else (1, 1)
 
     def for_width(self, columns: int) -> Format:
@@ -96,16 +103,20 @@ class Scaled(Format):
         scale = Part("F32", grid, self.block[0] or None)
         return {"weight": Part(self.dtype, shape), "weight_scale": scale}
 
-    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
+    def encode(
+        self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
+    ) -> Loss:
         element, block = _ELEMENTS[self.dtype], self._block(values.shape)
         resident, grid = rotated(values, self.rotation, backend), parts["weight_scale"]
-        peaks = backend.peaks(resident, block) if tuning.amax is None else tuning.amax
-        grid[:] = scale_for(peaks, element.largest)
-        if tuning.guide:  # It does not clip: the largest weights tend to meet the largest inputs.
-            if tuning.guide.compensate:
+        amax = backend.block_amax(resident, block) if settings.amax is None else settings.amax
+        grid[:] = scale_for(amax, element.largest)
+        if settings.gptq:  # It does not clip: the largest weights tend to meet the largest inputs.
+            if settings.gptq.compensate:
                 candidates = row_candidates(len(values), element)
-                resident, _ = tuning.guide.round(resident, self.rotation, grid, candidates, backend)
-        elif tuning.best and self.dtype == "I8":  # Floats lose the same at any scale.
+                resident, _ = settings.gptq.round(
+                    resident, self.rotation, grid, candidates, backend
+                )
+        elif settings.best and self.dtype == "I8":  # Floats lose the same at any scale.
             grid[:] = clipped_rows(resident, grid, element, _CLIPPING, backend)
         codes = parts["weight"].view(np.uint8)
         return backend.encode(resident, Scales(grid, block), element, "byte", codes)

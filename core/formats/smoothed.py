@@ -9,7 +9,7 @@ import numpy as np
 
 from ...kernels.backend import Backend
 from ...kernels.numbers import Array, Loss
-from ..tensors import Shape
+from ..base.dtypes import Shape
 from .base import Arrays, Format, Part, Support
 from .nvfp4 import Nvfp4
 
@@ -21,15 +21,19 @@ class Smoothed(Format):
     inner: Format
 
     @property
-    def name(self) -> str:
-        return f"{self.inner.name} with {ROLE}"
+    def id(self) -> str:
+        return self.inner.id
+
+    @property
+    def variant(self) -> str:
+        return f"{self.inner.variant} with {ROLE}".lstrip()
 
     @property
     def packed(self) -> bool:
         return self.inner.packed
 
     @property
-    def support(self) -> Support | None:  # type: ignore[override]
+    def support(self) -> Support | None:
         return self.inner.support
 
     @property

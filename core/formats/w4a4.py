@@ -12,12 +12,12 @@ import numpy as np
 
 from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import INT4, Array, Loss, byte_table
-from ..tensors import Shape
-from .base import Arrays, Format, Matmul, Part, Support, Tuning
-from .compensation import row_candidates
+from ..base.dtypes import Shape
+from .base import Arrays, Format, LayerSettings, Matmul, Part, Support
+from .gptq import row_candidates
 from .rotation import USUAL_ROTATION, decode_rotated, rotation_for
+from .scale_search import clipped_rows
 from .scaled import scale_for
-from .search import clipped_rows
 
 _CLIPPING = (0.9, 0.8, 0.73, 0.67, 0.62, 0.57, 0.52)
 _TABLE = byte_table(INT4.values, "low_first")
@@ -28,7 +28,7 @@ class W4a4(Format):
     rotation: int = USUAL_ROTATION
     linear_dtype: str = "int4"
     """What ComfyUI rounds the layer's input to."""
-    name = "w4a4"
+    id = "w4a4"
     bits = input_bits = 4
     fallback = "int8-convrot"
     support = Support((0, 28), Matmul.INT4)
@@ -49,15 +49,17 @@ class W4a4(Format):
     def for_width(self, columns: int) -> Format:
         return replace(self, rotation=rotation_for(columns))
 
-    def encode(self, values: Array, tuning: Tuning, parts: Arrays, backend: Backend) -> Loss:
+    def encode(
+        self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
+    ) -> Loss:
         resident, block = backend.rotate(values, self.rotation), (1, values.shape[1])
         grid, codes = parts["weight_scale"], parts["weight"].view(np.uint8)
-        grid[:] = scale_for(backend.peaks(resident, block), INT4.largest)
-        if tuning.best or tuning.guide:  # After rotation, all columns weigh nearly the same.
+        grid[:] = scale_for(backend.block_amax(resident, block), INT4.largest)
+        if settings.best or settings.gptq:  # After rotation, all columns weigh nearly the same.
             grid[:] = clipped_rows(resident, grid, INT4, _CLIPPING, backend)
-        if tuning.guide and tuning.guide.compensate:
+        if settings.gptq and settings.gptq.compensate:
             candidates = row_candidates(len(values), INT4)
-            resident, _ = tuning.guide.round(resident, self.rotation, grid, candidates, backend)
+            resident, _ = settings.gptq.round(resident, self.rotation, grid, candidates, backend)
         return backend.encode(resident, Scales(grid, block), INT4, "low_first", codes)
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:

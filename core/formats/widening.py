@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..dtypes import NUMPY
-from ..files import Reader
-from ..tensors import Tensor
-from .grouped import Grouped
+from ..base.dtypes import NUMPY
+from ..disk.reader import Reader
+from ..disk.tensors import Tensor
+from .w4a8 import Grouped
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from ..diffusers import SCHEMES
-from ..weights import Weight
+from ..comfyui.diffusers_names import SCHEMES
+from ..model.weights import Weight
 
 
 class Piece(NamedTuple):
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 
 Place = tuple[Piece, ...]
-Layers = Mapping[str, Piece]
+Pieces = Mapping[str, Piece]
 Aliases = Iterator[tuple[str, Place]]
 
 _WHOLE = {
@@ -57,7 +57,7 @@ _RESNET = {
 }
 
 
-def aliases(layers: Layers, weights: Mapping[str, Weight]) -> Aliases:
+def aliases(layers: Pieces, weights: Mapping[str, Weight]) -> Aliases:
     """``layers`` are by their names in the file, without its prefix or ``.weight``."""
     for name, layer in layers.items():
         for pattern, other in _WHOLE.items():
@@ -73,7 +73,7 @@ def aliases(layers: Layers, weights: Mapping[str, Weight]) -> Aliases:
     yield from _unet(layers)
 
 
-def _transformer(layers: Layers, weights: Mapping[str, Weight]) -> Aliases:
+def _transformer(layers: Pieces, weights: Mapping[str, Weight]) -> Aliases:
     """Diffusers' names for a model that has ComfyUI's, and the reverse."""
     numbers = {word for name in layers for word in name.split(".") if word.isdecimal()}
     for scheme in SCHEMES:
@@ -124,7 +124,7 @@ def _split(layer: Piece, names: Sequence[str], width: int) -> Aliases:
         yield name, (layer._replace(rows=layer.rows[start:stop]),)
 
 
-def _unet(layers: Layers) -> Aliases:
+def _unet(layers: Pieces) -> Aliases:
     """SD1.5 and SDXL. Diffusers counts blocks by level, and a level ends where the size changes."""
     if "input_blocks.0.0" in layers:
         yield from ((new, (layers[old],)) for old, new in _UNET_ENDS.items() if old in layers)

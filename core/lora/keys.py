@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import FLOATS, NUMPY, to_float32
+from ..base.errors import WeightpressError
+from ..base.text import counted, some
 from ..containers.base import Container
-from ..dtypes import FLOATS, NUMPY, to_float32
-from ..files import Reader
-from ..messages import WeightpressError, counted, some
-from ..tensors import Tensor
-from ..weights import Stored
+from ..disk.reader import Reader
+from ..disk.tensors import Tensor
+from ..model.weights import Stored
 from .matrices import Dense, Hadamard, Kernel, Kronecker, Matrix, Product
 
 _SPELLINGS = {

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..messages import WeightpressError
-from ..weights import Weight
-from ..workers import Worker
+from ..base.errors import WeightpressError
+from ..model.weights import Weight
+from ..model.workers import Worker
 
 _TILE = 32
 """Products are made in fixed tiles of rows: BLAS rounds differently with the size of a call."""

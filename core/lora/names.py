@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
 
-from ..families import PREFIXES
-from ..messages import WeightpressError, some
-from ..weights import Weight
+from ..base.errors import WeightpressError
+from ..base.text import some
+from ..comfyui.prefixes import PREFIXES
+from ..model.weights import Weight
 from .aliases import Piece, Place, aliases
 
 _MODEL = ""

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..computed import Computed, unpatched
-from ..files import Extent
-from ..weights import Weight
-from ..workers import Worker
+from ..disk.reader import Extent
+from ..model.computed import Computed, unpatched
+from ..model.weights import Weight
+from ..model.workers import Worker
 from .matrices import Matrix
 
 
@@ -42,6 +42,11 @@ class Patched(Computed):
     @property
     def extents(self) -> list[Extent]:
         return self.source.extents
+
+    @property
+    def fingerprint(self) -> object:
+        patches = [(p.matrix.path, p.factor, p.channels, p.first) for p in self.patches]
+        return patches, self.source.fingerprint
 
     @property
     def row_multiple(self) -> int:

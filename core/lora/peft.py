@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..base.errors import WeightpressError
+from ..base.expressions import compiled, first_matches
+from ..base.text import brief
 from ..containers.base import Container
 from ..containers.folders import checkpoints_in, stem_of
-from ..documents import read_json
-from ..expressions import compiled, first_matches
-from ..messages import WeightpressError, brief
-from ..weights import Weight
+from ..disk.documents import read_json
+from ..model.weights import Weight
 from .keys import Change
 from .matrices import Transposed
 
@@ -38,38 +39,42 @@ _CONV1D_LAYERS = ("c_attn", "q_attn", "c_fc", "c_proj")
 _MERGE_THERE = "Merge it into its model with PEFT, and convert the result."
 
 
-def config_file(lora: Container) -> Path | None:
+class AdapterConfig(NamedTuple):
+    path: Path
+    options: Mapping[str, Any]
+
+    def applied(self, changes: Sequence[Change], weights: Mapping[str, Weight]) -> list[Change]:
+        """The changes as PEFT would add them to a model with these weights."""
+        options = self.options
+        layers = [change.module.removeprefix("base_model.model.") for change in changes]
+        alpha_key = _ALPHA_KEYS[options.get("peft_type", "LORA")]
+        alphas = _by_layer(options, alpha_key, "alpha_pattern", layers, self.path)
+        ranks = _by_layer(options, "r", "rank_pattern", layers, self.path)
+        # PEFT settles fan_in_fan_out for each layer, and saves only the last layer's value.
+        has_conv1d = any(
+            name.endswith("c_fc.weight") and weight.matrix[0] < weight.matrix[1]
+            for name, weight in weights.items()
+        )
+        result = []
+        for change, layer in zip(changes, layers, strict=True):
+            divisor = math.sqrt(ranks[layer]) if options.get("use_rslora") else ranks[layer]
+            transposed = has_conv1d and layer.rpartition(".")[2] in _CONV1D_LAYERS
+            matrix = Transposed.of(change.matrix) if transposed else change.matrix
+            result.append(change._replace(matrix=matrix, factor=alphas[layer] / divisor))
+        return result
+
+
+def config_of(lora: Container) -> AdapterConfig | None:
     """In a folder of many LoRAs, the config belongs only to the file that PEFT named."""
     main = lora.members[0].file.path
     path = main.with_name("adapter_config.json")
     if not path.is_file():
         return None
-    return (
-        path if stem_of(main) == "adapter_model" or len(checkpoints_in(path.parent)) == 1 else None
-    )
-
-
-def as_peft_applies(
-    changes: Sequence[Change], path: Path, weights: Mapping[str, Weight]
-) -> list[Change]:
-    config = read_json(path, "the adapter's config")
-    _check_options(config, path)
-    layers = {change.module: change.module.removeprefix("base_model.model.") for change in changes}
-    alpha_key = _ALPHA_KEYS[config.get("peft_type", "LORA")]
-    alphas = _by_layer(config, alpha_key, "alpha_pattern", list(layers.values()), path)
-    ranks = _by_layer(config, "r", "rank_pattern", list(layers.values()), path)
-    # PEFT settles fan_in_fan_out for each layer, and saves only the last layer's value.
-    has_conv1d = any(
-        n.endswith("c_fc.weight") and w.matrix[0] < w.matrix[1] for n, w in weights.items()
-    )
-    result = []
-    for change in changes:
-        alpha, rank = alphas[layers[change.module]], ranks[layers[change.module]]
-        factor = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        transposed = has_conv1d and change.module.rpartition(".")[2] in _CONV1D_LAYERS
-        matrix = Transposed.of(change.matrix) if transposed else change.matrix
-        result.append(change._replace(matrix=matrix, factor=factor))
-    return result
+    if stem_of(main) != "adapter_model" and len(checkpoints_in(path.parent)) > 1:
+        return None
+    options = read_json(path, "the adapter's config")
+    _check_options(options, path)
+    return AdapterConfig(path, options)
 
 
 def _check_options(config: Mapping[str, Any], path: Path) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..backend import Backend, Candidates, Feedback, Levels, Scales, Values
+from ..backend import Backend, Candidates, ErrorFeedback, Levels, Scales, Values
 from ..numbers import Array, Block, Element, Loss, Packing, grid_shape
-from . import jit, loops, searches
+from . import elementwise, searches
+from .dsl import jit
 
 _MOST_THREADS = 16
 """More would add memory and no speed: the disk is the limit long before."""
@@ -27,27 +28,29 @@ class NumbaBackend(Backend):
         if self.distance(values, 2 * values) != Loss(25, 25):
             raise RuntimeError("its kernels give wrong numbers")
 
-    def peaks(self, values: Values, block: Block) -> Array:
+    def block_amax(self, values: Values, block: Block) -> Array:
         grid = np.zeros(grid_shape(values.shape, block), np.float32)
         short = block[1] if block[1] in (16, 32) and not values.shape[1] % block[1] else 0
-        loops.peaks(values, *block, grid.view(np.int32), short=short)
+        elementwise.block_amax(values, *block, grid.view(np.int32), short=short)
         return grid
 
     def encode(
         self, values: Values, scales: Scales, element: Element, packing: Packing, out: Array
     ) -> Loss:
         arguments = values, scales.grid, scales.block[0], out
-        return _loss(loops.encode, *arguments, run=_run(scales), element=element, packing=packing)
+        return _loss(
+            elementwise.encode, *arguments, run=_run(scales), element=element, packing=packing
+        )
 
     def errors(self, values: Values, scales: Scales, element: Element) -> Array:
         out = np.empty_like(scales.grid)
-        loops.errors(values, scales.grid, out, element=element)
+        elementwise.errors(values, scales.grid, out, element=element)
         return out
 
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
         places = np.empty(values.shape[1], np.int32)
         arguments = values, levels.row_scales, levels.picks, levels.table, places, out
-        return _loss(loops.levels, *arguments, run=values.shape[1] // levels.picks.shape[1])
+        return _loss(elementwise.levels, *arguments, run=values.shape[1] // levels.picks.shape[1])
 
     def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
         tried, scales, element, table = candidates
@@ -65,31 +68,31 @@ class NumbaBackend(Backend):
         searches.search_levels(*arguments, levels, work, picks, size=size, tries=len(tried))
         return picks
 
-    def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
+    def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
         tried, scales, element, table = candidates
         picks, (height, width) = tried[0].copy(), columns.shape
         scratch = (np.empty((count, width), np.float32) for count in (height // len(picks), 4))
         arguments = columns, tried, *feedback, scales if table is None else table, *scratch, picks
-        searches.round_in_turn(*arguments, element=element if table is None else None)
+        searches.gptq_round(*arguments, element=element if table is None else None)
         return picks
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         words = table.view(f"u{4 * table.shape[1]}")
         arguments = codes, scales.grid, scales.block[0], words, out
-        return _loss(loops.decode, *arguments, run=_run(scales))
+        return _loss(elementwise.decode, *arguments, run=_run(scales))
 
     def rotate(self, values: Values, group: int) -> Array:
         if values.shape[1] % group:  # The kernel checks no bounds.
             raise ValueError(f"{values.shape[1]} columns are not whole runs of {group}")
         out = self.scratch(values.shape, np.float32)
-        loops.rotate(values.ravel(), out.ravel(), group=group)
+        elementwise.rotate(values.ravel(), out.ravel(), group=group)
         return out
 
     def cast(self, values: Values, out: Array) -> Loss:
-        return _loss(loops.cast, values.ravel(), out.ravel())
+        return _loss(elementwise.cast, values.ravel(), out.ravel())
 
     def distance(self, reference: Array, other: Array) -> Loss:
-        return _loss(loops.distance, reference.ravel(), other.ravel())
+        return _loss(elementwise.distance, reference.ravel(), other.ravel())
 
 
 def _loss(kernel: Callable[..., None], *arguments: Array | int, **constants: object) -> Loss:

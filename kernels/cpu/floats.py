@@ -10,7 +10,7 @@ from numpy import float32 as f32
 from numpy import int32 as i32
 
 from ..numbers import BF16, Element, Integer, SmallFloat
-from .values import Value, constant, maximum, minimum, where
+from .dsl.values import Value, constant, maximum, minimum, where
 
 SIGN = -(1 << 31)
 _EXPONENT = 0x7F800000

@@ -7,10 +7,10 @@ from numpy import float32 as f32
 from numpy import int32 as i32
 
 from ..numbers import Element
+from .dsl.jit import kernel
+from .dsl.memory import Buffer, Lanes, Variable, span, vectors, when
+from .dsl.values import LANES, Value, constant, minimum, where
 from .floats import SIGN, level_case, level_place, nearest, widen
-from .jit import kernel
-from .memory import Buffer, Lanes, Variable, span, vectors, when
-from .values import LANES, Value, constant, minimum, where
 
 WINDOW = 8
 """How many neighbouring picks ``search_levels`` tries at once."""
@@ -89,7 +89,7 @@ def search_levels(
 
 
 @kernel
-def round_in_turn(
+def gptq_round(
     columns: Buffer,
     candidates: Buffer,
     feed: Buffer,

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import cpu_backend
-from ..backend import Backend, Candidates, Feedback, Levels, Scales, Values
+from ..backend import Backend, Candidates, ErrorFeedback, Levels, Scales, Values
+from ..cpu_choice import cpu_backend
 from ..numbers import E2M1, E4M3, Array, Element, Integer, Loss, Packing
 from ..reference import TorchBackend, shared_tensor
 from . import programs
@@ -68,8 +68,8 @@ class TritonBackend(TorchBackend):
             launch(_raw(source), rows, tried, table, out, *sizes, TILE, **OPTIONS)
         return out.cpu().numpy()
 
-    def round_in_turn(self, columns: Array, feedback: Feedback, candidates: Candidates) -> Array:
-        return self._cpu.round_in_turn(columns, feedback, candidates)
+    def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
+        return self._cpu.gptq_round(columns, feedback, candidates)
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         constants = {"table": self.resident(table), "PER_BYTE": table.shape[1]}

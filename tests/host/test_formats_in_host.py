@@ -9,9 +9,9 @@ from comfy_server import WorkflowFailed, conversion
 from helpers import decoded, noise, read, relative_error, write
 
 import weightpress as wp
-from weightpress.core.families import family_of
-from weightpress.core.tensors import FilledTensor
-from weightpress.core.weights import Stored
+from weightpress.core.comfyui.families import family_of
+from weightpress.core.disk.tensors import FilledTensor
+from weightpress.core.model.weights import Stored
 
 LABELS = {
     "fp8": "float8_e4m3fn",
@@ -141,7 +141,8 @@ def test_the_detector_sees_a_4_bit_model_as_it_sees_the_source(comfy, model, fam
         for preset in (None, "all"):
             planned = wp.quantize(source, format, preset=preset)
             stored = {
-                name: weight.layout["weight"].shape for name, weight in planned.weights.items()
+                name: weight.layout["weight"].shape
+                for name, weight in planned.plan().weights.items()
             }
             assert sum(list(stored[name]) != shapes[name] for name in shapes) >= 2
             assert detected(stored) == expected

@@ -148,7 +148,7 @@ def test_errors_name_inputs_not_flags(comfy):
         comfy.models / "clip.safetensors",
         {"text_model.encoder.layers.0.fc.weight": noise(256, 256)},
     )
-    with pytest.raises(WorkflowFailed, match=r"QuantizeFP8Scaled: .*CLIP.* set target = any"):
+    with pytest.raises(WorkflowFailed, match=r"SaveSafetensors: .*CLIP.* set target = any"):
         comfy.run(**conversion("clip.safetensors", FP8))
 
 

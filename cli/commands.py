@@ -1,0 +1,133 @@
+"""What each command does. Each imports the core itself, so that ``--help`` answers at once."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .terminal import answer, progress_bar, say, show_report
+
+if TYPE_CHECKING:
+    from ..core.base.options import Options
+    from ..core.checkpoint import Checkpoint
+
+
+def quantize(flags: Namespace) -> None:
+    from ..core.planning.options import QuantizeOptions
+    from ..core.planning.quantize import quantize
+
+    _save(
+        quantize(_load(flags), **_given(flags, QuantizeOptions), backend=flags.backend or "auto"),
+        flags,
+    )
+
+
+def dequantize(flags: Namespace) -> None:
+    from ..core.planning.convert import dequantize
+    from ..core.planning.options import DequantizeOptions
+
+    _save(dequantize(_load(flags), **_given(flags, DequantizeOptions)), flags)
+
+
+def apply_amax(flags: Namespace) -> None:
+    from ..core.planning.amax import apply_amax
+    from ..core.planning.options import ConvertOptions
+
+    options = _given(flags, ConvertOptions)
+    _save(apply_amax(_load(flags), flags.artefact, flags.config, **options), flags)
+
+
+def convert(flags: Namespace) -> None:
+    from ..core.planning.convert import convert
+    from ..core.planning.options import ConvertOptions
+
+    _save(convert(_load(flags), **_given(flags, ConvertOptions)), flags)
+
+
+def inspect(flags: Namespace) -> None:
+    from ..core.analysis.inspection import inspect
+    from ..core.checkpoint import LoadOptions
+
+    found = inspect(flags.input, gpu=flags.gpu, **_given(flags, LoadOptions))
+    answer(_json(found.to_dict()) if flags.json else found.text("cli"))
+
+
+def compare(flags: Namespace) -> None:
+    from ..core.analysis.compare import compare
+    from ..core.checkpoint import load
+
+    a, b = (load(path, source_layout=flags.source_layout) for path in (flags.a, flags.b))
+    with progress_bar(flags.quiet) as progress:
+        comparison = compare(a, b, backend=flags.backend or "auto", progress=progress)
+    answer(_json(comparison.to_dict()) if flags.json else str(comparison))
+
+
+def demo(flags: Namespace) -> None:
+    import tempfile
+
+    from ..core.checkpoint import load
+    from ..core.planning.quantize import quantize
+    from ..core.saving.save import save
+    from .demo import write_demo_model
+
+    with ExitStack() as stack:
+        folder = flags.output or stack.enter_context(tempfile.TemporaryDirectory())
+        model = write_demo_model(Path(folder).absolute() / "demo.safetensors")
+        say("Made a small Flux-shaped model of random weights. Quantizing it:\n", sys.stdout)
+        with progress_bar(quiet=False) as progress:
+            report = save(quantize(load(model)), progress=progress)
+        show_report(report, quiet=False)
+    say("\nFor a model of your own: weightpress quantize MODEL.safetensors", sys.stdout)
+
+
+def _given(flags: Namespace, options: type[Options]) -> dict[str, Any]:
+    """The values of those flags of ``options`` that the user gave."""
+    values = {name: getattr(flags, name) for name in options.declared()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _json(document: dict[str, Any]) -> str:
+    return json.dumps(document, indent=2, allow_nan=False)
+
+
+def _load(flags: Namespace) -> Checkpoint:
+    from ..core.checkpoint import LoadOptions, load
+    from ..core.planning.convert import apply_lora
+
+    checkpoint = load(flags.input, **_given(flags, LoadOptions))
+    for path, strength in flags.lora:
+        checkpoint = apply_lora(checkpoint, path, strength)
+    return checkpoint
+
+
+def _save(checkpoint: Checkpoint, flags: Namespace) -> None:
+    from ..core.analysis.html_page import report_bytes
+    from ..core.output.files import place
+    from ..core.output.layout import lay_out
+    from ..core.planning.recipes import recipe_text
+    from ..core.saving.save import Extra, SaveOptions, write_output
+
+    options = SaveOptions(**_given(flags, SaveOptions))
+    destination = options.destination(flags.output)
+    with progress_bar(flags.quiet) as progress:
+        plan = checkpoint.plan(destination, progress)
+    output = place(lay_out(plan, destination), flags.output, checkpoint.reads)
+    extras: list[Extra] = []
+    if flags.report:
+        extras.append((flags.report, partial(report_bytes, flags.report)))
+    if flags.save_recipe:
+        recipe = recipe_text(plan, flags.save_recipe).encode()
+        extras.append((flags.save_recipe, lambda report: recipe))
+    with progress_bar(flags.quiet or options.dry_run) as progress:
+        report = write_output(output, replace(options, progress=progress), extras)
+    show_report(report, flags.quiet)
+    if options.dry_run:
+        answer(f"\n{report.listing()}")
+    elif getattr(flags, "debug", False):
+        say(f"\n{report.listing()}", sys.stdout)

@@ -1,0 +1,167 @@
+"""The error of one checkpoint against another, layer by layer, whatever their formats."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from ...kernels.numbers import Loss
+from ..base.errors import WeightpressError
+from ..base.text import counted, some, table
+from ..checkpoint import Checkpoint
+from ..comfyui.diffusers_names import to_comfy_names
+from ..comfyui.prefixes import align
+from ..model.encoded import distance
+from ..model.plan import Plan
+from ..model.weights import Stored, Weight
+from ..model.workers import Pool, Progress, Task, Worker
+
+_SHOWN = 20
+_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """``str(comparison)`` is the summary, and ``to_dict()`` has every figure."""
+
+    losses: Mapping[str, Loss]
+    pairs: Mapping[str, tuple[Weight, Weight]]
+    plans: tuple[Plan, Plan]
+    only_in_a: Sequence[str]
+    only_in_b: Sequence[str]
+    mismatched: Sequence[str]
+    """Tensors with another shape, with other integers, or with NaN or infinity in one of them."""
+
+    @property
+    def error(self) -> float:
+        """Relative L2 error over the tensors that differ."""
+        return sum((loss for loss in self.losses.values() if loss.error), Loss()).relative
+
+    def to_dict(self) -> dict[str, Any]:
+        a, b = self.plans
+        return {
+            "version": 1,
+            "kind": "comparison",
+            "a": _title(a),
+            "b": _title(b),
+            "bytes_a": sum(weight.nbytes for weight in a.weights.values()),
+            "bytes_b": sum(weight.nbytes for weight in b.weights.values()),
+            "error": self.error,
+            "tensors": [self._tensor(name) for name in self.losses],
+            "only_in_a": list(self.only_in_a),
+            "only_in_b": list(self.only_in_b),
+            "mismatched": list(self.mismatched),
+        }
+
+    def _tensor(self, name: str) -> dict[str, Any]:
+        a, b = self.pairs[name]
+        return {
+            "name": name,
+            "format_a": a.format.name,
+            "format_b": b.format.name,
+            "error": self.losses[name].relative,
+            "shape": list(b.shape),
+            "bytes": b.nbytes,
+            "converted": b is not b.original,
+        }
+
+    def __str__(self) -> str:
+        differing = [name for name, loss in self.losses.items() if loss.error]
+        differing.sort(key=lambda name: -self.losses[name].relative)
+        rows = [("Equal", counted(len(self.losses) - len(differing), "tensor"))]
+        if differing:
+            rows.append(("Error", f"{self.error:.2%} over {counted(len(differing), 'tensor')}"))
+        for name in differing[:_SHOWN]:
+            change = " -> ".join(weight.format.name for weight in self.pairs[name])
+            rows.append(("Worst", f"{self.losses[name].relative:.2%}  {name}  ({change})"))
+        if len(differing) > _SHOWN:
+            rows.append(("Worst", f"and {len(differing) - _SHOWN} more with less error"))
+        lists = {"Only in A": self.only_in_a, "Only in B": self.only_in_b}
+        lists["Mismatched"] = self.mismatched
+        return table(rows + [(label, some(names)) for label, names in lists.items() if names])
+
+
+def compare(
+    a: Checkpoint, b: Checkpoint, *, backend: str = "auto", progress: Progress | None = None
+) -> Comparison:
+    """Decode both and measure ``b`` against ``a``. Prefixes and diffusers names are allowed."""
+    return _compare(a.plan(progress=progress), b.plan(progress=progress), backend, progress)
+
+
+def _compare(a: Plan, b: Plan, backend: str, progress: Progress | None) -> Comparison:
+    a.check_scales()
+    b.check_scales()
+    ours, theirs = to_comfy_names(a.weights), to_comfy_names(b.weights)
+    if ours and not theirs:
+        a = replace(a, weights=ours.weights)
+    elif theirs and not ours:
+        b = replace(b, weights=theirs.weights)
+    names = align(a.weights, b.weights)
+    if not names:
+        cause = f"it shares no tensor name with {a.container.path.name}."
+        raise WeightpressError(cause, "Compare two forms of one model.", b.container.path)
+    pairs = {n: (a.weights[n], b.weights[names[n]]) for n in a.weights if n in names}
+    sums = _Sums({name: pair for name, pair in pairs.items() if _comparable(*pair)})
+    pool = Pool(backend, sum(first.nbytes for first, _ in sums.pairs.values()), progress)
+    pool.run(sums.tasks(pool.backend.chunk_elements))
+    a.container.check_unchanged()
+    b.container.check_unchanged()
+    losses = {name: loss for name, loss in sums.losses.items() if loss.finite}
+    matched = set(names.values())
+    return Comparison(
+        losses,
+        pairs,
+        (a, b),
+        [name for name in a.weights if name not in names],
+        [name for name in b.weights if name not in matched],
+        [name for name in pairs if name not in losses],
+    )
+
+
+def _title(plan: Plan) -> str:
+    name = plan.container.path.name
+    return f"{name} as {plan.label}" if plan.goal else name
+
+
+def _comparable(a: Weight, b: Weight) -> bool:
+    return a.shape == b.shape and ((a.floating and b.floating) or a.format == b.format)
+
+
+class _Sums:
+    def __init__(self, pairs: Mapping[str, tuple[Weight, Weight]]) -> None:
+        self.pairs = pairs
+        self.losses = dict.fromkeys(pairs, Loss())
+        self._lock = threading.Lock()
+
+    def tasks(self, elements: int) -> Iterator[Task]:
+        for name, (a, b) in self.pairs.items():
+            if a.floating:
+                for rows in a.chunks(elements, b.row_multiple):
+                    size = a.nbytes * len(rows) // a.matrix[0]
+                    yield Task(size, partial(self._add_values, name, rows))
+            else:
+                for start in range(0, a.nbytes, _BYTES):
+                    stop = min(start + _BYTES, a.nbytes)
+                    yield Task(stop - start, partial(self._add_bytes, name, start, stop))
+
+    def _add_values(self, name: str, rows: range, worker: Worker) -> None:
+        a, b = (weight.float32(rows, worker) for weight in self.pairs[name])
+        loss = distance(a, b, worker)
+        # An attention mask holds -inf, and is still equal to its copy.
+        self._add(name, loss if loss.finite or a.tobytes() != b.tobytes() else Loss())
+
+    def _add_bytes(self, name: str, start: int, stop: int, worker: Worker) -> None:
+        a, b = (
+            weight.tensors["weight"].read(start, stop, worker).tobytes()
+            for weight in self.pairs[name]
+            if isinstance(weight, Stored)
+        )
+        self._add(name, Loss(0 if a == b else math.inf))
+
+    def _add(self, name: str, loss: Loss) -> None:
+        with self._lock:
+            self.losses[name] += loss

@@ -1,0 +1,99 @@
+"""What stock ComfyUI would get wrong in a file as it is stored, and the command that repairs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..base.errors import Message
+from ..base.text import counted
+from ..comfyui.loader import Fault, StockLoader, has_short_runs, nearest_format
+from ..comfyui.matmul import would_clip
+from ..conventions.claims import TensorClaims
+from ..model.plan import Plan
+
+_QUIRKS = {
+    "undeclared": "it has a scale but no declaration that ComfyUI reads, so it loads unscaled",
+    "input_clips": "it has no input scale, so FP8 matmul clips its inputs at the largest code",
+    "zero_scale": "it has a scale of 0, which gives NaN",
+    "header_prefix": "the header declares it under another prefix, so a loader gives garbage",
+    "legacy_not_e4m3": "ComfyUI takes every layer of a legacy file for E4M3, which destroys it",
+    "scaled_16_bit": "it is not quantized but has a scale, so ComfyUI casts it to FP8",
+    "foreign_declaration": "it is declared or laid out in a way that no ComfyUI loads",
+    "short_rotation": "it is not rotated in runs of 256 columns, so ComfyUI's CUDA kernels crash",
+}
+
+
+class Problem(NamedTuple):
+    kind: str
+    message: Message
+    loads: bool = False
+    """Whether the model still loads as it should."""
+
+
+def diagnose(claims: TensorClaims, plan: Plan) -> list[Problem]:
+    flaws = [Problem(kind, message) for kind, message in claims.container.flaws]
+    problems = list(_unreadable(claims))
+    if problems or any(flaw.kind == "zero_filled" for flaw in flaws):
+        return [*flaws, *problems]  # Nothing can repair these.
+    source, weights = claims.container.path, plan.weights
+    faults = StockLoader().faults(weights)
+    if foreign := [layer for layer in claims.layers.values() if not layer.format.declaration]:
+        cause = f"ComfyUI's stock loaders have no {foreign[0].format.name}"
+        faults.append(Fault("foreign_format", cause, foreign, nearest_format(weights)))
+    problems += [Problem(fault.kind, fault.message(source)) for fault in faults]
+    # One command mends them all: the most thorough that any of them needs.
+    repair = problems[0].message if problems else _conversion(claims)
+    for kind, names in _quirks(claims).items():
+        more = f" ({counted(len(names), 'layer')})" if len(names) > 1 else ""
+        message = Message(f"{_QUIRKS[kind]}{more}.", "", source, names[0])
+        problems.append(Problem(kind, message, loads=kind == "input_clips"))
+    if len(claims.container.members) > 1 or claims.container.kind == "gguf":
+        what = "GGUF" if claims.container.kind == "gguf" else "shards"
+        problems.append(
+            Problem("container", Message(f"stock loaders cannot open {what}.", "", source))
+        )
+    layout = (
+        ("--source-layout", claims.container.source_layout)
+        if claims.container.source_layout
+        else ()
+    )
+    key = ("--weights-key", claims.container.weights_key) if claims.container.weights_key else ()
+    remedy, command = repair.remedy, repair.command + layout + key
+    problems += flaws
+    return [
+        p._replace(message=replace(p.message, remedy=remedy, command=command)) for p in problems
+    ]
+
+
+def _conversion(claims: TensorClaims) -> Message:
+    return Message("", "Put it through {convert}.", command=("convert", str(claims.container.path)))
+
+
+def _unreadable(claims: TensorClaims) -> Iterator[Problem]:
+    if claims.unknown_method:
+        yield Problem("unknown_method", claims.unknown_method)
+        return
+    unknown = claims.quirks.get("unknown_layout", [])
+    for message in claims.problems:
+        if message.tensor not in unknown:
+            yield Problem("unreadable", message)
+        elif message.tensor == unknown[0]:
+            command = *_conversion(claims).command, "--source-layout", "LAYOUT"
+            yield Problem("unknown_layout", replace(message, command=command))
+    for message in claims.unscaled.values():
+        yield Problem("missing_scale", message)
+
+
+def _quirks(claims: TensorClaims) -> dict[str, list[str]]:
+    named = {kind: list(claims.quirks.get(kind, ())) for kind in _QUIRKS}
+    named["undeclared"] += claims.quirks.get("unmarked", ())
+    for name, layer in claims.layers.items():
+        if has_short_runs(layer):
+            named["short_rotation"].append(name)
+        if claims.conventions[name] not in ("comfy", "legacy", "gguf"):
+            named["undeclared"].append(name)
+        elif would_clip(layer) and layer.inputs.native_matmul is None:
+            named["input_clips"].append(name)
+    return {kind: names for kind, names in named.items() if names}

@@ -1,0 +1,53 @@
+"""A report as one HTML file, with the same modules that draw it on a node."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ..base.text import printable
+from ..saving.report import Report
+
+_MODULES = ("text", "style", "summary", "map", "table", "panel")
+"""Each after those that it imports."""
+_FOLDER = Path(__file__).parents[2] / "web" / "report"
+_START = """
+showReport(document.querySelector("main"), JSON.parse(document.getElementById("data").textContent));
+"""
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
+<title>{title}</title>
+<main style="max-width: 62em; margin: auto; font-size: 14px"></main>
+<noscript>This weightpress report needs JavaScript.</noscript>
+<script type="application/json" id="data">{data}</script>
+<script type="module">{script}</script>
+</html>
+"""
+
+
+def report_bytes(path: Path, report: Report) -> bytes:
+    return document_bytes(report.to_dict(), path, report.output.name)
+
+
+def document_bytes(document: dict[str, Any], path: Path, title: str) -> bytes:
+    """The page if ``path`` ends in .html, and else the JSON."""
+    if path.suffix.lower() != ".html":
+        return json.dumps(document, indent=2, allow_nan=False).encode() + b"\n"
+    sources = ((_FOLDER / f"{name}.js").read_text("utf-8") for name in _MODULES)
+    script = re.sub(r"^import .*\n", "", "".join(sources), flags=re.M) + _START
+    return _PAGE.format(
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        title=html.escape(printable(title)),
+        data=json.dumps(document, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        script=script,
+    ).encode()

@@ -1,0 +1,139 @@
+"""Errors and warnings, with remedies that each front end words in its own terms."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from .text import command_line, printable
+
+Audience = Literal["cli", "graph", "python"]
+PathLike = str | os.PathLike[str]
+
+
+class Term(NamedTuple):
+    cli: str
+    graph: str
+    python: str
+
+
+TERMS = {
+    "keep": Term("--keep", "the keep input", "keep="),
+    "target_any": Term("--target any", "target = any", 'target="any"'),
+    "fp8_matmul": Term("--fp8-matmul", "the fp8_matmul input", "fp8_matmul=True"),
+    "overwrite": Term("--overwrite", "the overwrite input", "overwrite=True"),
+    "backend": Term("--backend", "the backend input", "backend="),
+    "shard_size": Term("--shard-size", "the shard_size input", "shard_size="),
+    "output": Term("-o", "the filename or folder input", "the output path"),
+    "dtype": Term("--dtype", "the dtype input", "dtype="),
+    "keep_unscaled": Term(
+        "`weightpress dequantize --keep-unscaled`",
+        "DequantizeToBF16 with keep_unscaled on",
+        "dequantize(keep_unscaled=True)",
+    ),
+    "quantize": Term(
+        "`weightpress quantize`", "the QuantizeFP8Scaled or WeightpressQuantize node", "quantize()"
+    ),
+    "dequantize": Term("`weightpress dequantize`", "the DequantizeToBF16 node", "dequantize()"),
+    "convert": Term("`weightpress convert`", "the SaveSafetensors node", "convert()"),
+    "like": Term("--like", "the like input", "like="),
+    "like_input_scales": Term(
+        "--like-input-scales", "the like_input_scales input", "like_input_scales=True"
+    ),
+    "convention": Term("--convention", "the convention input", "convention="),
+    "source_layout": Term("--source-layout", "the source_layout input", "source_layout="),
+    "weights_key": Term("--weights-key", "the weights_key input", "weights_key="),
+    "calibration": Term("--calibration", "the calibration input", "calibration="),
+    "size": Term("--size or --bits", "the size or bits input", "size= or bits="),
+    "record_first": Term(
+        "Run the model first",
+        "Wire Calibrate's output to the sampler or encoder and to this node, and change the seed "
+        "or the prompt so that it runs again",
+        "Run the module inside recording() first",
+    ),
+    "apply_amax": Term("`weightpress apply-amax`", "the ApplyAmaxArtefact node", "apply_amax()"),
+}
+
+DOWNLOAD_AGAIN = "Download it again, or convert from the original model."
+FROM_ORIGINAL = "Convert from the original model."
+
+
+@dataclass(frozen=True)
+class Message:
+    """What is wrong, where, and what to do.
+
+    ``remedy`` is a template over ``TERMS``, so it must hold no text from a file or a user.
+    """
+
+    cause: str
+    remedy: str = ""
+    file: PathLike | None = None
+    tensor: str | None = None
+    command: tuple[str, ...] = ()
+    """The arguments of a ``weightpress`` command that would put it right."""
+    advice: bool = False
+    """Part of the summary, not a warning."""
+
+    def without_folder(self) -> Message:
+        return replace(self, file=self.file and os.path.basename(self.file))
+
+    def text(self, audience: Audience = "python") -> str:
+        return " ".join(filter(None, self._sentences(audience)))
+
+    def to_dict(self, audience: Audience) -> dict[str, object]:
+        """With no folder and no command, so that it can be shared."""
+        cause, remedy = replace(self.without_folder(), command=())._sentences(audience)
+        return {"warning": not self.advice, "cause": cause, "remedy": remedy}
+
+    def _sentences(self, audience: Audience) -> tuple[str, str]:
+        place = [] if self.file is None else [os.fspath(self.file)]
+        place += [] if self.tensor is None else [f"tensor '{self.tensor}'"]
+        remedy = self.remedy.format_map({key: getattr(t, audience) for key, t in TERMS.items()})
+        run = f"Run: {command_line(self.command)}" if self.command and audience == "cli" else ""
+        return printable(": ".join([*place, self.cause])), printable(f"{remedy} {run}".strip())
+
+
+class WeightpressError(Exception):
+    """Bad input, or a failed read or write. Nothing was left half written."""
+
+    def __init__(
+        self, cause: str, remedy: str = "", file: PathLike | None = None, tensor: str | None = None
+    ) -> None:
+        super().__init__(cause, remedy, file, tensor)
+        self.message = Message(cause, remedy, file, tensor)
+
+    @classmethod
+    def of(cls, message: Message) -> WeightpressError:
+        error = cls(message.cause, message.remedy, message.file, message.tensor)
+        error.message = message
+        return error
+
+    def __str__(self) -> str:
+        return self.message.text()
+
+
+@contextmanager
+def explained(action: Literal["read", "written"], file: PathLike) -> Iterator[None]:
+    """Turn an error of the operating system into ours."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC), errno.EFBIG):
+            remedy = "Free some space, or choose another disk with {output}: FAT32 stops at 4 GB."
+        elif isinstance(error, PermissionError) or error.errno == errno.EROFS:
+            remedy = "Check its permissions, and close any program that has it open."
+            remedy += " Or choose another folder with {output}." * (action == "written")
+        else:
+            remedy = "Check the path and the disk."
+        cause = f"it cannot be {action}: {error.strerror or error}."
+        raise WeightpressError(cause, remedy, file) from error
+
+
+def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
+    allowed = list(choices)
+    if value not in allowed:
+        raise WeightpressError(f"{value!r} is not a known {option}. Choose {', '.join(allowed)}.")

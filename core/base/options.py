@@ -1,0 +1,87 @@
+"""Declaring a step's options once, for Python's keywords, the flags and the nodes' inputs."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeVar
+
+from .errors import WeightpressError, check_choice
+
+F = TypeVar("F", bound=Callable[..., Any])
+_KEY = "weightpress"
+
+
+class Kind(Enum):
+    """What sort of value an option takes. Each front end has one way to ask for each sort."""
+
+    CHOICE = auto()
+    SWITCH = auto()
+    TEXT = auto()
+    PATTERNS = auto()
+    SIZE = auto()
+    NUMBER = auto()
+    FILE = auto()
+
+
+class Option(NamedTuple):
+    kind: Kind
+    help: str
+    """Both the command line's help and the node's tooltip."""
+    choices: Collection[str] = ()
+    unset: str = "none"
+    """What a node's list of choices shows for None."""
+    exclusive_group: str | None = None
+    """At most one option of a group may be given."""
+    default: Any = None
+
+
+def option(default: Any, kind: Kind, help: str, **details: Any) -> Any:
+    """A field of an ``Options`` class. A field that is declared otherwise is for Python only."""
+    return field(default=default, metadata={_KEY: Option(kind, help, default=default, **details)})
+
+
+def same_as(other: type[Options], name: str) -> Any:
+    """A field that means what it does in ``other``."""
+    declared = other.declared()[name]
+    return field(default=declared.default, metadata={_KEY: declared})
+
+
+@dataclass(frozen=True)
+class Options:
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        return {item.name: item.metadata[_KEY] for item in fields(cls) if _KEY in item.metadata}
+
+    def __post_init__(self) -> None:
+        groups: dict[str, list[str]] = defaultdict(list)
+        for name, declared in self.declared().items():
+            value = getattr(self, name)
+            if declared.kind is Kind.CHOICE and (value or declared.default):
+                check_choice(name.replace("_", " "), value, declared.choices)
+            if declared.exclusive_group and value is not None:
+                groups[declared.exclusive_group].append(name)
+        for group, names in groups.items():
+            if len(names) > 1:
+                raise WeightpressError(f"Only one of {' and '.join(names)} can choose the {group}.")
+
+
+def keywords_from(options: type[Options]) -> Callable[[F], F]:
+    """Show the fields of ``options`` in a function's signature, in place of its ``**keywords``."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+        *own, _keywords = signature.parameters.values()
+        named = {parameter.name for parameter in own}
+        added = [
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
+            for parameter in inspect.signature(options).parameters.values()
+            if parameter.name not in named
+        ]
+        vars(function)["__signature__"] = signature.replace(parameters=[*own, *added])
+        return function
+
+    return decorate

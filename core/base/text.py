@@ -1,0 +1,55 @@
+"""Turning names, counts and commands into text that is safe to show."""
+
+from __future__ import annotations
+
+import os
+import re
+import reprlib
+import shlex
+from collections.abc import Iterable, Sequence
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring = 3, 1000
+
+
+def command_line(arguments: Iterable[str]) -> str:
+    """Quoted for the shell of this system."""
+    words = ["weightpress", *arguments]
+    if os.name != "nt":
+        return shlex.join(words)
+    return " ".join(word if re.fullmatch(r"[\w.:\\/-]+", word) else f'"{word}"' for word in words)
+
+
+def printable(text: str) -> str:
+    """``text`` with control characters spelled out, so that it cannot steer a terminal."""
+    return text if text.isprintable() else "".join(_spelled(character) for character in text)
+
+
+def _spelled(character: str) -> str:
+    return character if character.isprintable() else ascii(character)[1:-1]
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """A value from a file, cut to a length that suits a message."""
+    text = _SHORT.repr(value[: 2 * limit] if isinstance(value, str) else value)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def table(rows: Sequence[tuple[str, str]]) -> str:
+    """Labelled lines for a terminal; a label that repeats is shown once."""
+    width = max(len(label) for label, _ in rows) + 2
+    above = ["", *(label for label, _ in rows)]
+    return "\n".join(
+        printable(f"{'' if label == previous else label:{width}}{text}")
+        for (label, text), previous in zip(rows, above, strict=False)
+    )

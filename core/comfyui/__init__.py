@@ -1,0 +1,1 @@
+"""Everything that weightpress knows about stock ComfyUI. Nothing here imports ComfyUI."""

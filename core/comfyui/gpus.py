@@ -1,0 +1,134 @@
+"""Which GPU the user has, and what ComfyUI multiplies natively on it. This imports no torch."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..base.errors import WeightpressError
+from ..formats.base import Format, Matmul
+from .releases import supports_of
+
+_NVIDIA_MODELS = {
+    r"rtx ?50[5-9]0|blackwell|rtx pro": (12, 0),
+    r"\bg?b[123]00\b": (10, 0),
+    r"\bg?h[128]00\b|\bh20\b": (9, 0),
+    r"rtx ?40[5-9]0|\bada\b|\bl4(0s?)?\b": (8, 9),
+    r"rtx ?30[5-9]0|\ba[2-6][05]00\b|\ba[14]0g?\b": (8, 6),
+    r"\ba[18]00\b|\ba30\b": (8, 0),
+    r"rtx ?20[6-8]0|gtx ?16[356]0|\bt4\b|titan rtx": (7, 5),
+    r"\bv100\b|titan v": (7, 0),
+    r"gtx ?10[3-8]0|\bp(40|100)\b": (6, 1),
+}
+_WITHOUT_TENSOR_CORES = re.compile(
+    r"\b(gtx ?)?16[356]0|\bmx ?[45]50\b|\bt([456]|10|12|20)00\b", re.I
+)
+FIRST_CAPABILITY = {
+    Matmul.INT8: (7, 5),
+    Matmul.INT4: (7, 5),
+    Matmul.GROUPED_INT8: (8, 0),
+    Matmul.FP8: (8, 9),
+    Matmul.MXFP8: (10, 0),
+    Matmul.NVFP4: (10, 0),
+}
+"""The CUDA compute capability from which each kind of matmul is native."""
+NEEDS_CUDA_13 = frozenset({Matmul.INT8, Matmul.INT4, Matmul.GROUPED_INT8, Matmul.NVFP4})
+"""These have comfy-kitchen's CUDA kernels, which ComfyUI switches off for an older CUDA."""
+RDNA3 = frozenset({Matmul.INT8, Matmul.INT4, Matmul.GROUPED_INT8})
+RDNA4 = RDNA3 | {Matmul.FP8}
+NO_GPU = "no GPU"
+_GENERATIONS: dict[tuple[int, ...], str] = {
+    (7, 5): "RTX 20",
+    (8, 0): "RTX 30",
+    (8, 9): "RTX 40",
+    (10, 0): "RTX 50",
+}
+
+_APPLE_CAVEAT = "ComfyUI 0.33 fails on INT8 layers there, and FP8 is reported to fail too."
+_OLD_CUDA_CAVEAT = "ComfyUI's fast kernels need a torch that is built for CUDA 13."
+
+
+class Gpu(NamedTuple):
+    name: str
+    native: frozenset[Matmul]
+    caveat: str = ""
+    """Why the GPU runs fewer formats than its owner may expect."""
+
+
+def nvidia_gpu(name: str, capability: tuple[int, ...], has_cuda_13: bool = True) -> Gpu:
+    if capability == (7, 5) and _WITHOUT_TENSOR_CORES.search(name):
+        return Gpu(name, frozenset(), "It has no tensor cores.")
+    native = frozenset(kind for kind, first in FIRST_CAPABILITY.items() if capability >= first)
+    if has_cuda_13 or not native:
+        return Gpu(name, native)
+    return Gpu(name, native - NEEDS_CUDA_13, _OLD_CUDA_CAVEAT)
+
+
+def amd_gpu(name: str, architecture: str) -> Gpu:
+    """``architecture`` is as ROCm names it, such as ``gfx1100``."""
+    generations = {"gfx12": RDNA4, "gfx11": RDNA3, "gfx95": frozenset({Matmul.FP8})}
+    return Gpu(name, generations.get(architecture[:5], frozenset()))
+
+
+def apple_gpu(name: str) -> Gpu:
+    return Gpu(name, frozenset(), _APPLE_CAVEAT)
+
+
+def named_gpu(name: str) -> Gpu:
+    """From a model, such as ``RTX 3060`` or ``RX 7900``, or an architecture such as ``sm_89``."""
+    name = name.strip()
+    text = re.sub(r"[_-]", " ", name.lower())
+    if match := re.fullmatch(r"(?:sm ?)?(1?\d)\.?(\d)", text):
+        return nvidia_gpu(f"SM {match[1]}.{match[2]}", (int(match[1]), int(match[2])))
+    if re.fullmatch(r"gfx\w+", text):
+        return amd_gpu(name, text)
+    if match := re.search(r"(?:\brx|radeon(?: ai)?(?: pro)?) ?[wr]?(\d)\d\d\d(?!\d)", text):
+        return amd_gpu(name, {"7": "gfx11", "8": "gfx11", "9": "gfx12"}.get(match[1], ""))
+    if re.search(r"\b(apple|mac\w*|mps|m[1-9])\b", text):
+        return apple_gpu(name)
+    if re.search(r"\b(intel|arc)\b", text):
+        return Gpu(name, frozenset())
+    for pattern, capability in _NVIDIA_MODELS.items():
+        if any(re.search(pattern, prefix + text) for prefix in ("", "rtx ", "gtx ")):
+            return nvidia_gpu(name, capability)
+    remedy = (
+        "Name a model such as 'RTX 3060', 'RX 7900' or 'Apple M3', or a capability such as 8.6."
+    )
+    raise WeightpressError(f"The GPU {name!r} is unknown.", remedy)
+
+
+def installed_gpu() -> Gpu | None:
+    if (program := shutil.which("nvidia-smi")) is None:
+        return None
+    import subprocess
+
+    query = [program, "--query-gpu=name,compute_cap", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=5, check=True).stdout
+    except (OSError, subprocess.SubprocessError, UnicodeDecodeError):
+        return None
+    match = re.match(r"(.+), (\d+)\.(\d+)", answer)
+    return nvidia_gpu(match[1], (int(match[2]), int(match[3]))) if match else None
+
+
+def native_gpus(formats: Iterable[Format], text_encoder: bool = False) -> str | None:
+    """In words, the GPUs that multiply natively in all of these formats."""
+    if not (supports := supports_of(formats)):
+        return None
+    kinds = {support.matmul for support in supports if support.matmul}
+    if text_encoder:
+        return f"{NO_GPU}, as text encoders multiply in full precision"
+    if not all(support.matmul for support in supports):
+        return NO_GPU
+    capability = max(FIRST_CAPABILITY[kind] for kind in kinds)
+    nvidia = f"{_GENERATIONS[capability]} and newer (SM {capability[0]}.{capability[1]}+)"
+    nvidia += " with torch for CUDA 13" if kinds & NEEDS_CUDA_13 else ""
+    amd = "RX 7000" if kinds <= RDNA3 else "RX 9000" if kinds <= RDNA4 else None
+    return f"{nvidia}, and Radeon {amd} and newer" if amd else nvidia
+
+
+def runs_natively(format: Format, gpu: Gpu) -> bool:
+    """A format that is not quantized for ComfyUI counts as native on any GPU."""
+    return all(support.matmul in gpu.native for support in supports_of([format]))

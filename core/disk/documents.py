@@ -1,0 +1,106 @@
+"""Text and JSON files, in the encodings that editors on Windows save them in."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..base import limits
+from ..base.errors import PathLike, WeightpressError, explained
+from ..base.text import brief
+from .reader import absolute
+
+_REMEDY = "Correct it, or download it again."
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')
+_WRONG_FILES = {
+    b"version https://git-lfs": "it is a Git LFS pointer, not the file itself.",
+    b"<!doctype": "it is a web page, not the file itself.",
+    b"<html": "it is a web page, not the file itself.",
+    b"<?xml": "it is a server's error page, not the file itself.",
+    b"entry not found": "it is a server's error message, not the file itself.",
+    b"invalid username or password": "it is a server's request to log in, not the file itself.",
+    b"access to model": "it is a server's request to log in, not the file itself.",
+    bytes(64): "it starts with zeros, as a download does that was never finished.",
+}
+
+
+def wrong_download(path: Path) -> str | None:
+    with explained("read", path), path.open("rb") as handle:
+        text = handle.read(256).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    return next((cause for start, cause in _WRONG_FILES.items() if text.startswith(start)), None)
+
+
+def read_text(path: Path) -> str:
+    path = absolute(path)
+    with explained("read", path), path.open("rb") as file:
+        limits.check(size := path.stat().st_size, limits.DOCUMENT_BYTES, "bytes", path)
+        data = file.read(size or limits.DOCUMENT_BYTES)  # A pipe has no size.
+    if size and (cause := wrong_download(path)):
+        raise WeightpressError(cause, "Download it again.", path)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Parsers let the last of two equal keys win, without a word."""
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {brief(key)} occurs twice")
+    return mapping
+
+
+def any_case(document: Mapping[str, Any], what: str, file: PathLike | None) -> dict[str, Any]:
+    """With its own keys in lower case, and with underscores between their words."""
+    spelled = ("_".join(key.lower().replace("-", " ").split()) for key in document)
+    try:
+        return unique_keys(list(zip(spelled, document.values(), strict=True)))
+    except ValueError as error:
+        raise WeightpressError(f"in {what}, {error}.", "Remove one.", file) from None
+
+
+def parse_json(
+    text: str | bytes, what: str, file: PathLike | None, tensor: str | None = None, **how: Any
+) -> dict[str, Any]:
+    if isinstance(text, str):
+        _check_size(text, file)
+    try:
+        document = json.loads(text, object_pairs_hook=unique_keys, **how)
+    except (ValueError, RecursionError) as error:
+        cause = f"{what} is not valid JSON: {_fault(error)}."
+        raise WeightpressError(cause, _REMEDY, file, tensor) from None
+    if not isinstance(document, dict):
+        raise WeightpressError(f"{what} is not a JSON object.", _REMEDY, file, tensor)
+    return document
+
+
+def _fault(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    if not (found := error.doc[error.pos : error.pos + 20].partition("\n")[0].rstrip("\r")):
+        return "it is empty or cut short"
+    comma = found[0] in "]}" and error.doc[: error.pos][-200:].rstrip().endswith(",")
+    why = (
+        "a comma must not come before" if comma else f"{error.msg.lower().removesuffix(' at')}, at"
+    )
+    return f"{why} {found!r} on line {error.lineno}"
+
+
+def _check_size(text: str, file: PathLike | None) -> None:
+    """This comes before parsing, since each value takes twenty times its text in memory."""
+    if len(text) <= limits.DOCUMENT_CONTAINERS:
+        return
+    text = _STRING.sub("", text)
+    containers = text.count("{") + text.count("[")
+    limits.check(containers, limits.DOCUMENT_CONTAINERS, "objects and lists", file)
+    limits.check(text.count(","), limits.DOCUMENT_VALUES, "values", file)
+
+
+def read_json(path: Path, what: str) -> dict[str, Any]:
+    return parse_json(read_text(path), what, path)

@@ -1,0 +1,54 @@
+"""The files that a job reads, writes and removes, checked against each other and the disk."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..base.errors import WeightpressError, explained
+from .reader import identity
+
+_ANOTHER_NAME = "Choose another name for the output."
+
+
+class JobFiles(NamedTuple):
+    reads: Collection[Path]
+    """Every file and model folder that the result depends on."""
+    writes: Sequence[Path]
+    removes: Sequence[Path] = ()
+    """Existing files that go although nothing is written in their place, such as old shards."""
+
+    def check(self, overwrite: bool) -> None:
+        """Refuse a job that would harm an input, or without ``overwrite`` any other file."""
+        self.check_not_read([*self.writes, *self.removes])
+        self._check_distinct()
+        for path in (*self.writes, *self.removes):
+            with explained("written", path):
+                if path.is_dir():
+                    raise WeightpressError("a folder has this name.", _ANOTHER_NAME, path)
+                if os.path.lexists(path) and not overwrite:
+                    remedy = "Choose another name for the output, or replace it with {overwrite}."
+                    raise WeightpressError("it exists already.", remedy, path)
+
+    def check_not_read(self, paths: Collection[Path]) -> None:
+        inputs = set(map(identity, self.reads))
+        for path in paths:
+            if os.path.exists(path) and identity(path) in inputs:
+                cause = "the output is the input: this job reads it."
+                raise WeightpressError(cause, _ANOTHER_NAME, path)
+
+    def _check_distinct(self) -> None:
+        """No two outputs may be one file, and none may lie where another needs a folder."""
+        folders = {folder for path in self.writes for folder in path.parents}
+        for folder in folders:
+            if os.path.exists(folder) and not os.path.isdir(folder):
+                cause = "it is a file, not a folder, so the output cannot be written in it."
+                raise WeightpressError(cause, _ANOTHER_NAME, folder)
+        taken = set(map(identity, [*folders, *self.removes]))
+        for path in self.writes:
+            if identity(path) in taken:
+                cause = "this job uses that file or folder already."
+                raise WeightpressError(cause, _ANOTHER_NAME, path)
+            taken.add(identity(path))

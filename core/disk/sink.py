@@ -1,0 +1,71 @@
+"""Writing one file from several threads."""
+
+from __future__ import annotations
+
+import io
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from ...kernels.numbers import Array
+from ..base.errors import explained
+from .background import in_background
+
+_FLUSH_BYTES = 64 << 20
+
+
+class Writable(Protocol):
+    """Where the bytes of an output go: a file, or tensors in memory."""
+
+    def write(self, offset: int, data: Array | bytes) -> None: ...
+
+
+class Sink:
+    """A file that several threads write, each at its own offsets."""
+
+    def __init__(self, handle: io.FileIO, final: Path) -> None:
+        self._handle, self._final = handle, final
+        self._lock = threading.Lock()
+        self._unflushed = 0
+        self._flush_wanted = threading.Event()
+        self._finished = False
+        self._flush_error: OSError | None = None
+
+    def write(self, offset: int, data: Array | bytes) -> None:
+        rest = memoryview(data if isinstance(data, bytes) else data.data).cast("B")
+        with self._lock, explained("written", self._final):
+            self._unflushed += len(rest)
+            self._handle.seek(offset)
+            while rest:
+                rest = rest[self._handle.write(rest) :]
+            if self._unflushed >= _FLUSH_BYTES:
+                self._unflushed = 0
+                self._flush_wanted.set()
+
+    @contextmanager
+    def flushing(self) -> Iterator[None]:
+        """Keep the disk busy while the block computes, and end with everything on it."""
+        with in_background("flush", self._flush_behind, self._finish):
+            yield
+        if self._flush_error:
+            raise self._flush_error
+        os.fsync(self._handle.fileno())
+
+    def _finish(self) -> None:
+        self._finished = True
+        self._flush_wanted.set()
+
+    def _flush_behind(self) -> None:
+        try:
+            # A handle of its own: on Windows, a flush holds its handle's lock.
+            with io.FileIO(self._handle.name, "r+") as handle:
+                while self._flush_wanted.wait() and not self._finished:
+                    os.fsync(handle.fileno())
+                    self._flush_wanted.clear()
+                    if self._finished:
+                        return
+        except OSError as error:
+            self._flush_error = error

@@ -1,0 +1,38 @@
+"""GGUF's block formats."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...kernels.backend import Backend
+from ...kernels.numbers import Array, Loss
+from ..base.dtypes import Shape
+from .base import Arrays, Format, Part, matrix_shape
+
+
+@dataclass(frozen=True)
+class Ggml(Format):
+    """GGUF's blocks, which run on from row to row. The ``gguf`` package decodes them."""
+
+    type_name: str
+    block_values: int
+    block_bytes: int
+
+    @property
+    def id(self) -> str:
+        return f"gguf {self.type_name}"
+
+    def layout(self, shape: Shape) -> dict[str, Part]:
+        stripe = self.block_values // math.gcd(matrix_shape(shape)[1], self.block_values)
+        blocks = math.prod(shape) // self.block_values
+        return {"weight": Part("U8", (blocks, self.block_bytes), stripe)}
+
+    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+        import gguf
+
+        with np.errstate(all="ignore"):
+            values = gguf.dequantize(parts["weight"], gguf.GGMLQuantizationType[self.type_name])
+        return backend.cast(np.ascontiguousarray(values, np.float32).reshape(out.shape), out)

@@ -1,0 +1,37 @@
+"""The 4-bit formats of other tools. They are only read, since ComfyUI loads none of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...kernels.backend import Backend, Scales
+from ...kernels.numbers import Array, Loss, Packing, byte_table
+from ..base.dtypes import Shape
+from .base import Arrays, Format, Part, matrix_shape
+
+
+@dataclass(frozen=True)
+class Nibbles(Format):
+    """Two codes a byte, each one of 16 levels, times a float32 scale per group of columns."""
+
+    label: str
+    levels: tuple[float, ...]
+    packing: Packing
+    group: int
+    bits = 4
+
+    @property
+    def id(self) -> str:
+        return self.label
+
+    def layout(self, shape: Shape) -> dict[str, Part]:
+        rows, columns = matrix_shape(shape)
+        scale = Part("F32", (rows, -(-columns // self.group)))
+        return {"weight": Part("U8", (rows, columns // 2)), "weight_scale": scale}
+
+    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+        table = byte_table(np.array(self.levels, np.float32), self.packing)
+        scales = Scales(parts["weight_scale"], (1, self.group))
+        return backend.decode(parts["weight"], scales, table, out)

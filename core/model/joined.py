@@ -1,0 +1,99 @@
+"""Weights that are made by stacking rows of other weights, as when q, k and v are fused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...kernels.numbers import Array
+from ..disk.reader import Extent, Reader
+from ..disk.tensors import Tensor
+from ..formats.plain import Plain
+from .computed import Computed, is_patched, plain_after, unpatched
+from .weights import Stored, Weight
+from .workers import Worker
+
+
+def stacked(pieces: Sequence[tuple[Weight, range]]) -> Weight:
+    first = pieces[0][0]
+    shape = (sum(len(rows) for _, rows in pieces), *first.shape[1:])
+    stored = [(w.tensors["weight"], rows) for w, rows in pieces if isinstance(w, Stored)]
+    alike = len(stored) == len(pieces) and all(w.format == first.format for w, _ in pieces)
+    if alike and not first.format.quantized:
+        size = first.nbytes // first.shape[0]
+        spans = tuple(
+            (tensor, range(rows.start * size, rows.stop * size)) for tensor, rows in stored
+        )
+        return Stored.plain(first.name, _JoinedTensor(stored[0][0].dtype, shape, spans))
+    formats = {plain_after(weight.format) for weight, _ in pieces}
+    format = formats.pop() if len(formats) == 1 else Plain("BF16")
+    return _JoinedWeight(name=first.name, shape=shape, format=format, pieces=pieces)
+
+
+def _overlaps(spans: Sequence[range], start: int, stop: int) -> list[tuple[int, range]]:
+    """Which part of which span lies at ``start:stop`` when they are laid end to end."""
+    found = []
+    for number, span in enumerate(spans):
+        if part := span[max(start, 0) : max(stop, 0)]:
+            found.append((number, part))
+        start, stop = start - len(span), stop - len(span)
+    return found
+
+
+@dataclass(frozen=True)
+class _JoinedTensor(Tensor):
+    spans: tuple[tuple[Tensor, range], ...]
+
+    @property
+    def path(self) -> Path | None:
+        return self.spans[0][0].path
+
+    @property
+    def extents(self) -> list[Extent]:
+        return [extent for tensor, _ in self.spans for extent in tensor.extents]
+
+    def read(self, start: int, stop: int, reader: Reader) -> Array:
+        parts = _overlaps([span for _, span in self.spans], start, stop)
+        read = [self.spans[number][0].read(part.start, part.stop, reader) for number, part in parts]
+        return read[0] if len(read) == 1 else np.concatenate([np.empty(0, np.uint8), *read])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _JoinedWeight(Computed):
+    """Rows of weights that have to be decoded first."""
+
+    pieces: Sequence[tuple[Weight, range]]
+
+    @property
+    def path(self) -> Path | None:
+        return self.pieces[0][0].path
+
+    @property
+    def extents(self) -> list[Extent]:
+        return [extent for weight, _ in self.pieces for extent in weight.extents]
+
+    @property
+    def fingerprint(self) -> object:
+        return [(weight.fingerprint, rows) for weight, rows in self.pieces]
+
+    @property
+    def patched(self) -> bool:
+        return any(is_patched(weight) for weight, _ in self.pieces)
+
+    def float32(self, rows: range, worker: Worker) -> Array:
+        return self._join(rows, lambda weight, part: weight.float32(part, worker))
+
+    def unpatched(self, rows: range, worker: Worker) -> Array:
+        return self._join(rows, lambda weight, part: unpatched(weight, part, worker))
+
+    def _join(self, rows: range, values: Callable[[Weight, range], Array]) -> Array:
+        read = []
+        for number, part in _overlaps([span for _, span in self.pieces], rows.start, rows.stop):
+            weight = self.pieces[number][0]
+            skipped, extra = part.start % weight.row_multiple, -part.stop % weight.row_multiple
+            aligned = range(part.start - skipped, min(part.stop + extra, weight.matrix[0]))
+            read.append(values(weight, aligned)[skipped:][: len(part)])
+        return np.concatenate(read)

@@ -1,0 +1,142 @@
+"""A checkpoint's entries: each a tensor as the model sees it, in some format, read by rows."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from ...kernels.numbers import Array, Loss
+from ..base import limits
+from ..base.dtypes import COMPUTE, FLOATS, NUMPY, Shape
+from ..disk.reader import Extent
+from ..disk.tensors import Tensor
+from ..formats.base import Arrays, Format, Part, matrix_shape
+from ..formats.plain import Plain
+from .workers import Worker
+
+
+@lru_cache(maxsize=1024)
+def _layout(format: Format, shape: Shape) -> Mapping[str, Part]:
+    """Thousands of weights share a few."""
+    return format.layout(shape)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """How the loader is to treat a quantized layer's input."""
+
+    scale: float | None = None
+    native_matmul: bool | None = None
+    """None leaves the choice to the writer, which turns it off where inputs could clip."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Weight(ABC):
+    name: str
+    shape: Shape
+    format: Format
+    inputs: Inputs = Inputs()
+
+    @cached_property
+    def layout(self) -> Mapping[str, Part]:
+        return _layout(self.format, self.shape)
+
+    @cached_property
+    def matrix(self) -> tuple[int, int]:
+        return matrix_shape(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.layout.values())
+
+    @property
+    def floating(self) -> bool:
+        return not isinstance(self.format, Plain) or self.format.dtype in FLOATS
+
+    @property
+    def row_multiple(self) -> int:
+        """Runs of rows start at multiples of this."""
+        return math.lcm(*(part.stripe or 1 for part in self.layout.values()))
+
+    @property
+    def original(self) -> Weight:
+        """The weight as it was opened, before any step."""
+        return self
+
+    @property
+    @abstractmethod
+    def path(self) -> Path | None: ...
+
+    @property
+    def extents(self) -> list[Extent]:
+        """What to read ahead for it."""
+        return []
+
+    @property
+    def fingerprint(self) -> object:
+        """Plain values that, together with the input files, determine this weight's bytes."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def parts(self, rows: range, worker: Worker) -> Arrays:
+        """Those rows in stored form, borrowed from ``worker``."""
+
+    def values(self, rows: range, worker: Worker) -> Array:
+        """Those rows as values that a backend reads: as they are stored, or else float32."""
+        if isinstance(self.format, Plain) and self.format.dtype in COMPUTE.values():
+            return self.parts(rows, worker)["weight"]
+        return self.float32(rows, worker)
+
+    def float32(self, rows: range, worker: Worker) -> Array:
+        out = worker.empty((len(rows), self.matrix[1]), "f4")
+        self.decode_into(out, rows, worker)
+        return out
+
+    def decode_into(self, out: Array, rows: range, worker: Worker) -> Loss:
+        with worker.borrowing():
+            return self.format.decode(self.parts(rows, worker), out, worker.backend)
+
+    def chunks(self, elements: int, row_multiple: int = 1) -> list[range]:
+        height, width = self.matrix
+        if not width:
+            return []
+        limits.check(width, limits.ROW_LENGTH, "values in a row", self.path, self.name)
+        multiple = math.lcm(self.row_multiple, row_multiple)
+        step = max(elements // (width * multiple), 1) * multiple
+        return [range(start, min(start + step, height)) for start in range(0, height, step)]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stored(Weight):
+    """A weight whose bytes exist: one tensor for each role of its format's layout."""
+
+    tensors: Mapping[str, Tensor]
+
+    @classmethod
+    def plain(cls, name: str, tensor: Tensor) -> Stored:
+        tensors = {"weight": tensor}
+        return cls(name=name, shape=tensor.shape, format=Plain(tensor.dtype), tensors=tensors)
+
+    @property
+    def path(self) -> Path | None:
+        return self.tensors["weight"].path
+
+    @property
+    def extents(self) -> list[Extent]:
+        return [extent for tensor in self.tensors.values() for extent in tensor.extents]
+
+    @property
+    def fingerprint(self) -> object:
+        return self.name, self.shape, self.format
+
+    def parts(self, rows: range, worker: Worker) -> Arrays:
+        arrays = {}
+        for role, part in self.layout.items():
+            start, stop, stripes = part.span(rows, self.matrix[0])
+            stored = self.tensors[role].read(start, stop, worker)
+            arrays[role] = stored.view(NUMPY[part.dtype]).reshape(stripes, -1)
+        return arrays

@@ -1,0 +1,156 @@
+"""Giving a layout its place: the path of every file, and the small files that go with them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..base import limits
+from ..base.errors import PathLike, explained
+from ..containers import shards, side_files
+from ..containers.base import Container, Header
+from ..containers.folders import (
+    CONFIG,
+    QUANTIZATION_KEYS,
+    checkpoints_in,
+    is_described,
+    read_config,
+    stem_of,
+)
+from ..conventions.writer import Entry
+from ..disk.reader import absolute, identity
+from ..model.plan import Plan
+from .layout import Layout, json_bytes
+
+_COMPANION = re.compile(r"[^.].*\.(json|txt|model|py|jinja|tiktoken|md)|licen[sc]e.*", re.I)
+_NO_COMPANION = re.compile(r".*(\.index|quant\w*_config|quantization_map)\.json", re.I)
+_LARGEST_COMPANION = 200_000_000
+
+
+class WeightFile(NamedTuple):
+    path: Path
+    entries: Sequence[Entry]
+    header: Header
+    metadata: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Output:
+    layout: Layout
+    path: Path
+    """The file or folder that was asked for."""
+    folder: Path
+    files: Sequence[WeightFile]
+    documents: Mapping[Path, bytes | Path]
+    """Small files, each with its bytes or the file to copy. An index comes last."""
+    scales: WeightFile | None
+    reads: Sequence[Path]
+    """The files that the output is made from, none of which it may replace."""
+
+    @property
+    def all_files(self) -> list[WeightFile]:
+        return [self.scales, *self.files] if self.scales else list(self.files)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*(file.path for file in self.all_files), *self.documents]
+
+    @property
+    def size(self) -> int:
+        """The bytes of weights and scales, with their headers."""
+        return sum(file.header.file_size for file in self.all_files)
+
+
+def default_name(plan: Plan) -> str:
+    source = plan.container
+    return "_".join(filter(None, [stem_of(source.path), source.variant, plan.label]))
+
+
+def place(layout: Layout, given: PathLike | None, reads: Sequence[Path]) -> Output:
+    """The output at a path, by default beside its source."""
+    destination, source = layout.destination, layout.plan.container
+    suffix = destination.kind.suffixes[0]
+    if given is not None:
+        path = absolute(given)
+    else:
+        ending = f"_{destination.convention.name}" if destination.folder else suffix
+        path = source.path.with_name(default_name(layout.plan) + ending)
+    main = path / (_stem_in_folder(source) + suffix) if destination.folder else path
+    folder, names = main.parent, _file_names(layout, main)
+    files = [WeightFile(folder / n, *file) for n, file in zip(names, layout.files, strict=True)]
+    limits.check(sum(len(file.header.offsets) for file in files), limits.TENSORS, "tensors", path)
+    limits.check(len(files), limits.SHARDS, "shards", path)
+    documents: dict[Path, bytes | Path] = {}
+    if destination.folder:
+        documents = _companions(source, folder, layout.config)
+    elif _leaves_false_config(path, reads):
+        documents = _rewritten_config(folder, read_config(folder), {})
+    if len(files) > 1 or names != [main.name]:
+        documents[folder / (main.stem + suffix + shards.INDEX_SUFFIX)] = layout.index(names)
+    side_file = layout.side_file(side_files.owner_name(files[0].path))
+    scales = side_file and WeightFile(folder / side_files.SIDECAR, *side_file)
+    copied = [content for content in documents.values() if isinstance(content, Path)]
+    return Output(layout, path, folder, files, documents, scales, [*reads, *copied])
+
+
+def _file_names(layout: Layout, main: Path) -> list[str]:
+    """``main`` is the path that the weights would have as one file."""
+    count = len(layout.files)
+    if layout.mirrors_source:
+        names = [member.file.path.name for member in layout.plan.container.members]
+        suffixes = layout.destination.kind.suffixes
+        if len({name.lower() for name in names if name.lower().endswith(suffixes)}) == count:
+            return names
+    elif count == 1:
+        return [main.name]
+    return [shards.shard_name(main.stem, number + 1, count) for number in range(count)]
+
+
+def _stem_in_folder(source: Container) -> str:
+    """The name under which transformers or diffusers looks for the weights."""
+    stem = stem_of(source.index or (source.members[0].file.path if source.members else source.path))
+    keeps_name = source.sharded or stem == "diffusion_pytorch_model"
+    return stem if keeps_name and stem != "pytorch_model" else "model"
+
+
+def _leaves_false_config(path: Path, reads: Sequence[Path]) -> bool:
+    """Whether a file at ``path`` replaces the model that the config beside it describes."""
+    config = path.with_name(CONFIG)
+    with explained("read", config):
+        if not config.is_file() or identity(config) in map(identity, reads):
+            return False
+        old = [p for p in checkpoints_in(path.parent) if shards.set_name(p.name) == path.name]
+        return any(map(is_described, old))
+
+
+def _companions(
+    source: Container, folder: Path, added: Mapping[str, Any]
+) -> dict[Path, bytes | Path]:
+    """The model's config and tokenizer, without what describes the source's quantization."""
+    found: dict[Path, bytes | Path] = {}
+    if source.folder and (source.config or source.path == source.folder):
+        with explained("read", source.folder):
+            for path in sorted(source.folder.iterdir()):
+                wanted = _COMPANION.fullmatch(path.name) and not _NO_COMPANION.fullmatch(path.name)
+                if wanted and path.is_file() and path.stat().st_size <= _LARGEST_COMPANION:
+                    found[folder / path.name] = path
+    with explained("read", folder):
+        # A config that is there already must not go on describing the earlier weights.
+        config = source.config if folder / CONFIG in found else read_config(folder)
+    return found | _rewritten_config(folder, config, added)
+
+
+def _rewritten_config(
+    folder: Path, config: Mapping[str, Any], added: Mapping[str, Any]
+) -> dict[Path, bytes | Path]:
+    """The folder's config with ``added`` in place of its quantization, if that is a change."""
+
+    def plain(section: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in section.items() if key not in QUANTIZATION_KEYS}
+
+    result = {k: plain(v) if isinstance(v, dict) else v for k, v in plain(config).items()}
+    result |= added
+    return {folder / CONFIG: json_bytes(result)} if result != config else {}

@@ -1,0 +1,215 @@
+"""Laying out a plan for its destination: each tensor's name, its file, and its offset there."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..base.dtypes import COMPUTE
+from ..base.errors import Message, WeightpressError
+from ..base.text import counted
+from ..comfyui.loader import requantize_command
+from ..containers import side_files
+from ..containers.base import Container, Header
+from ..containers.kinds import SAFETENSORS, OutputKind
+from ..conventions.writer import Convention, Entry
+from ..model.computed import Decoded, rounded
+from ..model.plan import Plan
+from ..model.weights import Weight
+from .destination import Destination
+
+CONVERTED = "converted"
+"""The metadata key under which DeepSeek's own script marks a cast from FP8."""
+_FALSE_METADATA = re.compile(
+    r"_quantization_metadata|quantization_config|total_size|modelspec\.hash_.*|sshs_.*_hash"
+    r"|comfy\.gguf\.quant\..*",
+    re.DOTALL,
+)
+"""What any conversion makes untrue."""
+_LONGEST_NAME = "x" * 255
+
+
+class FileLayout(NamedTuple):
+    entries: Sequence[Entry]
+    header: Header
+    metadata: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    plan: Plan
+    destination: Destination
+    files: Sequence[FileLayout]
+    side_entries: Sequence[Entry]
+    """What goes in a file of scales beside the weights."""
+    config: Mapping[str, Any]
+    """What is added to a folder's ``config.json``."""
+    oldest_comfyui: str | None
+    """The first release whose stock loaders read the output."""
+
+    @property
+    def mirrors_source(self) -> bool:
+        return _mirrors_source(self.plan.container, self.destination)
+
+    @property
+    def has_index(self) -> bool:
+        return len(self.files) > 1 or self.mirrors_source
+
+    def side_file(self, owner: str) -> FileLayout | None:
+        """The file of scales, which names the weights that it belongs to."""
+        if not self.side_entries:
+            return None
+        return _file(self.side_entries, {side_files.OWNER_KEY: owner}, SAFETENSORS)
+
+    def index(self, names: Sequence[str]) -> bytes:
+        """The index of the shards, given the name of each."""
+        weight_map = {
+            tensor: name
+            for name, file in zip(names, self.files, strict=True)
+            for tensor in file.header.offsets
+        }
+        total = sum(file.header.file_size - len(file.header.data) for file in self.files)
+        metadata: dict[str, Any] = {"total_size": total}
+        if CONVERTED in self.plan.metadata:
+            metadata["conversion"] = self.plan.metadata[CONVERTED]
+        return json_bytes({"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))})
+
+    @property
+    def most_bytes(self) -> int:
+        """The size of the output under any name, without the files that are only copied.
+
+        For one file, this is exact.
+        """
+        files = [*self.files, *filter(None, [self.side_file(_LONGEST_NAME)])]
+        size = sum(file.header.file_size for file in files)
+        if self.has_index:
+            size += len(self.index([_LONGEST_NAME] * len(self.files)))
+        if self.destination.folder and self.config:
+            size += len(json_bytes(self.config))
+        return size
+
+
+def lay_out(plan: Plan, destination: Destination) -> Layout:
+    """Raises if the convention cannot hold a layer, or if the loader would misread one."""
+    plan.check_scales()
+    convention = destination.convention
+    weights, plan = _as_written(plan, destination)
+    faults = destination.loader.faults(weights)
+    if faults and plan.target == "comfy":
+        raise WeightpressError.of(faults[0].message(plan.container.path, convention.name))
+    layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
+    entries = [_entry(name, weight, convention, plan) for name, weight in weights.items()]
+    entries += convention.markers(layers)
+    groups = _groups(entries, plan.container, destination)
+    metadata = {k: v for k, v in plan.metadata.items() if not _FALSE_METADATA.fullmatch(k)}
+    files = [
+        _file(group, metadata | added, destination.kind)
+        for group, added in zip(groups, convention.metadata(groups), strict=True)
+    ]
+    notes = [*_decoded_notes(plan), *convention.notes(layers), *_shard_notes(files, destination)]
+    loads = len(files) == 1 and not faults
+    return Layout(
+        plan.with_notes(notes),
+        destination,
+        files,
+        convention.side_entries(entries),
+        convention.config(weights),
+        convention.oldest_comfyui(layers) if loads else None,
+    )
+
+
+def _as_written(plan: Plan, destination: Destination) -> tuple[dict[str, Weight], Plan]:
+    """The weights in the form that the file holds, and the plan with a note of what changed.
+
+    Nothing is chosen here. Computed weights are rounded, and stored ones keep their values.
+    """
+    loader = destination.for_target(plan.target).loader
+    weights, widened = {}, {}
+    for name, weight in plan.weights.items():
+        if (runnable := loader.carried(weight)) is not weight:
+            widened[name] = "widened to INT8 for the GPU kernels"
+        weights[name] = destination.convention.carried(rounded(runnable))
+    if not widened:
+        return weights, plan
+    cause = (
+        f"{counted(len(widened), 'layer')} that would crash the GPU kernels of W4A8 and W6A8 "
+        "became INT8, which is larger and has the same values."
+    )
+    plan = replace(plan, reasons={**plan.reasons, **widened})
+    return weights, plan.with_notes([Message(cause, advice=True)])
+
+
+def _entry(name: str, weight: Weight, convention: Convention, plan: Plan) -> Entry:
+    if not weight.format.quantized:
+        return Entry(name, weight, {"weight": name})
+    if not name.endswith(".weight") and not convention.takes_bare_parameters:
+        what = "a scale on a bare parameter"
+    elif not convention.holds(weight.format):
+        only = f": only {convention.what_it_holds}" if convention.what_it_holds else ""
+        what = weight.format.name + only
+    else:
+        return convention.entry(name, weight)
+    cause = f"the {convention.name} convention cannot hold {what}."
+    if weight is not weight.original:
+        raise WeightpressError(cause, "Choose fp8, or change {convention}.", weight.path, name)
+    remedy = "It cannot move there unchanged: put it through {quantize} or {dequantize}."
+    command = requantize_command(plan.container.path, convention.name, "fp8")
+    raise WeightpressError.of(Message(cause, remedy, weight.path, name, command))
+
+
+def _file(entries: Sequence[Entry], metadata: Mapping[str, str], kind: OutputKind) -> FileLayout:
+    tensors = (tensor for entry in entries for tensor in entry.tensors())
+    return FileLayout(entries, kind.make_header(tensors, metadata), metadata)
+
+
+def _mirrors_source(source: Container, destination: Destination) -> bool:
+    """Whether each weight goes to a shard like the one that it came from."""
+    return destination.folder and not destination.shard_size and source.sharded
+
+
+def _groups(
+    entries: Sequence[Entry], source: Container, destination: Destination
+) -> list[list[Entry]]:
+    """The entries of each file."""
+    if _mirrors_source(source, destination):
+        by_file: dict[Path | None, list[Entry]] = {one.file.path: [] for one in source.members}
+        first = by_file[source.members[0].file.path]
+        for entry in entries:
+            by_file.get(entry.weight.path, first).append(entry)
+        return list(by_file.values())
+    groups: list[list[Entry]] = [[]]
+    size, limit = 0, destination.shard_size
+    for entry in entries:
+        if limit and groups[-1] and size + entry.nbytes > limit:
+            groups.append([])
+            size = 0
+        groups[-1].append(entry)
+        size += entry.nbytes
+    return groups
+
+
+def _decoded_notes(plan: Plan) -> list[Message]:
+    count = sum(isinstance(weight.format, Decoded) for weight in plan.weights.values())
+    if not count or (plan.goal and plan.goal.format in COMPUTE):
+        return []
+    cause = f"{counted(count, 'quantized layer')} had to be decoded, and will be in BF16."
+    return [Message(cause, "For a small file, put it through {quantize} last.")]
+
+
+def _shard_notes(files: Sequence[FileLayout], destination: Destination) -> list[Message]:
+    notes, limit = [], destination.shard_size
+    if len(files) > 1 and destination.convention.for_comfyui:
+        cause = "ComfyUI's stock loaders cannot open shards: they need one file."
+        notes.append(Message(cause, advice=True))
+    if limit and limit < 1000:
+        cause = f"A shard size of {limit} means {limit} bytes, so each layer gets its own file."
+        notes.append(Message(cause, "Give {shard_size} a unit, as in 5GB."))
+    return notes
+
+
+def json_bytes(document: Mapping[str, Any]) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"

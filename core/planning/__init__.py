@@ -1,0 +1,1 @@
+"""The steps that give each layer a format: quantize, dequantize, convert and their helpers."""

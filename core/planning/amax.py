@@ -1,0 +1,215 @@
+"""Quantizing from an amax artefact (measured ranges) and a config (which format goes where)."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..base import limits
+from ..base.errors import Message, PathLike, WeightpressError
+from ..base.expressions import Expression, compiled, first_matches
+from ..base.options import keywords_from
+from ..base.patterns import nearest
+from ..base.text import brief, counted, some
+from ..checkpoint import Checkpoint, Step
+from ..comfyui.families import family_of
+from ..comfyui.layers import is_matrix, model_rule
+from ..comfyui.prefixes import align
+from ..disk.documents import any_case, read_json, read_text
+from ..disk.reader import absolute
+from ..disk.yaml_documents import parse_yaml
+from ..lora.apply import refuse_lora
+from ..model.plan import Goal, Plan
+from ..model.workers import Progress
+from ..output.destination import Destination
+from .choices import Choice, Encoding, apply_choices, not_carried_out, without_dequantized_mark
+from .options import ConvertOptions
+
+DTYPES = {
+    "float8_e4m3fn": "fp8",
+    "fp8_e4m3fn": "fp8",
+    "fp8": "fp8",
+    "float8_e5m2": "fp8-e5m2",
+    "fp8_e5m2": "fp8-e5m2",
+    "fp8-e5m2": "fp8-e5m2",
+    "float4_e2m1fn_x2": "nvfp4",
+    "nvfp4": "nvfp4",
+}
+_KEYS = ("disable_list", "per_layer_dtype")
+_QUANTIZER = re.compile(r"(.+)\.(weight|input)_quantizer(?:\._?amax)?", re.I)
+_NOTHING = ("", "~", "null", "none")
+
+
+@dataclass(frozen=True)
+class Config:
+    rules: tuple[tuple[Expression, str | None], ...] = ()
+    """Patterns, each with its format or None to disable. The first that matches wins."""
+    notes: tuple[Message, ...] = ()
+    file: PathLike | None = None
+    path: Path | None = None
+    """The config's file. ``file`` may be only a label, for a config that was pasted."""
+
+    def formats_of(self, layers: Collection[str]) -> dict[str, str | None]:
+        found = first_matches([pattern for pattern, _ in self.rules], layers, self.file)
+        return {layer: self.rules[number][1] for layer, number in found.items()}
+
+
+@keywords_from(ConvertOptions)
+def apply_amax(
+    checkpoint: Checkpoint,
+    artefact: PathLike,
+    config: PathLike | Config | None = None,
+    **keywords: Any,
+) -> Checkpoint:
+    """Quantize the layers that an artefact's JSON lists, with the scales that it gives.
+
+    ``config`` is the YAML file that disables layers and chooses formats; without it, all are FP8.
+    """
+    refuse_lora(checkpoint.opened)
+    if not isinstance(config, Config):
+        config = _read_config(config) if config else Config()
+    step = _ApplyAmax(absolute(artefact), config, ConvertOptions(**keywords))
+    return without_dequantized_mark(checkpoint).then(step)
+
+
+class _ApplyAmax(Step[Mapping[str, str]]):
+    def __init__(self, artefact: Path, config: Config, options: ConvertOptions) -> None:
+        self._artefact, self._config, self._fp8_matmul = artefact, config, options.fp8_matmul
+        self.target, self.goal = options.target, Goal()
+        self.reads = (artefact, config.path) if config.path else (artefact,)
+        self._weight_amax, self._input_amax = _read_artefact(artefact)
+        self._formats = config.formats_of(self._weight_amax)
+        self._disabled = {layer for layer, format in self._formats.items() if format is None}
+
+    def match(self, plan: Plan) -> Mapping[str, str]:
+        return _match(plan, self._weight_amax, self._disabled, self._artefact)
+
+    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+        choices = dict.fromkeys(plan.weights, Choice(None, "not in the artefact"))
+        defaulted, skipped = 0, {}
+        for layer, name in self.matched(plan).items():
+            weight = plan.weights[name]
+            reason = (
+                destination.loader.why_unscaled(name, weight)
+                if is_matrix(weight)
+                else "not a matrix"
+            )
+            if layer in self._disabled:
+                choices[name] = Choice(None, "disabled in the config")
+            elif reason:
+                choices[name], skipped[name] = Choice(None, reason), reason
+            else:
+                defaulted += layer not in self._formats
+                format, amax = self._formats.get(layer) or "fp8", self._weight_amax[layer]
+                choices[name] = Choice(format, amax=amax, input_amax=self._input_amax.get(layer))
+        notes = [*self._config.notes, *not_carried_out("the artefact", skipped)]
+        notes += _beyond_the_rule(plan, choices)
+        if defaulted:
+            notes.append(
+                Message(f"No dtype is set for {counted(defaulted, 'layer')}: using FP8 E4M3.")
+            )
+        if zero := [name for name, choice in choices.items() if choice.amax == 0]:
+            notes.append(
+                Message(f"The artefact's amax is 0 for {some(zero)}: measuring it instead.")
+            )
+        encoding = Encoding("fast", self._fp8_matmul)
+        return apply_choices(plan, choices, encoding, destination).with_notes(notes)
+
+
+def _beyond_the_rule(plan: Plan, choices: Mapping[str, Choice]) -> list[Message]:
+    reasons = model_rule(plan.weights, family_of(plan.weights))
+    names = [name for name, choice in choices.items() if choice.format and reasons[name]]
+    if not names:
+        return []
+    cause = (
+        f"The artefact quantizes {counted(len(names), 'layer')} that weightpress would keep, "
+        f"which can cost much quality: {some(names)}."
+    )
+    return [Message(cause, "To keep them, add them to the config's disable_list.")]
+
+
+def _match(
+    plan: Plan, layers: Collection[str], disabled: set[str], artefact: PathLike
+) -> dict[str, str]:
+    """The checkpoint's weight for each of the artefact's layers."""
+    known = [name[: -len(".weight")] for name in plan.weights if name.endswith(".weight")]
+    matched = align(layers, known)
+    missing = [layer for layer in layers if layer not in matched and layer not in disabled]
+    model = plan.container.path.name
+    if not matched:
+        first = next(iter(layers))
+        cause = f"none of its layers, such as {first}, is in {model}. {nearest(first, known)}"
+        raise WeightpressError(cause, "Use the artefact that was made for this model.", artefact)
+    if missing:
+        cause = f"{model} lacks {some(missing)}. {nearest(missing[0], known)}"
+        remedy = "Use the artefact made for this model, or add them to the config's disable_list."
+        raise WeightpressError(cause, remedy, artefact)
+    return {layer: f"{other}.weight" for layer, other in matched.items()}
+
+
+def _read_artefact(path: Path) -> tuple[dict[str, float], dict[str, float]]:
+    document = any_case(read_json(path, "the artefact"), "the artefact", path)
+    entries = document.get("amax_values")
+    found: dict[str, dict[str, float]] = {"weight": {}, "input": {}}
+    for key, value in entries.items() if isinstance(entries, dict) else ():
+        limits.check(len(key), limits.NAME_LENGTH, "characters in a name", path)
+        if match := _QUANTIZER.fullmatch(key.strip()):
+            found[match[2].lower()][match[1]] = _largest(value, path, key)
+    if not found["weight"]:
+        cause = "it has no 'amax_values' with names that end in .weight_quantizer."
+        raise WeightpressError(cause, "Check that it is an amax artefact.", path)
+    return found["weight"], found["input"]
+
+
+def _largest(value: Any, path: Path, key: str) -> float:
+    try:
+        values = np.asarray(math.nan if isinstance(value, bool) else value, np.float64)
+        if values.min() >= 0 and values.max() <= float(np.finfo(np.float32).max):
+            return float(values.max())
+    except (TypeError, ValueError, OverflowError):
+        pass
+    cause = f"its amax is {brief(value)}, but must be finite and not negative."
+    raise WeightpressError(cause, "Calibrate the model again.", path, key)
+
+
+def _read_config(path: PathLike) -> Config:
+    return replace(parse_config(read_text(Path(path)), path), path=absolute(path))
+
+
+def _pattern(text: Any, file: PathLike | None) -> Expression:
+    """In a config's regular expressions, ``*`` stands for ``.*``."""
+    return compiled(re.sub(r"\*+", ".*", text.strip()) if isinstance(text, str) else text, file)
+
+
+def parse_config(text: str, file: PathLike | None) -> Config:
+    document = any_case(parse_yaml(text, "the config", file), "the config", file)
+    unknown = [key for key in document if key not in _KEYS]
+    if unknown and len(unknown) == len(document):
+        cause = f"the config has {some(unknown)}, but neither disable_list nor per_layer_dtype."
+        raise WeightpressError(cause, "Correct the keys.", file)
+    disabled, dtypes = (_unless_null(document.get(key, "")) for key in _KEYS)
+    disabled = disabled if isinstance(disabled, list) else [disabled] if disabled else []
+    dtypes = dtypes if isinstance(dtypes, dict) else {"*": dtypes} if dtypes else {}
+    rules: list[tuple[Expression, str | None]] = [(_pattern(text, file), None) for text in disabled]
+    rules += [(_pattern(text, file), _format(dtype, file)) for text, dtype in dtypes.items()]
+    unused = Message(f"the config's {some(unknown)} is not used.", "", file)
+    return Config(tuple(rules), (unused,) if unknown else (), file)
+
+
+def _unless_null(value: Any) -> Any:
+    return "" if isinstance(value, str) and value.lower() in _NOTHING else value
+
+
+def _format(dtype: Any, file: PathLike | None) -> str:
+    spelling = dtype.strip().lower().removeprefix("torch.") if isinstance(dtype, str) else ""
+    if spelling not in DTYPES:
+        cause = f"the config's dtype {brief(dtype)} is unknown."
+        remedy = "Use float8_e4m3fn, float8_e5m2 or nvfp4, or put the layers in disable_list."
+        raise WeightpressError(cause, remedy, file)
+    return DTYPES[spelling]

@@ -1,0 +1,188 @@
+"""Carrying out a choice of format for each tensor, as far as the destination allows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..base.errors import Message, WeightpressError
+from ..base.text import counted, some
+from ..calibration.statistics import LayerStatistics
+from ..checkpoint import Checkpoint
+from ..comfyui.layers import is_matrix, is_table
+from ..comfyui.loader import Loader
+from ..conventions.writer import Convention
+from ..formats import FORMATS
+from ..formats.base import Format
+from ..formats.gptq import Gptq
+from ..formats.scaled import scale_for
+from ..model.encoded import Encoded, unquantized
+from ..model.plan import Plan
+from ..model.weights import Inputs, Weight
+from ..output.destination import Destination
+from ..output.layout import CONVERTED
+
+EFFORTS = ("auto", "fast", "best")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What to do with one tensor. With no format, it is kept."""
+
+    format: str | None = None
+    reason: str = ""
+    amax: float | None = None
+    """The weight's largest magnitude, if an artefact gives it."""
+    input_amax: float | None = None
+    full_precision: bool = False
+    statistics: LayerStatistics | None = None
+    as_stored: bool = False
+    """A quantized layer that is kept is decoded, unless this is set."""
+
+
+class Encoding(NamedTuple):
+    """The settings that hold for every layer of a step."""
+
+    effort: str
+    fp8_matmul: bool
+    base_dtype: str | None = None
+
+
+def apply_choices(
+    plan: Plan, choices: Mapping[str, Choice], encoding: Encoding, destination: Destination
+) -> Plan:
+    plan.check_scales()
+    weights, reasons = {}, {}
+    for name, weight in plan.weights.items():
+        choice = fitted(name, weight, choices[name], destination.loader)
+        if choice.reason:
+            reasons[name] = choice.reason
+        weights[name] = chosen_weight(weight, choice, encoding, destination.convention)
+    if not any(w.format.quantized and w is not plan.weights[n] for n, w in weights.items()):
+        raise _nothing_to_quantize(plan, reasons)
+    notes = _requantizing_notes(plan) + (unused_fp8_matmul(weights) if encoding.fp8_matmul else [])
+    notes += _unused_calibration(weights, choices)
+    result = replace(plan, weights=weights, reasons=reasons).with_notes(notes)
+    destination.loader.check_model(result)
+    return result
+
+
+def without_dequantized_mark(checkpoint: Checkpoint) -> Checkpoint:
+    """A model that is quantized again must not say that it was cast from FP8."""
+    if not checkpoint.metadata.get(CONVERTED, "").startswith("fp8_to_"):
+        return checkpoint
+    return checkpoint.with_metadata(
+        {k: v for k, v in checkpoint.metadata.items() if k != CONVERTED}
+    )
+
+
+def why_unfit(name: str, weight: Weight, loader: Loader, named: bool) -> str | None:
+    """Why a tensor that was asked for, by its whole name or by a pattern, cannot be quantized."""
+    if not is_matrix(weight) or not name.endswith(".weight"):
+        return "not the weight of a linear layer"
+    if not named and is_table(name):
+        return "an embedding or position table"
+    return loader.why_unscaled(name, weight, named)
+
+
+def fitted(name: str, weight: Weight, choice: Choice, loader: Loader) -> Choice:
+    """The choice, moved to the next wider format for as long as the layer cannot take it."""
+    while choice.format:
+        format = FORMATS[choice.format]
+        if weight.matrix[1] % format.column_multiple:
+            obstacle = f"{format.id} needs a multiple of {format.column_multiple} columns"
+        elif not (obstacle := loader.why_not_in(format, name, weight) or ""):
+            break
+        choice = replace(choice, format=format.fallback, reason=obstacle)
+    return choice
+
+
+def chosen_weight(
+    weight: Weight, choice: Choice, encoding: Encoding, convention: Convention
+) -> Weight:
+    if choice.format is None:
+        return weight if choice.as_stored else unquantized(weight, encoding.base_dtype)
+    format = convention.variant(FORMATS[choice.format].for_width(weight.matrix[1]))
+    effort = encoding.effort
+    statistics = choice.statistics if format.can_use_calibration else None
+    return Encoded(
+        name=weight.name,
+        shape=weight.shape,
+        format=format,
+        inputs=_inputs(weight, format, choice, encoding.fp8_matmul),
+        source=weight,
+        amax=choice.amax,
+        best=format.best_by_default if effort == "auto" else effort == "best",
+        gptq=Gptq(statistics.input, compensate=effort != "fast") if statistics else None,
+    )
+
+
+def _inputs(source: Weight, format: Format, choice: Choice, fp8_matmul: bool) -> Inputs:
+    """The input scale of a quantized source describes the model, and so it carries over."""
+    if not format.input_range:
+        return Inputs()
+    native = None
+    if fp8_matmul or choice.full_precision:
+        native = fp8_matmul
+    if choice.input_amax:
+        return Inputs(float(scale_for(choice.input_amax, format.input_range)), native)
+    if source.inputs.scale and source.format.input_range:
+        scale = source.inputs.scale * source.format.input_range / format.input_range
+        return Inputs(scale, source.inputs.native_matmul if native is None else native)
+    return Inputs(None, native)
+
+
+def not_carried_out(source: str, reasons: Mapping[str, str]) -> list[Message]:
+    """A warning about the layers that ``source`` asks for, but that cannot be quantized."""
+    if not reasons:
+        return []
+    examples = some(f"{name} ({reason})" for name, reason in reasons.items())
+    return [Message(f"Not quantized, although {source} asks for it: {examples}.")]
+
+
+def unused_fp8_matmul(weights: Mapping[str, Weight]) -> list[Message]:
+    """A warning for a user who asked for FP8 matmul, if no layer can use it."""
+    if any(weight.format.input_range for weight in weights.values()):
+        return []
+    return [Message("No layer is FP8, so FP8 matmul changes nothing.", "Leave {fp8_matmul} off.")]
+
+
+def _unused_calibration(
+    weights: Mapping[str, Weight], choices: Mapping[str, Choice]
+) -> list[Message]:
+    formats = {
+        weight.format.name
+        for name, weight in weights.items()
+        if choices[name].statistics and not weight.format.can_use_calibration
+    }
+    if not formats:
+        return []
+    return [
+        Message(
+            f"A calibration cannot guide the rounding of {some(sorted(formats))}, so those weights "
+            "are rounded to the nearest value.",
+            "The default {convention} can use it.",
+        )
+    ]
+
+
+def _requantizing_notes(plan: Plan) -> list[Message]:
+    formats = sorted({w.format.name for w in plan.weights.values() if w.format.quantized})
+    cause = f"The source ({some(formats)}) is decoded and quantized again, which adds to its error."
+    return [Message(cause, advice=True)] if formats else []
+
+
+def _nothing_to_quantize(plan: Plan, reasons: Mapping[str, str]) -> WeightpressError:
+    examples: dict[str, list[str]] = {}
+    for name in sorted(reasons, key=lambda name: -plan.weights[name].nbytes):
+        examples.setdefault(reasons[name], []).append(name)
+    why = "; ".join(
+        f"{reason}: {counted(len(names), 'tensor')}, such as {names[0]}"
+        for reason, names in list(examples.items())[:4]
+    )
+    return WeightpressError(
+        f"no layer would be quantized ({why or 'it holds no tensors'}).",
+        "Check that this is the whole model, and that no pattern leaves out every layer.",
+        plan.container.path,
+    )

@@ -1,0 +1,109 @@
+"""The steps that choose no format for each layer: convert, dequantize and merging a LoRA."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ..base.dtypes import FP8_VALUES
+from ..base.errors import Message, PathLike
+from ..base.options import keywords_from
+from ..checkpoint import Checkpoint, Step
+from ..lora.apply import Lora, Patches, open_lora, refuse_lora
+from ..model.computed import Decoded
+from ..model.encoded import unquantized
+from ..model.plan import Goal, Plan
+from ..model.weights import Weight
+from ..model.workers import Progress
+from ..output.destination import Destination
+from ..output.layout import CONVERTED
+from .choices import unused_fp8_matmul
+from .options import ConvertOptions, DequantizeOptions
+
+
+@keywords_from(ConvertOptions)
+def convert(checkpoint: Checkpoint, **keywords: Any) -> Checkpoint:
+    """Keep the same numbers, to save them in another convention or container."""
+    return checkpoint.then(_Convert(ConvertOptions(**keywords)))
+
+
+@keywords_from(DequantizeOptions)
+def dequantize(checkpoint: Checkpoint, dtype: str = "bf16", **keywords: Any) -> Checkpoint:
+    """Decode every quantized or FP8 tensor to ``dtype``. The others stay as they are.
+
+    A weight whose scale is missing is an error, or with ``keep_unscaled`` stays in FP8.
+    """
+    result = checkpoint.then(_Dequantize(DequantizeOptions(dtype=dtype, **keywords)))
+    if "deepseek" in checkpoint.conventions:
+        return result.with_metadata({**checkpoint.metadata, CONVERTED: f"fp8_to_{dtype}"})
+    return result
+
+
+def apply_lora(checkpoint: Checkpoint, path: PathLike, strength: float = 1.0) -> Checkpoint:
+    """Add a LoRA, LoHa, LoKr or difference tensors. No weights are read.
+
+    The sum stays in float32 through further LoRAs and into ``quantize``. Saved as it is, a
+    tensor keeps its dtype, and one that was quantized becomes BF16. Every key must match.
+    """
+    refuse_lora(checkpoint.opened)
+    return checkpoint.then(_MergeLora(open_lora(path, strength)))
+
+
+class _Convert(Step[None]):
+    def __init__(self, options: ConvertOptions) -> None:
+        self._fp8_matmul, self.target = options.fp8_matmul, options.target
+
+    def match(self, plan: Plan) -> None:
+        pass
+
+    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+        if not self._fp8_matmul:
+            return plan
+        weights = dict(plan.weights)
+        for name, weight in plan.weights.items():
+            if weight.format.input_range:
+                weights[name] = replace(weight, inputs=replace(weight.inputs, native_matmul=True))
+        return replace(plan, weights=weights).with_notes(unused_fp8_matmul(weights))
+
+
+class _Dequantize(Step[None]):
+    def __init__(self, options: DequantizeOptions) -> None:
+        self._options, self.goal = options, Goal(options.dtype)
+
+    def match(self, plan: Plan) -> None:
+        pass
+
+    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+        if not self._options.keep_unscaled:
+            plan.check_scales()
+        weights, reasons, notes = dict(plan.weights), {}, []
+        for name, weight in plan.weights.items():
+            if name in plan.unscaled:
+                reasons[name] = "its scale is missing"
+                cause = "its scale is missing, so it stays FP8."
+                notes.append(Message(cause, "", weight.path, name))
+            elif _is_or_was_quantized(weight):
+                weights[name] = unquantized(weight, self._options.dtype)
+            else:
+                reasons[name] = "not quantized"
+        if len(reasons) == len(weights):
+            cause = "Nothing in this checkpoint can be dequantized: it is only copied."
+            notes.append(Message(cause))
+        return replace(plan, weights=weights, reasons=reasons, unscaled={}).with_notes(notes)
+
+
+def _is_or_was_quantized(weight: Weight) -> bool:
+    """True if the weight is quantized or plain FP8, or was before a LoRA was merged."""
+    holds_codes = weight.format.quantized or weight.layout["weight"].dtype in FP8_VALUES
+    return holds_codes or isinstance(weight.format, Decoded)
+
+
+class _MergeLora(Step[Patches]):
+    def __init__(self, lora: Lora) -> None:
+        self._lora, self.reads = lora, lora.paths
+
+    def match(self, plan: Plan) -> Patches:
+        return self._lora.patches_for(plan)
+
+    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+        return self._lora.merged_into(plan, self.matched(plan))

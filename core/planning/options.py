@@ -1,0 +1,132 @@
+"""The options of each step. Python's keywords, the flags and the nodes' inputs come from here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..base.dtypes import COMPUTE
+from ..base.errors import PathLike, WeightpressError
+from ..base.options import Kind, Options, option, same_as
+from ..calibration.statistics import Calibration
+from ..checkpoint import Checkpoint
+from ..comfyui.gpus import Gpu
+from ..formats import FORMATS
+from ..model.workers import Progress
+from .choices import EFFORTS
+from .presets import PRESETS
+from .recipes import Recipe
+
+TARGETS = ("comfy", "any")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(Options):
+    fp8_matmul: bool = option(
+        False,
+        Kind.SWITCH,
+        "Use FP8 matmul (RTX 40 and newer) on layers with no input scale. It is faster, but inputs "
+        "beyond the FP8 range clip, which ruins some models. Without it, FP8 saves only memory.",
+    )
+    target: str = option(
+        "comfy",
+        Kind.CHOICE,
+        "comfy refuses models that ComfyUI's loaders would misread. any writes them, and renames "
+        "nothing.",
+        choices=TARGETS,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DequantizeOptions(Options):
+    dtype: str = option("bf16", Kind.CHOICE, "What the quantized layers become.", choices=COMPUTE)
+    keep_unscaled: bool = option(
+        False, Kind.SWITCH, "Leave a weight whose scale is missing in FP8, with a warning."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeOptions(Options):
+    format: str | None = option(
+        None,
+        Kind.CHOICE,
+        "By default it is what the like model or the recipe says, or else fp8. With a size, it is "
+        "the narrowest format to use.",
+        choices=FORMATS,
+        unset="auto",
+    )
+    effort: str | None = option(
+        None,
+        Kind.CHOICE,
+        "best searches for the least error. auto is best below 8 bits, or with a calibration.",
+        choices=EFFORTS,
+        unset="auto",
+    )
+    keep: str | Iterable[str] = option(
+        (),
+        Kind.PATTERNS,
+        "Leave layers unquantized. A pattern matches any name that contains it, and * stands for "
+        "any text.",
+    )
+    preset: str | None = option(
+        None,
+        Kind.CHOICE,
+        "Choose the layers by a published list, in place of the rule for the model's family.",
+        choices=PRESETS,
+        exclusive_group="layers",
+    )
+    like: Checkpoint | PathLike | None = option(
+        None, Kind.FILE, "A quantized model whose layer plan to take.", exclusive_group="layers"
+    )
+    like_input_scales: bool = option(
+        False, Kind.SWITCH, "Take the like model's input scales too, for fast matmul."
+    )
+    recipe: Recipe | PathLike | None = option(
+        None, Kind.FILE, "Patterns and their formats, in YAML or JSON.", exclusive_group="layers"
+    )
+    base_dtype: str | None = option(
+        None,
+        Kind.CHOICE,
+        "Cast the floating-point tensors that are not quantized.",
+        choices=COMPUTE,
+        unset="unchanged",
+    )
+    fp8_matmul: bool = same_as(ConvertOptions, "fp8_matmul")
+    target: str = same_as(ConvertOptions, "target")
+    calibration: Calibration | PathLike | None = option(
+        None,
+        Kind.FILE,
+        "Statistics from Calibrate. They give input scales for fast matmul, and less error.",
+    )
+    size: str | int | None = option(
+        None,
+        Kind.SIZE,
+        "Pick each layer's format so that the output fits a size, such as 11GB.",
+        exclusive_group="formats",
+    )
+    bits: float | None = option(
+        None,
+        Kind.NUMBER,
+        "In place of a size: the mean number of bits of a quantized weight, such as 6.25.",
+        exclusive_group="formats",
+    )
+    gpu: Gpu | str | None = option(
+        None,
+        Kind.TEXT,
+        "The GPU that the file is for, such as RTX 3060. A size is fitted with the formats that it "
+        "runs natively, and other formats give a warning.",
+    )
+    backend: str = "auto"
+    """What reads the sample of the weights that a size or a calibration needs."""
+    progress: Progress | None = None
+    """Called while that sample is read."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.like_input_scales and self.like is None:
+            raise WeightpressError("No model gives the input scales.", "Name one in {like}.")
+        if self.like is not None and (self.size is not None or self.bits is not None):
+            raise WeightpressError("Only one of size, bits and like can choose the formats.")
+        if self.bits is not None and not 0 < self.bits < math.inf:
+            raise WeightpressError(f"{self.bits} is not a number of bits.", "Write it like 6.25.")

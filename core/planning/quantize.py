@@ -1,0 +1,179 @@
+"""Choosing each layer's format: by the rule, a preset, a recipe or another file's example."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..base.errors import Message, WeightpressError
+from ..base.options import keywords_from
+from ..base.patterns import matching, nearest
+from ..base.sizes import parse_size
+from ..calibration.statistics import Calibration, LayerStatistics, load_calibration
+from ..checkpoint import Checkpoint, Step
+from ..comfyui.families import family_of
+from ..comfyui.gpus import Gpu, named_gpu, runs_natively
+from ..comfyui.layers import model_rule, sensitive_layers
+from ..comfyui.loader import Loader
+from ..formats import FORMATS
+from ..lora.apply import refuse_lora
+from ..model.plan import Goal, Plan
+from ..model.weights import Weight
+from ..model.workers import Progress
+from ..output.destination import Destination
+from .budget import Budget, Request
+from .calibrated import match_calibration, with_statistics
+from .choices import Choice, Encoding, apply_choices, without_dequantized_mark
+from .like import LikeMatch, choices_like, match_example, open_example
+from .options import QuantizeOptions
+from .presets import choices_by_preset
+from .recipes import KEEP, Recipe, read_recipe
+
+
+@keywords_from(QuantizeOptions)
+def quantize(checkpoint: Checkpoint, format: str | None = None, **keywords: Any) -> Checkpoint:
+    """Quantize the large linear layers of the model's repeated blocks, by default to FP8.
+
+    One of ``preset``, ``like`` and ``recipe`` may choose the layers instead, and ``keep`` leaves
+    out those whose names contain a pattern. ``effort`` is ``fast``, ``best``, or ``auto``, which
+    is ``best`` below 8 bits. ``base_dtype`` casts the other floating-point tensors.
+    ``fp8_matmul`` lets ComfyUI use FP8 matmul on layers with no input scale, which clips large
+    inputs. ``target="any"`` allows models that ComfyUI would misread, and renames nothing.
+
+    ``calibration`` gives input scales, and guides the rounding. ``size`` or ``bits`` picks each
+    layer's format, from ``format`` upwards or else among those that ``gpu`` runs. For that, a
+    sample of every layer is read with ``backend``, and ``progress`` is called.
+
+    The formats are settled when the checkpoint is saved, because they depend on where it goes.
+    """
+    step = _Quantize(QuantizeOptions(format=format, **keywords))
+    refuse_lora(checkpoint.opened)
+    return without_dequantized_mark(checkpoint).then(step)
+
+
+class _Matches(NamedTuple):
+    """The tensors that each of the user's inputs refers to."""
+
+    kept: Mapping[str, str]
+    """For each tensor, the first keep pattern that matches it."""
+    recipe: Mapping[str, Sequence[str]]
+    like: LikeMatch | None
+    statistics: Mapping[str, LayerStatistics]
+
+
+class _Quantize(Step[_Matches]):
+    def __init__(self, options: QuantizeOptions) -> None:
+        self._options, self.target = options, options.target
+        recipe, like, calibration = options.recipe, options.like, options.calibration
+        if not isinstance(recipe, Recipe):
+            recipe = read_recipe(recipe) if recipe else Recipe()
+        if not (like is None or isinstance(like, Checkpoint)):
+            like = open_example(like)
+        if not (calibration is None or isinstance(calibration, Calibration)):
+            calibration = load_calibration(calibration)
+        self._recipe, self._like, self._calibration = recipe, like, calibration
+        self._keep = [options.keep] if isinstance(options.keep, str) else list(options.keep)
+        self._gpu = named_gpu(options.gpu) if isinstance(options.gpu, str) else options.gpu
+        size = None if options.size is None else parse_size(options.size)
+        has_budget = size is not None or options.bits is not None
+        self._budget = (
+            Budget(size, options.bits, options.format, options.backend) if has_budget else None
+        )
+        self.goal = Goal(options.format, has_budget, size)
+        files = recipe.path, calibration.file if calibration else None
+        self.reads = *filter(None, files), *(like.reads if like else ())
+
+    def match(self, plan: Plan) -> _Matches:
+        options, calibration = self._options, self._calibration
+        return _Matches(
+            _kept(plan, self._keep),
+            self._recipe.match(plan),
+            match_example(plan, self._like.plan(), options.format, options.like_input_scales)
+            if self._like
+            else None,
+            match_calibration(plan, calibration, options.backend) if calibration else {},
+        )
+
+    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+        options, loader = self._options, destination.loader
+        plan.check_scales()
+        plan = loader.renamed(plan)
+        matches = self.matched(plan)
+        choices, notes = self._choose_layers(plan, matches, loader)
+        pinned, recipe_notes = self._recipe.choices(plan, matches.recipe, loader)
+        choices |= pinned
+        for name, pattern in matches.kept.items():
+            if choices[name].format:
+                choices[name] = Choice(None, f"matches '{pattern}'")
+        if self._calibration:
+            choices, idle_notes = with_statistics(choices, matches.statistics)
+            notes += [*self._calibration.notes, *idle_notes]
+        plan = plan.with_notes([*recipe_notes, *notes])
+        effort = options.effort or self._recipe.effort or "auto"
+        encoding = Encoding(effort, options.fp8_matmul, options.base_dtype)
+        destination = replace(destination, gpu=self._gpu or destination.gpu)
+        if self._budget:
+            free = [
+                name for name, choice in choices.items() if choice.format and name not in pinned
+            ]
+            request = Request(plan, choices, free, encoding, destination)
+            plan = self._budget.fit(request, options.progress or progress)
+        else:
+            plan = apply_choices(plan, choices, encoding, destination)
+        return plan.with_notes([*_missing_format_notes(plan), *_gpu_notes(plan, destination.gpu)])
+
+    def _choose_layers(
+        self, plan: Plan, matches: _Matches, loader: Loader
+    ) -> tuple[dict[str, Choice], list[Message]]:
+        format = self._options.format or self._recipe.format or "fp8"
+        if matches.like:
+            return choices_like(plan, matches.like, loader)
+        if self._options.preset:
+            return choices_by_preset(plan.weights, self._options.preset, format, loader), []
+        if format == KEEP:
+            return dict.fromkeys(plan.weights, Choice(None, "not in the recipe")), []
+        return _choices_by_rule(plan.weights, format)
+
+
+def _choices_by_rule(
+    weights: Mapping[str, Weight], format: str
+) -> tuple[dict[str, Choice], list[Message]]:
+    family = family_of(weights)
+    reasons = model_rule(weights, family)
+    choices = {name: Choice(None, why) if why else Choice(format) for name, why in reasons.items()}
+    if FORMATS[format].packed:
+        layers = [name for name, why in reasons.items() if not why]
+        for name, why in sensitive_layers(layers).items():
+            choices[name] = Choice(FORMATS[format].fallback, why)
+    unknown = Message("The architecture is unknown, so it got the rule for any model.", advice=True)
+    return choices, [] if family else [unknown]
+
+
+def _kept(plan: Plan, patterns: Sequence[str]) -> dict[str, str]:
+    path, kept = plan.container.path, dict[str, str]()
+    found = matching(patterns, plan.weights, plan.old_names, path)
+    for pattern, names in zip(patterns, found, strict=True):
+        if not names:
+            offer = nearest(pattern, plan.weights)
+            cause = f"the keep pattern '{pattern}' matches no tensor. {offer}"
+            raise WeightpressError(cause, "Correct it in {keep}.", path)
+        for name in names:
+            kept.setdefault(name, pattern)
+    return kept
+
+
+def _missing_format_notes(plan: Plan) -> list[Message]:
+    asked = plan.goal and not plan.goal.has_budget and plan.goal.format
+    if not asked or any(weight.format.id == asked for weight in plan.weights.values()):
+        return []
+    cause = f"No layer is {asked}: each has another format from the recipe, or cannot take it."
+    return [Message(cause)]
+
+
+def _gpu_notes(plan: Plan, gpu: Gpu | None) -> list[Message]:
+    if gpu is None:
+        return []
+    slow = sorted({format.name for format in plan.formats if not runs_natively(format, gpu)})
+    cause = f"{gpu.name} does not run {', '.join(slow)} natively."
+    return [Message(cause, gpu.caveat or "It saves memory there, but not time.")] if slow else []

@@ -1,0 +1,165 @@
+"""Recipes: small YAML or JSON files that say which layers get which format."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import Message, PathLike, WeightpressError
+from ..base.patterns import matching, nearest
+from ..base.text import brief, some
+from ..checkpoint import Checkpoint
+from ..comfyui.layers import is_matrix
+from ..comfyui.loader import Loader
+from ..comfyui.prefixes import without_prefix
+from ..disk.documents import any_case, read_text
+from ..disk.job_files import JobFiles
+from ..disk.reader import absolute
+from ..disk.staging import write_file
+from ..disk.yaml_documents import parse_yaml
+from ..formats import FORMATS
+from ..model.encoded import Encoded
+from ..model.plan import Plan
+from ..model.weights import Weight
+from .choices import EFFORTS, Choice, fitted, not_carried_out, why_unfit
+from .like import format_name
+
+VERSION = 1
+KEEP = "keep"
+_KEYS = ("version", "format", "effort", "layers")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    format: str | None = None
+    """For the layers that the rule picks and no entry matches."""
+    effort: str | None = None
+    layers: Mapping[str, str] = field(default_factory=dict)
+    file: PathLike | None = None
+    path: Path | None = None
+    """The recipe's file. ``file`` may be only a label, for a recipe that was pasted."""
+
+    def match(self, plan: Plan) -> dict[str, list[str]]:
+        """The tensors that each entry matches, with the entries that are whole names first."""
+        names = {form: name for name in plan.weights for form in (without_prefix(name), name)}
+        matches = {key: [names[key]] for key in self.layers if key in names}
+        patterns = [key for key in self.layers if key not in names]
+        found = matching(patterns, plan.weights, plan.old_names, self.file)
+        for pattern, tensors in zip(patterns, found, strict=True):
+            if not tensors:
+                model, offer = plan.container.path.name, nearest(pattern, plan.weights)
+                cause = f"the recipe's '{pattern}' matches no tensor of {model}. {offer}"
+                raise WeightpressError(cause, "Correct it, or use this model's recipe.", self.file)
+            matches[pattern] = tensors
+        return matches
+
+    def choices(
+        self, plan: Plan, matches: Mapping[str, Sequence[str]], loader: Loader
+    ) -> tuple[dict[str, Choice], list[Message]]:
+        """The first entry of ``matches`` that has a tensor decides its format."""
+        choices: dict[str, Choice] = {}
+        overruled, skipped = [], {}
+        for key, names in matches.items():
+            own = self._entry_choices(plan, key, names, loader)
+            new = {name: choice for name, choice in own.items() if name not in choices}
+            choices |= new
+            if not new:
+                overruled.append(f"'{key}'")
+            for name, choice in new.items():
+                if self.layers[key] != KEEP and not choice.format and is_matrix(plan.weights[name]):
+                    skipped[name] = choice.reason
+        notes = not_carried_out("the recipe", skipped)
+        if overruled:
+            cause = f"The recipe's {some(overruled)} changes nothing: other entries come first."
+            notes.append(Message(cause, "Put the narrower pattern above the wider one."))
+        return choices, notes
+
+    def _entry_choices(
+        self, plan: Plan, key: str, names: Sequence[str], loader: Loader
+    ) -> dict[str, Choice]:
+        """Raises if the entry cannot be carried out for any of its tensors."""
+        format, weights = self.layers[key], plan.weights
+        if format == KEEP:
+            return dict.fromkeys(names, Choice(None, "kept by the recipe"))
+        named = key in (names[0], without_prefix(names[0]))
+        choices = {name: _choice(name, weights[name], format, loader, named) for name in names}
+        if any(choice.format for choice in choices.values()):
+            return choices
+        name = max(names, key=lambda name: weights[name].nbytes)
+        cause = f"the recipe's '{key}' cannot be carried out: {choices[name].reason}."
+        remedy = "Remove the entry."
+        if _choice(name, weights[name], format, loader, named=True).format:
+            remedy = "Remove the entry or, to quantize the tensor even so, give its whole name."
+        raise WeightpressError(cause, remedy, self.file, name)
+
+
+def _choice(name: str, weight: Weight, format: str, loader: Loader, named: bool) -> Choice:
+    if reason := why_unfit(name, weight, loader, named):
+        return Choice(None, reason)
+    return fitted(name, weight, Choice(format), loader)
+
+
+def read_recipe(path: PathLike) -> Recipe:
+    return replace(parse_recipe(read_text(Path(path)), path), path=absolute(path))
+
+
+def parse_recipe(text: str, file: PathLike | None) -> Recipe:
+    def one_of(what: str, value: Any, choices: Collection[str]) -> str:
+        word = value.strip().lower() if isinstance(value, str) else f"(a {type(value).__name__})"
+        if word not in choices:
+            cause = f"the recipe's {what} {brief(word)} is unknown. Choose {', '.join(choices)}."
+            raise WeightpressError(cause, "", file)
+        return word
+
+    document = any_case(parse_yaml(text, "the recipe", file), "the recipe", file)
+    document = {one_of("key", key, _KEYS): value for key, value in document.items()}
+    if not document:
+        raise WeightpressError("the recipe is empty.", "Give it a format, or layers.", file)
+    if document.get("version", "1") not in (f"{VERSION}", f"{VERSION}.0"):
+        raise WeightpressError(
+            f"the recipe's version is not {VERSION}.", "Update weightpress.", file
+        )
+    layers, formats = document.get("layers") or {}, [*FORMATS, KEEP]
+    if not isinstance(layers, dict) or not all(key.strip() for key in layers):
+        raise WeightpressError(
+            "the recipe's layers are not lines of 'pattern: format'.", "Correct them.", file
+        )
+    return Recipe(
+        one_of("format", document["format"], formats) if "format" in document else None,
+        one_of("effort", document["effort"], EFFORTS) if "effort" in document else None,
+        {key.strip(): one_of("format", value, formats) for key, value in layers.items()},
+        file,
+    )
+
+
+def recipe_text(plan: Plan, path: Path) -> str:
+    """Every quantized layer by name, as JSON if ``path`` ends so and else as YAML."""
+    import yaml
+
+    layers, searched = {}, set()
+    for name, weight in plan.weights.items():
+        if weight.format.quantized and (format := format_name(weight)) in FORMATS:
+            layers[without_prefix(name)] = format
+            if isinstance(weight, Encoded) and weight.best != weight.format.best_by_default:
+                searched.add("best" if weight.best else "fast")
+    if not layers:
+        raise WeightpressError(
+            "no layer has a format that a recipe can name.", "Use {quantize}.", path
+        )
+    effort = searched.pop() if searched else "auto"
+    document = {"version": VERSION, "format": KEEP, "effort": effort, "layers": layers}
+    if path.suffix.lower() == ".json":
+        return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+    return yaml.safe_dump(document, sort_keys=False)
+
+
+def save_recipe(checkpoint: Checkpoint, path: PathLike) -> None:
+    """Write a checkpoint's layer plan for ``quantize(recipe=)``. An existing file is replaced."""
+    final = absolute(path)
+    JobFiles(checkpoint.reads, [final]).check(overwrite=True)
+    text = recipe_text(checkpoint.plan(), final).encode()
+    with write_file(final) as sink:
+        sink.write(0, text)

@@ -1,0 +1,116 @@
+"""Making a report from a plan, and from what was measured as it was carried out."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ...kernels.numbers import Loss
+from ..base.errors import Message
+from ..base.text import counted
+from ..comfyui.families import family_of, is_text_encoder
+from ..comfyui.gpus import native_gpus
+from ..conventions.writer import Entry
+from ..model.computed import Decoded, is_patched
+from ..model.encoded import Encoded
+from ..model.plan import Plan
+from ..model.workers import Pool
+from ..output.files import Output
+from .measurements import LoraSurvival, Measured
+from .report import LoraReport, Report, TensorReport
+
+_AMAX_TOLERANCE = 1 + 2**-7
+"""An amax measured before the model was rounded to BF16 may be one step too low."""
+_MOSTLY = 0.8
+"""With less of a LoRA left than this, the report warns."""
+
+
+def finished_report(
+    output: Output, measured: Mapping[str, Measured], pool: Pool, started: float
+) -> Report:
+    """The report of a job that ``pool`` has run, and that began at the time ``started``."""
+    report = report_of(output, measured)
+    return replace(
+        report,
+        notes=[*report.notes, *pool.notes],
+        seconds=time.perf_counter() - started,
+        backend=pool.backend.label,
+    )
+
+
+def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
+    """With nothing measured, this is the report of a dry run."""
+    plan = output.layout.plan
+    entries = [entry for file in output.files for entry in file.entries]
+    total = sum((result.loss for result in measured.values()), Loss())
+    lora = _lora_report(entries, measured)
+    return Report(
+        input=plan.container.path,
+        output=output.path,
+        files=output.paths,
+        input_bytes=plan.container.size,
+        output_bytes=output.size,
+        tensors=[_tensor_report(plan, entry, measured) for entry in entries],
+        notes=[*plan.notes, *_clipped(entries, measured), *_faded(lora)],
+        architecture=family.name if (family := family_of(plan.weights)) else None,
+        error=total.relative if measured else None,
+        lora=lora,
+        oldest_comfyui=output.layout.oldest_comfyui,
+        native_gpus=native_gpus(
+            {entry.weight.format for entry in entries}, is_text_encoder(plan.weights)
+        ),
+    )
+
+
+def _lora_report(entries: list[Entry], measured: Mapping[str, Measured]) -> LoraReport | None:
+    names = [entry.name for entry in entries if is_patched(entry.weight)]
+    total = sum((measured[name].survival for name in names if name in measured), LoraSurvival())
+    return LoraReport(len(names), total.share, total.noise) if names else None
+
+
+def _faded(lora: LoraReport | None) -> list[Message]:
+    if lora is None or lora.survives is None or lora.survives >= _MOSTLY:
+        return []
+    return [
+        Message(
+            f"Only {max(lora.survives, 0):.0%} of the LoRA survives: weights round back to "
+            "the values that they had.",
+            "Start from the unquantized model, choose a format with more bits, or load the LoRA "
+            "beside the model.",
+        )
+    ]
+
+
+def _tensor_report(plan: Plan, entry: Entry, measured: Mapping[str, Measured]) -> TensorReport:
+    name, weight = entry.name, entry.weight
+    source = plan.weights.get(name, weight).original.format
+    return TensorReport(
+        name=name,
+        shape=weight.shape,
+        source_format=source.was if isinstance(source, Decoded) else source.name,
+        format=weight.format.name,
+        bytes=entry.nbytes,
+        converted=isinstance(weight, Encoded),
+        error=measured[name].loss.relative if name in measured else None,
+        reason=plan.reasons.get(name, ""),
+        lora_survives=measured[name].survival.share if name in measured else None,
+    )
+
+
+def _clipped(entries: list[Entry], measured: Mapping[str, Measured]) -> list[Message]:
+    excess = {
+        name: measured[name].amax / entry.weight.amax
+        for entry in entries
+        if isinstance(entry.weight, Encoded) and entry.weight.amax
+        if (name := entry.name) in measured
+    }
+    clipped = [name for name, ratio in excess.items() if ratio > _AMAX_TOLERANCE]
+    if not clipped:
+        return []
+    worst = max(clipped, key=excess.__getitem__)
+    cause = (
+        f"The weights of {counted(len(clipped), 'layer')} exceed the artefact's amax and were "
+        f"clipped; in {worst} they reach {excess[worst]:.3g} times that."
+    )
+    return [Message(cause, "Check that the artefact was made from this plan.")]

@@ -1,0 +1,159 @@
+"""What a conversion cost: size, error and reason for every tensor."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import Audience, Message
+from ..base.sizes import format_size
+from ..base.text import counted, printable, table
+from ..comfyui.releases import releases_from
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    name: str
+    shape: tuple[int, ...]
+    source_format: str
+    format: str
+    bytes: int
+    converted: bool
+    error: float | None
+    """Relative L2 error against the source plus its LoRAs; None where nothing was measured."""
+    reason: str
+    lora_survives: float | None = None
+
+
+@dataclass(frozen=True)
+class LoraReport:
+    """What rounding left of the LoRAs and merges. The figures are None after a dry run."""
+
+    tensors: int
+    survives: float | None
+    """The result minus the unpatched source, projected on the change: 1 is all of it."""
+    noise: float | None
+    """The rounding error of those tensors, in multiples of the change."""
+
+    def __str__(self) -> str:
+        changes = f"changes {counted(self.tensors, 'tensor')}"
+        if self.survives is None or self.noise is None:
+            return changes
+        noise = f"the rounding error is {self.noise:.3g} times its size"
+        return f"{changes}; {self.survives:.1%} of it survives, and {noise}"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """``str(report)`` is the summary, and ``to_dict()`` has every figure."""
+
+    input: Path
+    output: Path
+    files: Sequence[Path]
+    input_bytes: int
+    output_bytes: int
+    tensors: Sequence[TensorReport]
+    notes: Sequence[Message]
+    architecture: str | None
+    seconds: float = 0.0
+    backend: str | None = None
+    """None after a dry run."""
+    error: float | None = None
+    """Relative L2 error over all converted tensors."""
+    lora: LoraReport | None = None
+    oldest_comfyui: str | None = None
+    native_gpus: str | None = None
+
+    @property
+    def worst(self) -> TensorReport | None:
+        measured = (tensor for tensor in self.tensors if tensor.error is not None)
+        return max(measured, key=lambda tensor: tensor.error or 0, default=None)
+
+    def to_dict(self, audience: Audience = "cli") -> dict[str, Any]:
+        """File names only, so that a report can be shared."""
+        return {
+            "version": VERSION,
+            "kind": "conversion",
+            "input": self.input.name,
+            "output": self.output.name,
+            "files": [file.name for file in self.files],
+            "architecture": self.architecture,
+            "input_bytes": self.input_bytes,
+            "output_bytes": self.output_bytes,
+            "seconds": self.seconds,
+            "backend": self.backend,
+            "error": self.error,
+            "worst": self.worst and {"name": self.worst.name, "error": self.worst.error},
+            "lora": self.lora and asdict(self.lora),
+            "warnings": [note.without_folder().text(audience) for note in self.notes],
+            "notes": [note.to_dict(audience) for note in self.notes],
+            "oldest_comfyui": self.oldest_comfyui,
+            "native_gpus": self.native_gpus,
+            "tensors": [vars(tensor) | {"shape": list(tensor.shape)} for tensor in self.tensors],
+        }
+
+    def summary(self) -> str:
+        """The figures, without the warnings."""
+        sizes = f"{format_size(self.input_bytes)} -> {format_size(self.output_bytes)}"
+        sizes += "" if self.backend else f", exactly {self.output_bytes:,} bytes"
+        several = f" ({len(self.files)} files)" if len(self.files) > 1 else ""
+        rows = [
+            ("Wrote" if self.backend else "Would write", f"{self.output}{several}"),
+            ("Size", f"{sizes} ({self.output_bytes / max(self.input_bytes, 1):.1%})"),
+        ]
+        if self.architecture:
+            rows.append(("Model", self.architecture))
+        if self.oldest_comfyui and self.native_gpus:
+            rows.append(("Loads in", releases_from(self.oldest_comfyui)))
+            rows.append(("Native on", self.native_gpus))
+        if self.backend:
+            rows.append(("Time", f"{self.seconds:.1f} s, backend {self.backend}"))
+        if self.worst and self.error is not None:
+            worst = f"worst {self.worst.error:.2%} in {self.worst.name}"
+            rows.append(("Error", f"{self.error:.2%} overall, {worst}"))
+        if self.lora:
+            rows.append(("LoRA", str(self.lora)))
+        rows += [("Converted", line) for line in self._groups(converted=True)]
+        rows += [("Kept", line) for line in self._groups(converted=False)]
+        return table(rows)
+
+    def listing(self) -> str:
+        """A line for each matrix, and for each other tensor that was converted."""
+        lines = []
+        for tensor in sorted(self.tensors, key=lambda tensor: _in_numeric_order(tensor.name)):
+            error = "" if tensor.error is None else f"{tensor.error:.2%}"
+            if tensor.converted or len(tensor.shape) == 2:
+                line = f"{tensor.format:13}{error:7}{tensor.name} {list(tensor.shape)}"
+                lines.append(printable(f"{line}  {tensor.reason}".rstrip()))
+        return "\n".join(lines)
+
+    def text(self, audience: Audience) -> str:
+        notes = (f"{'Note' if n.advice else 'Warning'}: {n.text(audience)}" for n in self.notes)
+        return "\n".join([self.summary(), *notes])
+
+    def __str__(self) -> str:
+        return self.text("python")
+
+    def _groups(self, converted: bool) -> list[str]:
+        groups: dict[tuple[str, str], list[TensorReport]] = defaultdict(list)
+        for tensor in self.tensors:
+            if tensor.converted == converted:
+                groups[f" to {tensor.format}" * converted, tensor.reason].append(tensor)
+        lines = []
+        for (change, reason), tensors in groups.items():
+            size = sum(tensor.bytes for tensor in tensors)
+            example = max(tensors, key=lambda tensor: tensor.bytes).name
+            why = f": {reason} ({example}{', ...' * (len(tensors) > 1)})" if reason else ""
+            count = counted(len(tensors), "tensor")
+            lines.append((size, f"{count}{change}, {format_size(size)}{why}"))
+        return [line for _, line in sorted(lines, reverse=True)]
+
+
+def _in_numeric_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)

@@ -1,0 +1,150 @@
+"""Saving: the step that reads, computes and writes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ...kernels import BACKENDS
+from ..base.errors import Message, PathLike, WeightpressError, explained
+from ..base.options import Kind, Options, keywords_from, option
+from ..base.text import counted
+from ..checkpoint import Checkpoint
+from ..containers.shards import set_name
+from ..conventions import CONVENTIONS
+from ..disk.job_files import JobFiles
+from ..disk.staging import Staging, staging, write_file
+from ..model.encoded import mostly_searching
+from ..model.workers import Pool, Progress
+from ..output.destination import Destination
+from ..output.files import Output, place
+from ..output.layout import lay_out
+from ..output.replacing import check_output
+from . import resume
+from .findings import finished_report, report_of
+from .measurements import Measured
+from .report import Report
+from .stream import stream
+
+Extra = tuple[Path, Callable[[Report], bytes]]
+"""A small file that a job writes besides the model, and how it is made from the job's report."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions(Options):
+    convention: str = option(
+        "comfy",
+        Kind.CHOICE,
+        "comfy is for today's ComfyUI, and legacy also for releases before 0.3.68. deepseek and "
+        "sidecar are for other tools, and are saved as a folder.",
+        choices=CONVENTIONS,
+    )
+    shard_size: str | int | None = option(
+        None,
+        Kind.SIZE,
+        "Split the output into files of this size, such as 5GB. Stock loaders cannot open those.",
+    )
+    overwrite: bool = option(False, Kind.SWITCH, "Replace an output that exists already.")
+    backend: str = option(
+        "auto",
+        Kind.CHOICE,
+        "What computes. auto takes the GPU only where it is expected to win.",
+        choices=("auto", *BACKENDS),
+    )
+    dry_run: bool = option(
+        False, Kind.SWITCH, "Show the plan and its exact size, and write no model."
+    )
+    progress: Progress | None = None
+
+    def destination(self, path: PathLike | None) -> Destination:
+        return Destination.of(path, self.convention, self.shard_size)
+
+
+@keywords_from(SaveOptions)
+def save(checkpoint: Checkpoint, path: PathLike | None = None, **keywords: Any) -> Report:
+    """Stream a checkpoint to a ``.safetensors`` file or to a folder, by default beside its source.
+
+    The output gets its name only when it is complete. ``dry_run`` gives the plan and the exact
+    size, and writes nothing. ``progress`` is called with the bytes done and the bytes in all.
+    """
+    options = SaveOptions(**keywords)
+    destination = options.destination(path)
+    layout = lay_out(checkpoint.plan(destination), destination)
+    return write_output(place(layout, path, checkpoint.reads), options)
+
+
+def write_output(output: Output, options: SaveOptions, extras: Sequence[Extra] = ()) -> Report:
+    _check(output, options, [path for path, _ in extras])
+    with ExitStack() as stack:
+        # These files are begun first, so that a bad path does not cost a whole conversion.
+        sinks = [(stack.enter_context(write_file(path)), make) for path, make in extras]
+        report = report_of(output, {}) if options.dry_run else _write_model(output, options)
+        for sink, make in sinks:
+            sink.write(0, make(report))
+    return report
+
+
+def _check(output: Output, options: SaveOptions, extras: Sequence[Path]) -> None:
+    plan = output.layout.plan
+    JobFiles(output.reads, extras).check(options.overwrite)
+    if options.dry_run and not options.overwrite:
+        # A dry run does not mind an existing output, even one that is the example for its plan.
+        output = replace(output, reads=plan.container.paths)
+    # Whether the output exists is checked later, once a killed run has been cleared up.
+    check_output(output, overwrite=True, extras=extras)
+    if plan.goal and plan.goal.size and output.size > plan.goal.size:
+        cause = f"a later step puts it {output.size - plan.goal.size:,} bytes over the size."
+        raise WeightpressError(cause, "Put it through {quantize} last.", output.path)
+
+
+def _write_model(output: Output, options: SaveOptions) -> Report:
+    started, source = time.perf_counter(), output.layout.plan.container
+    source.check_unchanged()
+    with staging(output.paths, set_name(output.files[0].path.name)) as area:
+        check_output(output, options.overwrite)
+        pool = pool_for(output, options.backend, options.progress)
+        measured = _write_weights(output, area, pool)
+        for final, content in output.documents.items():
+            with area.create(final) as sink:
+                sink.write(0, content if isinstance(content, bytes) else _read(content))
+        pool.tick()
+        pool.check_unchanged()
+        source.check_unchanged()
+        area.commit(check_output(output, options.overwrite))
+    return finished_report(output, measured, pool, started)
+
+
+def pool_for(output: Output, backend: str, progress: Progress | None) -> Pool:
+    total = sum(entry.nbytes for file in output.all_files for entry in file.entries)
+    return Pool(backend, total, progress, mostly_searching(output.layout.plan.weights.values()))
+
+
+def _write_weights(output: Output, area: Staging, pool: Pool) -> dict[str, Measured]:
+    resumable = output.all_files if len(output.files) > 1 else []
+    keys = resume.fingerprints(resumable, output.layout.plan.container, pool.backend.name)
+    finished, measured = area.resume(keys), dict[str, Measured]()
+    area.make_room(sum(f.header.file_size for f in output.all_files if f.path not in finished))
+    for file in output.all_files:
+        if file.path in finished:
+            measured |= resume.restored(finished[file.path])
+            pool.skip(sum(entry.nbytes for entry in file.entries))
+            continue
+        with area.create(file.path) as sink:
+            figures = stream(file, sink, pool)
+        output.layout.destination.kind.verify(area.path_of(file.path), file.path, file.header)
+        if file.path in keys:
+            area.finish(file.path, keys[file.path], resume.recorded(figures))
+        measured |= figures
+    if finished:
+        cause = f"It resumed from {counted(len(finished), 'shard')} of a run that was killed."
+        pool.notes.append(Message(cause, advice=True))
+    return measured
+
+
+def _read(path: Path) -> bytes:
+    with explained("read", path):
+        return path.read_bytes()

@@ -1,0 +1,117 @@
+"""Filling one output file: read, decode, encode and write, a run of rows at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from functools import partial
+
+from ...kernels.numbers import Loss
+from ..containers.safetensors import ALIGNMENT
+from ..conventions.writer import Entry
+from ..disk.read_ahead import ReadAhead
+from ..disk.sink import Writable
+from ..disk.tensors import Tensor
+from ..formats.base import Arrays
+from ..model.computed import is_patched, unpatched
+from ..model.encoded import Encoded, distance
+from ..model.weights import Stored
+from ..model.workers import Pool, Task, Worker
+from ..output.files import WeightFile
+from .measurements import LoraSurvival, Measured
+
+_COPY_BYTES = 1 << 20
+_HELD_BYTES = 4096
+
+
+def stream(file: WeightFile, sink: Writable, pool: Pool) -> dict[str, Measured]:
+    return _Stream(file, sink, pool).run()
+
+
+def _is_encoded_here(entry: Entry) -> bool:
+    return isinstance(entry.weight, Encoded) and "weight" in entry.names
+
+
+def _share(total: int, rows: range, height: int) -> int:
+    return total * rows.stop // height - total * rows.start // height
+
+
+class _Stream:
+    def __init__(self, file: WeightFile, sink: Writable, pool: Pool) -> None:
+        self._file, self._sink, self._pool = file, sink, pool
+        self._offsets = file.header.offsets
+        self._entries = sorted(file.entries, key=self._place)
+        encoded = (entry.weight for entry in self._entries if _is_encoded_here(entry))
+        self._ahead = ReadAhead([extent for weight in encoded for extent in weight.extents])
+        self._measured: dict[str, Measured] = {}
+        self._lock = threading.Lock()
+        # Scales and declarations lie at the end of the file. Written early, they would make
+        # Windows fill the gap before them with zeros, so they wait.
+        self._held: dict[int, bytes] = {}
+
+    def run(self) -> dict[str, Measured]:
+        self._sink.write(0, self._file.header.data)
+        with self._ahead.running():
+            self._pool.run(task for entry in self._entries for task in self._tasks(entry))
+        for offset in sorted(self._held):
+            self._sink.write(offset, self._held[offset])
+        return self._measured
+
+    def _place(self, entry: Entry) -> int:
+        return self._offsets[next(iter(entry.names.values()))]
+
+    def _tasks(self, entry: Entry) -> Iterator[Task]:
+        weight, copied = entry.weight, dict(entry.extras)
+        if isinstance(weight, Encoded) and "weight" not in entry.names:
+            # Only the layer's constants go in this file, and any run of rows gives those.
+            yield Task(entry.nbytes, partial(self._write, entry, weight, weight.chunks(1)[0]))
+        elif isinstance(weight, Encoded):
+            self._measured[entry.name] = Measured()
+            total, height = sum(weight.layout[r].nbytes for r in entry.names), weight.matrix[0]
+            source = sum(extent.size for extent in weight.extents)
+            for rows in weight.chunks(self._pool.backend.chunk_elements):
+                yield Task(_share(total, rows, height), partial(self._encode, entry, weight, rows))
+                self._ahead.advance(_share(source, rows, height))
+        elif isinstance(weight, Stored):
+            copied |= {name: weight.tensors[role] for role, name in entry.names.items()}
+        for name, tensor in copied.items():
+            for start in range(0, tensor.nbytes, _COPY_BYTES):
+                stop = min(start + _COPY_BYTES, tensor.nbytes)
+                yield Task(stop - start, partial(self._copy, name, tensor, start, stop))
+
+    def _copy(self, name: str, tensor: Tensor, start: int, stop: int, worker: Worker) -> None:
+        data = tensor.read(start, stop, worker)
+        if tensor.nbytes <= _HELD_BYTES and tensor.nbytes % ALIGNMENT:
+            self._held[self._offsets[name]] = data.tobytes()
+        else:
+            self._sink.write(self._offsets[name] + start, data)
+
+    def _write(
+        self, entry: Entry, weight: Encoded, rows: range, worker: Worker
+    ) -> tuple[Arrays, Loss]:
+        parts, loss = weight.encode(rows, worker)
+        for role, name in entry.names.items():
+            part = weight.layout[role]
+            offset = self._offsets[name] + part.span(rows, weight.matrix[0])[0]
+            if part.stripe is None:
+                self._held[offset] = parts[role].tobytes()
+            else:
+                self._sink.write(offset, parts[role])
+        return parts, loss
+
+    def _encode(self, entry: Entry, weight: Encoded, rows: range, worker: Worker) -> None:
+        parts, loss = self._write(entry, weight, rows, worker)
+        survival = LoraSurvival()
+        if weight.source is not weight.original or is_patched(weight):
+            result = worker.empty((len(rows), weight.matrix[1]), "f4")
+            weight.format.decode(parts, result, worker.backend)
+            exact = weight.original.float32(rows, worker)
+            loss = distance(exact, result, worker)  # After several steps, what all of them lost.
+            if is_patched(weight):
+                survival = LoraSurvival.of(unpatched(weight, rows, worker), exact, result)
+        measured = self._measured[entry.name]
+        with self._lock:
+            measured.loss += loss
+            measured.survival += survival
+        if weight.amax and not rows.start:
+            measured.amax = weight.measured_amax(worker)

@@ -1,0 +1,65 @@
+"""Carrying out a conversion into torch tensors, not a file. Importing this imports torch."""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...kernels.numbers import Array
+from ..model.plan import Plan
+from ..model.workers import Progress
+from ..output.destination import Destination
+from ..output.files import WeightFile, place
+from ..output.layout import lay_out
+from ..saving.findings import finished_report
+from ..saving.report import Report
+from ..saving.save import pool_for
+from ..saving.stream import stream
+from .tensors import empty_tensor
+
+
+class InMemory(NamedTuple):
+    tensors: dict[str, torch.Tensor]
+    metadata: dict[str, str]
+    report: Report
+
+
+def in_memory(plan: Plan, progress: Progress | None = None) -> InMemory:
+    """The tensors and metadata of the file that ``save`` would write, made by the same code."""
+    started = time.perf_counter()
+    output = place(lay_out(plan, Destination()), None, ())
+    (file,) = output.files
+    plan.container.check_unchanged()
+    pool, sink = pool_for(output, "auto", progress), _Tensors(file)
+    measured = stream(file, sink, pool)
+    plan.container.check_unchanged()
+    report = finished_report(output, measured, pool, started)
+    return InMemory(sink.tensors, dict(file.metadata), report)
+
+
+class _Tensors:
+    """Takes a file's bytes. Each tensor has its own memory, so a loader can free them in turn."""
+
+    def __init__(self, file: WeightFile) -> None:
+        self.tensors = {
+            name: empty_tensor(name, dtype, shape, entry.weight.path)
+            for entry in file.entries
+            for name, dtype, shape in entry.tensors()
+        }
+        self._bytes = {
+            file.header.offsets[name]: tensor.reshape(-1).view(torch.uint8).numpy()
+            for name, tensor in self.tensors.items()
+            if tensor.numel()
+        }
+        self._starts = sorted(self._bytes)
+
+    def write(self, offset: int, data: Array | bytes) -> None:
+        if not offset:  # The header.
+            return
+        start = self._starts[bisect_right(self._starts, offset) - 1]
+        flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.reshape(-1)
+        self._bytes[start][offset - start :][: flat.nbytes] = flat.view(np.uint8)

@@ -1,0 +1,55 @@
+"""What the running ComfyUI, and its GPU, can do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ...core.base.errors import Message
+from ...core.comfyui.gpus import Gpu, amd_gpu, apple_gpu, nvidia_gpu
+from ...core.comfyui.releases import first_release, release_phrase
+from ...core.formats.base import Format
+from ...core.model.encoded import mostly_searching
+from ...core.model.plan import Plan
+from ...kernels import GPU_BYTES
+
+
+def gpu() -> Gpu | None:
+    """The GPU that ComfyUI samples on, with this build of torch."""
+    import comfy.model_management
+    import torch
+
+    device = comfy.model_management.get_torch_device()
+    if device.type == "mps":
+        return apple_gpu("Apple GPU")
+    if device.type != "cuda":
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return amd_gpu(properties.name, properties.gcnArchName)
+    has_cuda_13 = int((torch.version.cuda or "0").partition(".")[0]) >= 13
+    return nvidia_gpu(properties.name, (properties.major, properties.minor), has_cuda_13)
+
+
+def make_room(plan: Plan, backend: str) -> None:
+    """Have ComfyUI's memory manager free the VRAM that the job will take, if it takes any."""
+    import comfy.model_management as management
+
+    wanted = mostly_searching(plan.weights.values()) if backend == "auto" else backend != "numba"
+    if wanted and (device := management.get_torch_device()).type == "cuda":
+        management.free_memory(GPU_BYTES, device)
+
+
+def unloadable(formats: Iterable[Format]) -> list[Message]:
+    """A warning for each of these formats that this ComfyUI does not have."""
+    try:
+        from comfy.quant_ops import QUANT_ALGOS as known
+    except ImportError:
+        known = {}
+    causes = {
+        f"This ComfyUI cannot load {format.name}: that needs {release_phrase(since)}."
+        for format in set(formats)
+        if format.declaration and format.declaration["format"] not in known
+        if (since := first_release([format]))
+    }
+    remedy = "Update it, choose another format, or for FP8 set {convention} to legacy."
+    return [Message(cause, remedy) for cause in sorted(causes)]

@@ -1,0 +1,192 @@
+"""A MODEL or CLIP as a checkpoint for a stock loader. Importing this imports ComfyUI."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...core.base.dtypes import COMPUTE
+from ...core.base.errors import Message, WeightpressError, check_choice
+from ...core.base.text import counted, some
+from ...core.checkpoint import Checkpoint, load
+from ...core.comfyui.diffusers_names import to_comfy_names
+from ...core.comfyui.prefixes import align
+from ...core.containers.base import Container, Loaded
+from ...core.disk.reader import Reader
+from ...core.disk.tensors import BytesTensor
+from ...core.formats.plain import Plain
+from ...core.model.plan import Plan
+from ...core.model.weights import Stored, Weight
+from ...core.torch_api.tensors import TorchTensor, dtype_and_shape
+from . import folders
+from .live_weights import Slot, slots, weight_of
+
+_NETWORK = "diffusion_model"
+_MARKERS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "edm_vpred.sigma_min")
+"""Tensors beside an SDXL model that tell the loader how it is sampled."""
+_UNBAKEABLE = {
+    "injections": "a bypass LoRA or another injection",
+    "hook_patches": "LoRA hooks",
+    "forced_hooks": "LoRA hooks",
+    "weight_wrapper_patches": "weight wrappers",
+}
+
+
+def from_model(patcher: Any) -> Checkpoint:
+    _check_bakeable(patcher)
+    network = patcher.object_patches_backup.get(_NETWORK, getattr(patcher.model, _NETWORK, None))
+    if network is None:
+        raise WeightpressError("This MODEL holds no diffusion model.", "Use a stock loader's.")
+    found = slots(patcher, network, f"{_NETWORK}.")
+    source = _source(patcher, found)
+    plan = _plan(found, source, "diffusion_models", type(patcher.model).__name__)
+    notes = [*_left_out(patcher, (f"{_NETWORK}.", "model_sampling.")), *_sampling_changes(patcher)]
+    plan = replace(plan, weights={**plan.weights, **_markers(patcher, source)})
+    return Checkpoint(plan.with_notes(notes), other_inputs=source.container.paths if source else ())
+
+
+def from_clip(clip: Any, encoder: str) -> Checkpoint:
+    patcher = clip.patcher
+    _check_bakeable(patcher)
+    encoders = {
+        name: slots(patcher, child.transformer, f"{name}.transformer.")
+        for name, child in patcher.model.named_children()
+        if hasattr(child, "transformer")
+    }
+    if not encoders:
+        raise WeightpressError("This CLIP holds no text encoder.", "Use a stock loader's.")
+    sizes = {name: sum(s.unpatched().numel() for s in of.values()) for name, of in encoders.items()}
+    name = encoder or max(sizes, key=sizes.__getitem__)
+    check_choice("encoder of this CLIP", name, encoders)
+    found, source = encoders[name], _source(patcher, encoders[name])
+    if source and not any("text_projection" in key for key in source.weights):
+        found.pop("text_projection.weight", None)  # The loader leaves it uninitialised.
+    plan = _plan(found, source, "text_encoders", name)
+    container, notes = plan.container, _left_out(patcher, tuple(f"{n}." for n in encoders))
+    if name not in container.path.stem:
+        container = replace(container, variant=f"{name}_{container.variant}".rstrip("_"))
+    if len(encoders) > 1:
+        cause = f"This is {name}, of the CLIP's {', '.join(encoders)}."
+        notes.append(Message(cause, "The encoder input chooses another.", advice=bool(encoder)))
+    weights = {**plan.weights, **_vocabulary(clip.tokenizer, name, container.path)}
+    plan = replace(plan, container=container, weights=weights).with_notes(notes)
+    return Checkpoint(plan, other_inputs=source.container.paths if source else ())
+
+
+def _check_bakeable(patcher: Any) -> None:
+    for attribute, what in _UNBAKEABLE.items():
+        if getattr(patcher, attribute, None):
+            raise WeightpressError(
+                f"This model has {what}, which act only while it runs and cannot be baked.",
+                "Apply LoRAs with Load LoRA, and connect the model from before the other node.",
+            )
+
+
+def _source(patcher: Any, found: Mapping[str, Slot]) -> Plan | None:
+    """What the model was loaded from: its loader leaves the arguments, to load it again."""
+    arguments = (getattr(patcher, "cached_patcher_init", None) or (None, ()))[1]
+    first = arguments[0] if arguments else ()
+    sources = []
+    for given in first if isinstance(first, list | tuple) else [first]:
+        if isinstance(given, Checkpoint):
+            sources.append(given.plan())
+        elif isinstance(given, str | os.PathLike):
+            with suppress(WeightpressError):
+                sources.append(load(given).opened)
+    return max(sources, key=lambda source: len(_in_source(found, source)), default=None)
+
+
+def _in_source(found: Mapping[str, Slot], source: Plan) -> dict[str, Weight]:
+    renamed = to_comfy_names(source.weights)
+    weights = renamed.weights if renamed else source.weights
+    stored = {name.replace("_norm.scale", "_norm.weight"): w for name, w in weights.items()}
+    ours = {name.replace("_norm.scale", "_norm.weight"): name for name in found}
+    pairs = {ours[name]: stored[other] for name, other in align(ours, stored).items()}
+    return {name: w for name, w in pairs.items() if w.shape == tuple(found[name].unpatched().shape)}
+
+
+def _plan(found: Mapping[str, Slot], source: Plan | None, kind: str, stem: str) -> Plan:
+    path = source.container.path if source else folders.paths_of(kind)[0] / f"{stem}.safetensors"
+    stored = _in_source(found, source) if source else {}
+    dtypes = {name: w.format.dtype for name, w in stored.items() if isinstance(w.format, Plain)}
+    weights = {name: weight_of(name, slot, dtypes.get(name), path) for name, slot in found.items()}
+    patched = any(slot.key in slot.patcher.patches for slot in found.values())
+    size = sum(stored.get(name, weight).nbytes for name, weight in weights.items())
+    container = Container("memory", path, (), variant="baked" * patched, loaded=Loaded(size, kind))
+    notes = list(_losses(found, dtypes))
+    if source is None:
+        cause = (
+            "The file that this model came from is unknown or gone, so its metadata is not kept."
+        )
+        notes.append(Message(cause, "LTX needs it: load such a model with a recent stock loader."))
+    weights = {_spelled(name, stored.get(name)): weight for name, weight in weights.items()}
+    return Plan(container, weights, source.metadata if source else {}, notes=tuple(notes))
+
+
+def _spelled(name: str, stored: Weight | None) -> str:
+    """Flux's norms keep their file's ``.scale``, which is all that older releases read."""
+    scale = stored is not None and stored.name.endswith("_norm.scale")
+    return name.replace("_norm.weight", "_norm.scale") if scale else name
+
+
+def _losses(found: Mapping[str, Slot], dtypes: Mapping[str, str]) -> Iterator[Message]:
+    narrowed = sum(
+        dtype in COMPUTE.values() and found[name].unpatched().element_size() == 1
+        for name, dtype in dtypes.items()
+    )
+    if narrowed:
+        cause = f"The loader rounded {counted(narrowed, 'tensor')} to FP8, and that loss stays."
+        yield Message(cause, "Set its weight_dtype to default.")
+    if any(slot.quantized for slot in found.values()):
+        yield Message("The model is quantized: its layers are decoded, error and all.", advice=True)
+
+
+def _left_out(patcher: Any, kept: tuple[str, ...]) -> list[Message]:
+    names = [name for name, _ in patcher.model.named_parameters() if not name.startswith(kept)]
+    cause = f"The model has weights outside its main network, which are left out: {some(names)}."
+    return [Message(cause, "Load those from their own file.")] if names else []
+
+
+def _sampling_changes(patcher: Any) -> list[Message]:
+    options = patcher.model_options
+    names = [name for name in patcher.object_patches if name != "manual_cast_dtype"]
+    names += [name for name in options if name.endswith(("_function", "_wrapper"))]
+    for kind in ("patches", "patches_replace"):
+        names += options.get("transformer_options", {}).get(kind, ())
+    cause = f"Changes to how the model is sampled are not weights, and are left out: {some(names)}."
+    return [Message(cause, "Keep their nodes in the workflow.")] if names else []
+
+
+def _markers(patcher: Any, source: Plan | None) -> dict[str, Weight]:
+    markers: dict[str, Weight] = {}
+    if source is None and patcher.model.model_type.name == "V_PREDICTION":
+        markers["v_pred"] = Stored.plain("v_pred", BytesTensor("F32", (0,), b""))
+    with closing(Reader()) as reader:
+        for name in _MARKERS:
+            if source and isinstance(marker := source.weights.get(name), Stored):
+                tensor = marker.tensors["weight"]
+                copy = BytesTensor(tensor.dtype, tensor.shape, tensor.whole(reader))
+                markers[name] = Stored.plain(name, copy)
+    return markers
+
+
+def _vocabulary(tokenizer: Any, encoder: str, path: Path) -> dict[str, Weight]:
+    """Some encoders' files hold their tokenizer, and do not load without it."""
+    own: Any = getattr(tokenizer, encoder, None)
+    state = own.state_dict() if hasattr(own, "state_dict") else tokenizer.state_dict()
+    found: dict[str, Weight] = {}
+    for name, data in state.items():
+        if isinstance(data, torch.Tensor):
+            found[name] = Stored.plain(
+                name, TorchTensor(*dtype_and_shape(name, data, path), data, path)
+            )
+        elif data is not None:
+            raw = data.encode() if isinstance(data, str) else bytes(data)
+            found[name] = Stored.plain(name, BytesTensor("U8", (len(raw),), raw))
+    return found

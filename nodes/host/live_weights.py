@@ -1,0 +1,246 @@
+"""The tensors of a loaded model, as lazy weights. Importing this imports ComfyUI.
+
+Samplers patch, move and restore the modules that a model shares with its clones. So a tensor is
+looked up each time that it is read, and among the patcher's backups first.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import comfy.lora
+import numpy as np
+import torch
+
+from ...core.base.dtypes import BITS, COMPUTE, FLOATS
+from ...core.base.errors import WeightpressError
+from ...core.disk.reader import Reader
+from ...core.disk.tensors import Tensor
+from ...core.formats import FORMATS
+from ...core.formats.plain import Plain
+from ...core.model.computed import Computed, Decoded, plain_after
+from ...core.model.weights import Inputs, Stored, Weight
+from ...core.model.workers import Worker
+from ...core.torch_api.tensors import TORCH_DTYPES, dtype_and_shape
+from ...kernels.numbers import Array
+
+_LEGACY_SCALES = ("scale_weight", "scale_input", "scaled_fp8")
+_DECLARED = {
+    format.declaration["format"]: format for format in FORMATS.values() if format.declaration
+}
+_FROM_THE_FILE = "Open its file with Load Checkpoint (weightpress) instead."
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """Where a tensor of the model lives."""
+
+    patcher: Any
+    key: str
+    module: Any
+    attribute: str
+
+    def unpatched(self) -> Any:
+        patcher = self.patcher
+        if self.key in patcher.backup:
+            return patcher.backup[self.key].weight
+        if self.key in patcher.hook_backup:
+            return patcher.hook_backup[self.key][0]
+        buffer = getattr(patcher, "backup_buffers", {}).get(self.key)
+        return getattr(self.module, self.attribute) if buffer is None else buffer
+
+    @property
+    def quantized(self) -> bool:
+        return self.attribute == "weight" and _is_quantized(self.module)
+
+
+def slots(patcher: Any, network: Any, prefix: str) -> dict[str, Slot]:
+    """What a file of ``network`` would hold, without the scales of its quantized layers."""
+    found = {}
+    for name in network.state_dict():
+        path, _, attribute = name.rpartition(".")
+        module = network.get_submodule(path)
+        scale = _is_quantized(module) and attribute not in ("weight", "bias")
+        if not scale and attribute not in _LEGACY_SCALES:
+            found[name] = Slot(patcher, prefix + name, module, attribute)
+    return found
+
+
+def _is_quantized(module: Any) -> bool:
+    packed = hasattr(getattr(module, "weight", None), "_qdata")
+    return packed or getattr(module, "scale_weight", None) is not None
+
+
+def weight_of(name: str, slot: Slot, stored_as: str | None, origin: Path) -> Weight:
+    """``stored_as`` is its dtype in the model's file, which a loader may have widened."""
+    tensor, patches = slot.unpatched(), tuple(slot.patcher.patches.get(slot.key, ()))
+    shape, inputs = tuple(tensor.shape), Inputs()
+    if slot.quantized:
+        if len(shape) == 3:
+            cause = "it is a quantized bank of experts, which cannot be read from memory."
+            raise WeightpressError(cause, _FROM_THE_FILE, origin, name)
+        format, inputs = _decoded_format(slot.module)
+    else:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+            cause = f"its loader keeps it as a {type(tensor).__name__} on {tensor.device}."
+            raise WeightpressError(cause, _FROM_THE_FILE, origin, name)
+        dtype = dtype_and_shape(name, tensor, origin)[0]
+        if dtype == "F32" and stored_as and stored_as in COMPUTE.values():
+            dtype = stored_as
+        if not patches or dtype not in FLOATS or not tensor.numel():
+            return Stored.plain(name, _LiveTensor(dtype, shape, slot, origin))
+        format = plain_after(Plain(dtype))
+    if hasattr(comfy.lora, "calculate_shape"):  # Some LoRAs widen the model's input.
+        shape = tuple(comfy.lora.calculate_shape(patches, tensor, slot.key))
+    return _LiveWeight(
+        name=name,
+        shape=shape,
+        format=format,
+        inputs=inputs,
+        slot=slot,
+        patches=patches,
+        origin=origin,
+    )
+
+
+def _decoded_format(module: Any) -> tuple[Plain, Inputs]:
+    label = getattr(module, "quant_format", None) or "float8_e4m3fn"
+    known, scale = _DECLARED.get(label), getattr(module, "input_scale", None)
+    format = Decoded("BF16", known.name if known else label, known.input_range if known else None)
+    smoothed = getattr(module, "pre_quant_scale", None) is not None
+    if scale is None or smoothed or scale.numel() != 1 or not 0 < float(scale) != 1:
+        return format, Inputs()
+    slow = getattr(module, "_full_precision_mm_config", False)
+    return format, Inputs(float(scale), False if slow else None)
+
+
+@dataclass(frozen=True, eq=False)
+class _LiveTensor(Tensor):
+    """A tensor that needs no arithmetic. Only the rows that are read are copied."""
+
+    slot: Slot
+    origin: Path
+
+    @property
+    def path(self) -> Path:
+        return self.origin
+
+    def read(self, start: int, stop: int, reader: Reader) -> Array:
+        if start == stop:
+            return np.empty(0, np.uint8)
+        size = BITS[self.dtype] // 8
+        with torch.inference_mode():
+            piece = self.slot.unpatched().detach().reshape(-1)[start // size : -(-stop // size)]
+            copied = piece.to("cpu", TORCH_DTYPES[self.dtype], copy=True)
+            data: Array = copied.view(torch.uint8).numpy()
+        return data[start % size :][: stop - start]
+
+
+@dataclass(frozen=True, eq=False)
+class _Values:
+    before: Array
+    after: Array
+
+
+_LOCK = threading.Lock()
+_READY: WeakValueDictionary[Weight, _Values] = WeakValueDictionary()
+_IN_USE: WeakKeyDictionary[Worker, _Values] = WeakKeyDictionary()
+"""ComfyUI patches whole layers. One lives until every thread that read it has moved on."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _LiveWeight(Computed):
+    slot: Slot
+    patches: Sequence[Any]
+    origin: Path
+
+    @property
+    def path(self) -> Path:
+        return self.origin
+
+    @property
+    def patched(self) -> bool:
+        return bool(self.patches)
+
+    def float32(self, rows: range, worker: Worker) -> Array:
+        return _copied(self._values(worker).after, rows, worker)
+
+    def unpatched(self, rows: range, worker: Worker) -> Array:
+        return _copied(self._values(worker).before, rows, worker)
+
+    def _values(self, worker: Worker) -> _Values:
+        if (values := _READY.get(self)) is None:
+            _IN_USE.pop(worker, None)
+            with _LOCK, torch.inference_mode():
+                values = _READY[self] = _READY.get(self) or self._compute()
+        _IN_USE[worker] = values
+        return values
+
+    def _compute(self) -> _Values:
+        slot = self.slot
+        convert = getattr(slot.module, f"convert_{slot.attribute}", None)
+        before = after = _decode(convert, slot.unpatched().to("cpu", torch.float32, copy=True))
+        if self.patches:
+            with _complaints() as complaints:
+                after = comfy.lora.calculate_weight(_exact(self.patches), before.clone(), slot.key)
+            if complaints or tuple(after.shape) != self.shape:
+                cause = (
+                    f"ComfyUI cannot apply a patch to it ({(complaints or ['wrong shape'])[0]})."
+                )
+                remedy = "Check that every LoRA and merged model is for this architecture."
+                raise WeightpressError(cause, remedy, self.origin, self.name)
+            if before.shape != after.shape:
+                before = comfy.lora.pad_tensor_to_shape(before, after.shape)
+        return _Values(*(t.detach().reshape(self.matrix).numpy() for t in (before, after)))
+
+
+def _copied(values: Array, rows: range, worker: Worker) -> Array:
+    out = worker.empty((len(rows), values.shape[1]), "f4")
+    out[:] = values[rows.start : rows.stop]
+    return out
+
+
+def _decode(convert: Any, tensor: Any, inplace: bool = True) -> Any:
+    """A float32 copy of a weight as plain values, with a scale on its inputs folded in."""
+    values = convert(tensor, inplace=inplace) if convert else tensor
+    values = (values.dequantize() if hasattr(values, "_qdata") else values).float()
+    columns = getattr(getattr(convert, "__self__", None), "pre_quant_scale", None)
+    return values if columns is None else values * columns.to(values)
+
+
+def _exact(patches: Sequence[Any]) -> list[Any]:
+    """The patches, with the other model of each merge decoded as this one is."""
+    result = []
+    for strength, patch, *rest in patches:
+        if isinstance(patch, list):
+            (tensor, convert), *its_own = patch
+            patch = [(tensor, partial(_decode, convert)), *_exact(its_own)]
+        result.append((strength, patch, *rest))
+    return result
+
+
+@contextmanager
+def _complaints() -> Iterator[list[str]]:
+    """ComfyUI only logs a patch that does not fit, and goes on without it."""
+    found: list[str] = []
+    thread = threading.get_ident()
+
+    class Listener(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.thread == thread:
+                found.append(record.getMessage())
+
+    listener = Listener(logging.WARNING)
+    logging.getLogger().addHandler(listener)
+    try:
+        yield found
+    finally:
+        logging.getLogger().removeHandler(listener)

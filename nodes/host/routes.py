@@ -1,0 +1,41 @@
+"""Serving the panel, the help pages and the templates from a folder of any name.
+
+ComfyUI's own routes give 404 where the name has a space, and its frontend looks for help pages
+under what comes before the first dot.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+_ROOT = Path(__file__).absolute().parents[2]
+_ROUTES = {"/extensions": "web", "/api/workflow_templates": "example_workflows"}
+
+
+def add_routes() -> None:
+    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    if server is None or re.fullmatch(r"[\w-]+", _ROOT.name, re.ASCII):
+        return
+    stem = _ROOT.name.partition(".")[0]
+    names = {_ROOT.name} if (_ROOT.parent / stem).exists() else {_ROOT.name, stem}
+    spellings = "|".join(re.escape(form) for name in names for form in (name, quote(name)))
+    for route, folder in _ROUTES.items():
+        pattern = f"{route}/{{pack:{spellings}}}/{{file:.+}}"
+        server.app.router.add_get(pattern, _handler(_ROOT / folder))
+
+
+def _handler(folder: Path) -> Any:
+    from aiohttp import web
+
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.*")}
+
+    async def serve(request: Any) -> Any:
+        if request.match_info["file"] not in files:
+            raise web.HTTPNotFound
+        return web.FileResponse(files[request.match_info["file"]])
+
+    return serve

@@ -1,0 +1,108 @@
+"""Giving a checkpoint to ComfyUI's own loaders, with no file. Importing this imports ComfyUI."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import comfy.sd
+import comfy.utils
+import folder_paths
+
+from ...core.base.errors import WeightpressError
+from ...core.checkpoint import Checkpoint
+from ...core.comfyui.prefixes import BUNDLED_ENCODERS, LOADER_PREFIXES
+from ...core.lora.apply import refuse_lora
+from ...core.saving.report import Report
+from ...core.torch_api.in_memory import InMemory, in_memory
+from ..base import progress_bar
+from . import capabilities
+
+
+def load_model(checkpoint: Checkpoint, disable_dynamic: bool = False) -> tuple[Any, list[Report]]:
+    tensors, metadata, report = _converted(checkpoint)
+    options = {"metadata": metadata, "disable_dynamic": disable_dynamic}
+    inside = [name.startswith(LOADER_PREFIXES) for name in tensors]
+    if any(inside) and not all(inside):  # Only this loader reads markers such as v_pred.
+        parts = {"output_vae": False, "output_clip": False}
+        model = (
+            _call(comfy.sd.load_state_dict_guess_config, tensors, **parts, **options) or [None]
+        )[0]
+    else:
+        model = _call(comfy.sd.load_diffusion_model_state_dict, tensors, **options)
+    if model is None:
+        raise WeightpressError(
+            "ComfyUI does not recognise it as a diffusion model.",
+            "For a text encoder, use WeightpressToClip; for a new model, update ComfyUI.",
+            checkpoint.opened.container.path,
+        )
+    model.cached_patcher_init = _model_again, (checkpoint,)
+    return model, [report]
+
+
+def load_clip(
+    checkpoints: Sequence[Checkpoint], kind: str, disable_dynamic: bool = False
+) -> tuple[Any, list[Report]]:
+    options = {
+        "embedding_directory": folder_paths.get_folder_paths("embeddings"),
+        "disable_dynamic": disable_dynamic,
+    }
+    converted = [_converted(checkpoint) for checkpoint in checkpoints]
+    tensors, metadata, _ = converted[0]
+    if len(converted) == 1 and any(name.startswith(BUNDLED_ENCODERS) for name in tensors):
+        options |= {"output_vae": False, "output_model": False, "metadata": metadata}
+        clip = (_call(comfy.sd.load_state_dict_guess_config, tensors, **options) or [None] * 2)[1]
+        if clip is None:
+            raise _no_text_encoder(checkpoints[0])
+    else:
+        states = [_declared(one) for one in converted]
+        if not any(map(comfy.sd.detect_te_model, states)) and kind != "minimax":
+            raise _no_text_encoder(checkpoints[0])  # The loader would give an empty CLIP-L.
+        types = comfy.sd.CLIPType
+        options["clip_type"] = getattr(types, kind.upper(), types.STABLE_DIFFUSION)
+        clip = _call(comfy.sd.load_text_encoder_state_dicts, states, **options)
+    clip.patcher.cached_patcher_init = _clip_again, (checkpoints, kind)
+    return clip, [one.report for one in converted]
+
+
+def _model_again(checkpoint: Checkpoint, disable_dynamic: bool = False) -> Any:
+    """How ComfyUI gets a second copy, for another GPU or for a node that needs a static one."""
+    return load_model(checkpoint, disable_dynamic)[0]
+
+
+def _clip_again(checkpoints: Sequence[Checkpoint], kind: str, disable_dynamic: bool = False) -> Any:
+    return load_clip(checkpoints, kind, disable_dynamic)[0].patcher
+
+
+def _converted(checkpoint: Checkpoint) -> InMemory:
+    refuse_lora(checkpoint.opened)
+    plan = checkpoint.plan(progress=progress_bar())
+    if unloadable := capabilities.unloadable(plan.formats):
+        remedy = "Update it, or choose another format."
+        raise WeightpressError.of(replace(unloadable[0], remedy=remedy))
+    capabilities.make_room(plan, "auto")
+    return in_memory(replace(plan, target="comfy"), progress_bar())
+
+
+def _declared(converted: InMemory) -> Any:
+    """The text encoders' loader takes no metadata, so its declarations go in as tensors."""
+    if not hasattr(comfy.utils, "convert_old_quants"):
+        return converted.tensors
+    return comfy.utils.convert_old_quants(converted.tensors, "", metadata=converted.metadata)[0]
+
+
+def _call(loader: Callable[..., Any], state: object, **options: object) -> Any:
+    """Older releases lack some of the options."""
+    known = inspect.signature(loader).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+    return loader(state, **{key: v for key, v in options.items() if takes_any or key in known})
+
+
+def _no_text_encoder(checkpoint: Checkpoint) -> WeightpressError:
+    return WeightpressError(
+        "ComfyUI does not recognise it as a text encoder.",
+        "For a diffusion model, use WeightpressToModel; for a new encoder, update ComfyUI.",
+        checkpoint.opened.container.path,
+    )

@@ -1,0 +1,74 @@
+"""The nodes that only look: at one checkpoint, or at two."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ..core.analysis.compare import compare
+from ..core.analysis.inspection import inspect
+from ..core.checkpoint import Checkpoint
+from ..core.output.destination import Destination
+from ..core.output.files import place
+from ..core.output.layout import lay_out
+from ..core.saving.findings import report_of
+from .base import CHECKPOINT, InputTypes, Node, graph_errors, progress_bar, with_panel
+from .host import capabilities
+
+
+class _Viewer(Node):
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("STRING",)
+    RETURN_NAMES = ("report",)
+    OUTPUT_TOOLTIPS = ("The panel's summary, as text.",)
+
+
+class WeightpressInspect(_Viewer):
+    DESCRIPTION = (
+        "Shows what a file is, where it loads, and what ComfyUI would get wrong in it, with the "
+        "repair. After a quantize node it shows the plan and its exact size. It is instant."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        tooltip = "Straight from Load Checkpoint for the file, or from a later node for its plan."
+        return {"required": {"checkpoint": (CHECKPOINT, {"tooltip": tooltip})}}
+
+    def run(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        source = checkpoint.opened.container
+        with graph_errors():
+            plan = checkpoint.plan(progress=progress_bar())
+            unloadable = capabilities.unloadable(plan.formats)
+            if source.loaded or checkpoint.steps:
+                report = report_of(place(lay_out(plan, Destination()), None, ()), {})
+                report = replace(report, notes=[*report.notes, *unloadable])
+                return with_panel(report.to_dict("graph"), report.text("graph"))
+            found = inspect(
+                source.path,
+                source_layout=source.source_layout,
+                weights_key=source.weights_key,
+                gpu=capabilities.gpu(),
+            )
+        found = replace(found, notes=[*found.notes, *unloadable])
+        return with_panel(found.view("graph"), found.text("graph"))
+
+
+class WeightpressCompare(_Viewer):
+    DESCRIPTION = (
+        "Measures the weight error of b against a, layer by layer, whatever their formats. Either "
+        "may be a plan that was never saved."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        return {
+            "required": {
+                "a": (CHECKPOINT, {"tooltip": "The reference, usually the unquantized model."}),
+                "b": (CHECKPOINT, {"tooltip": "The checkpoint to measure."}),
+            }
+        }
+
+    def run(self, a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
+        with graph_errors():
+            comparison = compare(a, b, progress=progress_bar())
+        return with_panel(comparison.to_dict(), str(comparison))

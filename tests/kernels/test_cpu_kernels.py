@@ -1,0 +1,149 @@
+"""What only the CPU's kernels can get wrong: ragged ends, processors, and the cache."""
+
+import operator
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from weightpress.core.formats.scale_search import neighbours
+from weightpress.core.formats.w4a8 import CODEBOOK, _table
+from weightpress.kernels.backend import Candidates, ErrorFeedback, Levels, Scales
+from weightpress.kernels.cpu import NumbaBackend
+from weightpress.kernels.cpu.dsl.jit import kernel
+from weightpress.kernels.numbers import E2M1, E4M3, INT4, INT8, byte_table
+from weightpress.kernels.reference import TorchBackend
+
+OURS, REFERENCE = NumbaBackend(), TorchBackend("cpu")
+TABLE = _table(CODEBOOK.tobytes())
+FENCE = 64
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def fenced(array):
+    """A copy amid bytes that are NaN as floats, and a check that those are still there."""
+    memory = np.full(array.nbytes + 2 * FENCE, 0xFF, np.uint8)
+    inner = memory[FENCE:-FENCE].view(array.dtype).reshape(array.shape)
+    inner[:] = array
+    return inner, lambda: memory[:FENCE].min() == memory[-FENCE:].min() == 0xFF
+
+
+def assert_same(operation, *arguments, out):
+    target, intact = fenced(out)
+    ours = getattr(OURS, operation)(fenced(arguments[0])[0], *arguments[1:], target)
+    theirs = getattr(REFERENCE, operation)(*arguments, out)
+    assert target.tobytes() == out.tobytes() and intact()
+    assert (ours.error, ours.signal) == pytest.approx((theirs.error, theirs.signal), rel=1e-4)
+
+
+@pytest.mark.parametrize("across", [6, 16, 100])
+@pytest.mark.parametrize(("element", "packing"), [(E4M3, "byte"), (INT4, "low_first")])
+def test_every_length_of_a_ragged_end(element, packing, across):
+    table = byte_table(element.values + np.float32(0.3), packing)  # Padding would not decode to 0.
+    per_byte, block = table.shape[1], (2, across)
+    for width in range(per_byte, 50, per_byte):
+        values, codes = noise(3, width), np.zeros((3, width // per_byte), np.uint8)
+        peaks = REFERENCE.block_amax(values, block)
+        np.testing.assert_array_equal(OURS.block_amax(fenced(values)[0], block), peaks)
+        scales = Scales(fenced(peaks / np.float32(element.largest))[0], block)
+        assert_same("encode", values, scales, element, packing, out=codes)
+        assert_same("decode", codes, scales, table, out=np.zeros(values.shape, np.float16))
+        assert_same("cast", values, out=np.zeros(values.shape, np.uint16))
+
+
+@pytest.mark.parametrize("group", [4, 16, 64, 256, 1024, 4096])
+def test_every_rotation(group):
+    values = noise(3, 3 * group)
+    expected = REFERENCE.rotate(values, group).numpy()
+    assert OURS.rotate(fenced(values)[0], group).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("groups", [1, 15, 16, 35])
+@pytest.mark.parametrize("table", [None, TABLE], ids=["scales", "levels"])
+def test_searches_with_ragged_ends(table, groups):
+    values, rows = noise(groups, 16 * groups), np.full((groups, 1), 0.03, np.float32)
+    plain = np.random.default_rng(0).integers(0x50, 0x6C, (groups, groups), np.uint8)
+    plain[0, -1], plain[-1, 0] = 0, 0x7E
+    tried = Candidates(neighbours(plain, (-2, -1, 1, 2, 3)), E4M3.values, E2M1, table)
+    picks = OURS.search(fenced(values)[0], rows, tried)
+    np.testing.assert_array_equal(picks, REFERENCE.search(values, rows, tried))
+    levels = Levels(rows, picks, TABLE)
+    assert_same("encode_levels", values, levels, out=np.zeros(values.shape, np.uint8))
+
+    columns = np.ascontiguousarray(values.T[:32]) * np.float32(30)
+    side, (ours, intact) = len(columns), fenced(columns)
+    feedback = ErrorFeedback(np.triu(np.eye(side, k=1, dtype="f4") / 2), np.ones(side, "f4"))
+    tried = tried._replace(picks=tried.picks[:, : side // 16].clip(0x50))  # No ties.
+    picks = OURS.gptq_round(ours, feedback, tried)
+    np.testing.assert_array_equal(picks, REFERENCE.gptq_round(columns, feedback, tried))
+    assert ours.tobytes() == columns.tobytes() and intact()
+
+
+def test_arrays_that_a_kernel_would_overrun_are_refused():
+    values, one = noise(4, 32), np.ones((1, 1), np.float32)
+    with pytest.raises(TypeError, match="contiguous"):
+        OURS.block_amax(values[:, :16], (1, 16))
+    apart = Candidates(neighbours(np.ones((4, 2), np.uint8), [8]), E4M3.values, INT8, TABLE)
+    with pytest.raises(ValueError, match="too far apart"):
+        OURS.search(values, one, apart)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i1", "i4"])
+def test_other_dtypes_are_not_taken_for_float16(dtype):
+    usual, other = noise(1, 3), np.ones((1, 3), dtype)
+    for values, out in (usual, other), (other, usual):
+        with pytest.raises(TypeError, match="takes no values of"):
+            OURS.cast(values, out)
+
+
+@pytest.mark.parametrize("test", [operator.eq, operator.ne, operator.lt])
+def test_a_kernel_cannot_branch_in_python_on_its_data(test):
+    @kernel
+    def branching(values):
+        if test(values[0], 1):
+            values[0] = 7
+
+    with pytest.raises(TypeError, match="only when the kernel runs"):
+        branching(np.ones(1, np.float32))
+
+
+def test_scratch_memory_is_used_again_only_when_no_view_is_left():
+    first = OURS.scratch((4, 8), np.float32)
+    view, address = first[1:].view(np.uint8).ravel(), first.ctypes.data
+    del first
+    second = OURS.scratch((4, 8), np.float32)
+    assert not np.shares_memory(second, view)
+    del view
+    assert OURS.scratch((9, 8), np.uint8).ctypes.data == address
+
+
+def test_no_two_dtypes_share_a_cache_index(tmp_path):
+    """Two processes that wrote to one index at once would swap their code."""
+    code = """if True:
+        import numpy as np
+        from weightpress.kernels.cpu import NumbaBackend
+        for dtype in "u2", "f2":
+            NumbaBackend().block_amax(np.ones((1, 4), dtype), (1, 4))
+    """
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], env=environment, cwd=tmp_path, check=True)
+    assert len(list(tmp_path.rglob("*amax*.nbi"))) == len(list(tmp_path.rglob("*amax*.nbc"))) == 2
+
+
+def test_a_plain_processor_gives_the_same_file_and_its_kernels_are_cached(model, run, tmp_path):
+    """With numba's "generic", an x86 has only SSE2."""
+    flags = ["quantize", model, "--format", "w4a8", "--backend", "numba", "--overwrite", "-o"]
+    here, there = tmp_path / "here.safetensors", tmp_path / "there.safetensors"
+    assert run(*flags, here)[0] == 0
+    settings = {"CPU_NAME": "generic", "CACHE_DIR": str(tmp_path / "cache"), "DEBUG_CACHE": "1"}
+    environment = os.environ | {f"NUMBA_{name}": value for name, value in settings.items()}
+    for compiles in (True, False):
+        command = [sys.executable, "-m", "weightpress", *flags, there]
+        log = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True)
+        assert ("data saved" in log, "data loaded" in log) == (compiles, not compiles)
+        assert there.read_bytes() == here.read_bytes()
