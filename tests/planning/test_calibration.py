@@ -177,7 +177,7 @@ def test_block_scales_are_rounded_to_nearest_with_a_warning(source, calibration,
     wp.save(wp.quantize(wp.load(source)), files[0], convention="deepseek")
     calibrated = wp.quantize(wp.load(source), calibration=calibration)
     report = wp.save(calibrated, files[1], convention="deepseek")
-    assert "cannot guide the rounding of fp8 (per 128x128)" in str(report)
+    assert "cannot guide the rounding of fp8 per 128x128" in str(report)
     plain, result = map(read, files)
     assert all(torch.equal(plain[name].float(), result[name].float()) for name in plain)
 
