@@ -1,4 +1,4 @@
-"""The checkpoint that users hold: an opened model, and the steps that were asked of it."""
+"""The public ``Checkpoint``: an opened model, and the steps to apply when it is saved."""
 
 from __future__ import annotations
 
@@ -25,28 +25,30 @@ T = TypeVar("T")
 
 
 class Step(ABC, Generic[T]):
-    """One request, such as to quantize. It is planned only when the destination is known.
+    """One operation, such as quantizing. It is applied only once the destination is known.
 
-    ``T`` is what the step finds out about a model's names, such as which layers a pattern matches.
-    That holds for any destination, so its errors are raised as soon as the step is added.
+    ``T`` is the result of ``match``. That result does not depend on the destination, so its errors
+    are raised as soon as the step is added.
     """
 
     target: str | None = None
-    """Whether the result is for ComfyUI or for any reader. None leaves that to earlier steps."""
+    """``comfy`` for ComfyUI, ``any`` for any reader, or None to keep the earlier steps' target."""
     goal: Goal | None = None
-    """None for a step that chooses no formats."""
+    """What the step asks for. It is None if the step chooses no formats."""
     reads: tuple[Path, ...] = ()
     """The files that the step depends on."""
     _matched: tuple[Mapping[str, Weight], T] | None = None
 
     @abstractmethod
-    def match(self, plan: Plan) -> T: ...
+    def match(self, plan: Plan) -> T:
+        """Find the tensors that the step's inputs refer to, such as those a pattern matches."""
 
     @abstractmethod
-    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan: ...
+    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+        """Return the plan with this step applied."""
 
     def matched(self, plan: Plan) -> T:
-        """The result of ``match``, which is kept for as long as the weights are the same."""
+        """The result of ``match``, cached for as long as the plan has the same weights."""
         if self._matched is None or self._matched[0] is not plan.weights:
             self._matched = plan.weights, self.match(plan)
         return self._matched[1]
@@ -54,9 +56,10 @@ class Step(ABC, Generic[T]):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
-    """A model's names, shapes and formats, and what is to be done with it.
+    """A model's tensor names, shapes and formats, and the steps to apply to it.
 
-    It holds no weights and no open file, so it is cheap to keep. Only ``metadata`` is public.
+    It holds no tensor data and no open file, so it is cheap to keep. Of its attributes, only
+    ``metadata`` is public.
     """
 
     opened: Plan
@@ -76,7 +79,7 @@ class Checkpoint:
 
     @property
     def reads(self) -> tuple[Path, ...]:
-        """Everything that the result depends on, and that saving must therefore not replace."""
+        """The files that the result depends on. Saving must not replace any of them."""
         by_steps = (path for step in self.steps for path in step.reads)
         return *self.opened.container.paths, *self.other_inputs, *by_steps
 
@@ -84,7 +87,8 @@ class Checkpoint:
         return replace(self, opened=replace(self.opened, metadata=metadata))
 
     def then(self, step: Step[Any]) -> Checkpoint:
-        # The names of a diffusers model depend on the destination, so its errors have to wait.
+        """Return a new checkpoint with ``step`` added."""
+        # Whether a diffusers model is renamed depends on the destination, so it is matched later.
         if not has_diffusers_names(self.opened.weights):
             step.matched(self.opened)
         return replace(self, steps=(*self.steps, step))
@@ -92,11 +96,12 @@ class Checkpoint:
     def plan(
         self, destination: Destination | None = None, progress: Progress | None = None
     ) -> Plan:
-        """Carry out the steps for a destination, by default one file for stock ComfyUI.
+        """Apply the steps for a destination, which by default is one file for stock ComfyUI.
 
-        Only a size budget reads weights, and calls ``progress`` as it does.
+        ``progress`` is called only while a size budget reads its sample of the weights.
         """
-        destination, plan = destination or Destination(), self.opened
+        destination = destination or Destination()
+        plan = self.opened
         for step in self.steps:
             plan = replace(plan, target=step.target or plan.target, goal=step.goal or plan.goal)
             plan = step.apply(plan, destination.for_target(plan.target), progress)
@@ -136,5 +141,6 @@ def load(
 
 
 def checkpoint_of(claims: TensorClaims) -> Checkpoint:
+    """Make a checkpoint from a file's layers. Raises an error if any layer could not be read."""
     claims.check()
     return Checkpoint(claims.plan(), frozenset(claims.conventions.values()))

@@ -1,6 +1,7 @@
-"""Giving a model with diffusers' names the names that ComfyUI would give it as it loads.
+"""Renaming the tensors of a diffusers model to the names that ComfyUI uses.
 
-The loader does this too, but leaves the scales behind, and cannot fuse q, k and v that have three.
+ComfyUI's loader also renames them, but it drops their scales, and it cannot fuse q, k and v that
+each have their own scale.
 """
 
 from __future__ import annotations
@@ -15,28 +16,40 @@ from ..model.weights import Weight
 
 
 class Scheme(NamedTuple):
-    """Modules by ComfyUI's name, each with the diffusers modules whose rows it stacks, in order.
-
-    ``#`` is a block's number. Where ``partial``, every other name stays as it is.
-    """
+    """The mapping between ComfyUI's names and diffusers' names for one architecture."""
 
     tell_by: str
+    """The name of a tensor that identifies the diffusers form of this architecture."""
     modules: Mapping[str, Sequence[str]]
+    """For each ComfyUI module, the diffusers modules whose rows it stacks, in order.
+
+    ``#`` stands for the number of a block.
+    """
     partial: bool = False
+    """If true, a name that is not listed is kept. If false, such a name rules out the scheme."""
 
 
-def _blocks(ours: str, theirs: str, modules: Mapping[str, str]) -> dict[str, list[str]]:
-    return {f"{ours}.#.{k}": [f"{theirs}.#.{m}" for m in v.split()] for k, v in modules.items()}
+def _blocks(comfy: str, diffusers: str, modules: Mapping[str, str]) -> dict[str, list[str]]:
+    """Prefix each entry of ``modules`` with its list of blocks. Spaces separate fused modules."""
+    return {
+        f"{comfy}.#.{module}": [f"{diffusers}.#.{part}" for part in parts.split()]
+        for module, parts in modules.items()
+    }
 
 
-def _embedder(ours: str, first: str, second: str, theirs: str) -> dict[str, list[str]]:
-    linear = f"time_text_embed.{theirs}_embedder.linear_"
-    return {f"{ours}.{first}": [f"{linear}1"], f"{ours}.{second}": [f"{linear}2"]}
+def _embedder(comfy: str, first: str, second: str, diffusers: str) -> dict[str, list[str]]:
+    linear = f"time_text_embed.{diffusers}_embedder.linear_"
+    return {f"{comfy}.{first}": [f"{linear}1"], f"{comfy}.{second}": [f"{linear}2"]}
 
 
 def _two_streams(image: str, text: str, names: Sequence[str]) -> dict[str, str]:
-    """``names`` are ComfyUI's for the modulation, qkv, projection, two norms and two MLP layers."""
-    qkv, added = "attn.to_q attn.to_k attn.to_v", "attn.add_q_proj attn.add_k_proj attn.add_v_proj"
+    """The modules of a block with an image stream and a text stream, given the prefix of each.
+
+    ``names`` are ComfyUI's names for the modulation, the qkv layer, the output projection, the two
+    norms and the two MLP layers, in that order.
+    """
+    qkv = "attn.to_q attn.to_k attn.to_v"
+    added = "attn.add_q_proj attn.add_k_proj attn.add_v_proj"
     streams = {
         image: ["norm1.linear", qkv, "attn.to_out.0", "attn.norm_q", "attn.norm_k"],
         text: [
@@ -49,7 +62,11 @@ def _two_streams(image: str, text: str, names: Sequence[str]) -> dict[str, str]:
     }
     for stream, mlp in ((image, "ff"), (text, "ff_context")):
         streams[stream] += [f"{mlp}.net.0.proj", f"{mlp}.net.2"]
-    return {s + name: part for s in streams for name, part in zip(names, streams[s], strict=True)}
+    return {
+        prefix + name: part
+        for prefix, parts in streams.items()
+        for name, part in zip(names, parts, strict=True)
+    }
 
 
 _FINAL_MODULATION = "final_layer.adaLN_modulation.1"
@@ -128,56 +145,76 @@ SCHEMES = (
 class Renamed(NamedTuple):
     weights: dict[str, Weight]
     sources: dict[str, list[str]]
-    """The old names in each new one."""
+    """For each new name, the old names of the tensors that it was made from."""
 
 
 def has_diffusers_names(names: Collection[str]) -> bool:
-    """Whether ``to_comfy_names`` may rename these."""
+    """A quick test of whether ``to_comfy_names`` might rename a model with these tensors."""
     return any(scheme.tell_by in names for scheme in SCHEMES)
 
 
 def to_comfy_names(weights: Mapping[str, Weight]) -> Renamed | None:
-    """None unless the whole model is of one of the schemes."""
+    """Rename and fuse the weights. Returns None unless the whole model fits one of the schemes."""
     scheme = next((scheme for scheme in SCHEMES if scheme.tell_by in weights), None)
-    sources = scheme and _group(weights, scheme)
+    sources = _group(weights, scheme) if scheme else None
     if not sources or not any("blocks." in name or "layers." in name for name in sources):
         return None
     renamed = {}
     for name, parts in sources.items():
-        pieces = [(weights[part], range(sum(weights[part].shape[:1]))) for part in parts]
+        pieces = [(weights[part], _all_rows(weights[part])) for part in parts]
         if _swaps_halves(parts[0], weights):
             whole, rows = pieces[0]
             pieces = [(whole, rows[len(rows) // 2 :]), (whole, rows[: len(rows) // 2])]
-        if len(pieces) > 1 and len({w.shape[1:] for w, rows in pieces if rows and w.floating}) != 1:
+        if len(pieces) == 1:
+            renamed[name] = pieces[0][0]
+            continue
+        row_shapes = {weight.shape[1:] for weight, rows in pieces if rows and weight.floating}
+        if len(row_shapes) != 1:
             return None
-        renamed[name] = pieces[0][0] if len(pieces) == 1 else stacked(pieces)
+        renamed[name] = stacked(pieces)
     return Renamed(renamed, sources)
 
 
+def _all_rows(weight: Weight) -> range:
+    return range(weight.shape[0] if weight.shape else 0)
+
+
 def _group(weights: Mapping[str, Weight], scheme: Scheme) -> dict[str, list[str]] | None:
+    """For each new name, the old names to stack in order, or None if the scheme does not fit."""
     places = {
-        part: (ours, at) for ours, parts in scheme.modules.items() for at, part in enumerate(parts)
+        part: (comfy, position)
+        for comfy, parts in scheme.modules.items()
+        for position, part in enumerate(parts)
     }
-    found: dict[str, dict[int, str]] = defaultdict(dict)
-    wanted = {}
+    groups: dict[str, dict[int, str]] = defaultdict(dict)
+    expected_counts = {}
     for name in weights:
         module, ending = re.split(r"(?=\.(?:weight|bias)$)|$", name, maxsplit=1)
         block = re.match(r"(\w+)\.(\d+)(\..*)", module)
-        ours, at = places.get(f"{block[1]}.#{block[3]}" if block else module, (None, 0))
-        if ours is None and not scheme.partial:
+        template = f"{block[1]}.#{block[3]}" if block else module
+        if template in places:
+            comfy, position = places[template]
+            if comfy.endswith(("query_norm", "key_norm")):
+                ending = ".scale"  # Flux's own files use this name, and every release reads it.
+            new_name = comfy.replace("#", block[2] if block else "") + ending
+            groups[new_name][position] = name
+            expected_counts[new_name] = len(scheme.modules[comfy])
+        elif scheme.partial:
+            groups[name][0] = name
+            expected_counts[name] = 1
+        else:
             return None
-        if ours and ours.endswith(("query_norm", "key_norm")):
-            ending = ".scale"  # As Flux's own files spell it, and as every release reads it.
-        new = ours.replace("#", block[2] if block else "") + ending if ours else name
-        found[new][at], wanted[new] = name, len(scheme.modules[ours]) if ours else 1
-    complete = all(len(parts) == wanted[name] for name, parts in found.items())
-    return (
-        {n: [parts[at] for at in sorted(parts)] for n, parts in found.items()} if complete else None
-    )
+    if any(len(parts) != expected_counts[name] for name, parts in groups.items()):
+        return None
+    return {name: [parts[position] for position in sorted(parts)] for name, parts in groups.items()}
 
 
 def _swaps_halves(name: str, weights: Mapping[str, Weight]) -> bool:
-    """Diffusers puts scale before shift in a modulation that no gate follows."""
+    """Whether the two halves of this tensor's rows must be swapped.
+
+    In a modulation layer with no gate, diffusers puts the scale before the shift, and ComfyUI puts
+    the shift first.
+    """
     block, _, rest = name.partition(".norm1_context.linear.")
     last_of_sd3 = (
         rest

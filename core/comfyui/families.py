@@ -1,7 +1,4 @@
-"""The families of models, as data: how to tell each, and what it keeps in 16 bits.
-
-Patterns are regular expressions over whole segments of a name, without its prefix.
-"""
+"""The model families: how to recognize each one, and which of its layers stay in 16 bits."""
 
 from __future__ import annotations
 
@@ -22,8 +19,9 @@ def segments(pattern: str) -> re.Pattern[str]:
 class Family:
     name: str
     tell_by: str
-    """How the name of one of its tensors starts. Alternatives are separated by spaces."""
+    """The start of a tensor name that identifies the family. Spaces separate alternatives."""
     keep: str = ""
+    """A regular expression for the layers to keep. It must match whole segments of a name."""
     text_encoder: bool = False
 
     @cached_property
@@ -72,7 +70,7 @@ FAMILIES = (
         text_encoder=True,
     ),
 )
-"""The first that matches wins, so a family stands before the one that it descends from."""
+"""The first match wins, so a derived family must come before the family that it is based on."""
 
 
 def family_of(names: Collection[str]) -> Family | None:

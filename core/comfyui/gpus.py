@@ -1,4 +1,4 @@
-"""Which GPU the user has, and what ComfyUI multiplies natively on it. This imports no torch."""
+"""Identifying a GPU, without torch, and the formats that ComfyUI multiplies natively on it."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ FIRST_CAPABILITY = {
     Matmul.MXFP8: (10, 0),
     Matmul.NVFP4: (10, 0),
 }
-"""The CUDA compute capability from which each kind of matmul is native."""
+"""The lowest CUDA compute capability on which each kind of matmul runs natively."""
 NEEDS_CUDA_13 = frozenset({Matmul.INT8, Matmul.INT4, Matmul.GROUPED_INT8, Matmul.NVFP4})
-"""These have comfy-kitchen's CUDA kernels, which ComfyUI switches off for an older CUDA."""
+"""These need comfy-kitchen's CUDA kernels, which ComfyUI disables on CUDA older than 13."""
 RDNA3 = frozenset({Matmul.INT8, Matmul.INT4, Matmul.GROUPED_INT8})
 RDNA4 = RDNA3 | {Matmul.FP8}
 NO_GPU = "no GPU"
@@ -77,7 +77,7 @@ def apple_gpu(name: str) -> Gpu:
 
 
 def named_gpu(name: str) -> Gpu:
-    """From a model, such as ``RTX 3060`` or ``RX 7900``, or an architecture such as ``sm_89``."""
+    """Look up a GPU by model (``RTX 3060``, ``RX 7900``) or by architecture (``sm_89``)."""
     name = name.strip()
     text = re.sub(r"[_-]", " ", name.lower())
     if match := re.fullmatch(r"(?:sm ?)?(1?\d)\.?(\d)", text):
@@ -100,6 +100,7 @@ def named_gpu(name: str) -> Gpu:
 
 
 def installed_gpu() -> Gpu | None:
+    """The first GPU that ``nvidia-smi`` lists, or None if it is missing or fails."""
     if (program := shutil.which("nvidia-smi")) is None:
         return None
     import subprocess
@@ -114,7 +115,10 @@ def installed_gpu() -> Gpu | None:
 
 
 def native_gpus(formats: Iterable[Format], text_encoder: bool = False) -> str | None:
-    """In words, the GPUs that multiply natively in all of these formats."""
+    """Describe the GPUs that multiply natively in all of these formats.
+
+    Returns None if none of them is a quantized format of ComfyUI.
+    """
     if not (supports := supports_of(formats)):
         return None
     kinds = {support.matmul for support in supports if support.matmul}
@@ -124,11 +128,18 @@ def native_gpus(formats: Iterable[Format], text_encoder: bool = False) -> str | 
         return NO_GPU
     capability = max(FIRST_CAPABILITY[kind] for kind in kinds)
     nvidia = f"{_GENERATIONS[capability]} and newer (SM {capability[0]}.{capability[1]}+)"
-    nvidia += " with torch for CUDA 13" if kinds & NEEDS_CUDA_13 else ""
-    amd = "RX 7000" if kinds <= RDNA3 else "RX 9000" if kinds <= RDNA4 else None
-    return f"{nvidia}, and Radeon {amd} and newer" if amd else nvidia
+    if kinds & NEEDS_CUDA_13:
+        nvidia += " with torch for CUDA 13"
+    if kinds <= RDNA3:
+        return f"{nvidia}, and Radeon RX 7000 and newer"
+    if kinds <= RDNA4:
+        return f"{nvidia}, and Radeon RX 9000 and newer"
+    return nvidia
 
 
 def runs_natively(format: Format, gpu: Gpu) -> bool:
-    """A format that is not quantized for ComfyUI counts as native on any GPU."""
+    """Whether the GPU multiplies in this format without decoding the weight first.
+
+    This is always true for a format that is not one of ComfyUI's quantized formats.
+    """
     return all(support.matmul in gpu.native for support in supports_of([format]))

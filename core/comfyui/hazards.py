@@ -1,4 +1,4 @@
-"""The kinds of model whose stock loader loses scales without a word."""
+"""The kinds of model for which ComfyUI's stock loader silently drops the scales."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ class Hazard(NamedTuple):
     cause: str
     applies: Callable[[Mapping[str, Weight]], bool]
     layers: re.Pattern[str] = re.compile("")
+    """Matches the names of the affected layers. The default matches every name."""
 
     @property
     def kind(self) -> str:
@@ -22,6 +23,7 @@ class Hazard(NamedTuple):
 
 
 def _has(*patterns: str) -> Callable[[Mapping[str, Weight]], bool]:
+    """Make a test that passes if every pattern matches at least one tensor name."""
     searches = [re.compile(pattern).search for pattern in patterns]
     return lambda weights: all(any(map(search, weights)) for search in searches)
 
@@ -29,10 +31,9 @@ def _has(*patterns: str) -> Callable[[Mapping[str, Weight]], bool]:
 def _is_small_t5(weights: Mapping[str, Weight]) -> bool:
     last = weights.get("encoder.block.23.layer.1.DenseReluDense.wi_1.weight")
     large_or_xl = last is not None and last.shape[:1] in ((2816,), (5120,))
-    deep = any(name.startswith("encoder.block.23.") for name in weights)
-    return any(name.startswith("encoder.block.0.") for name in weights) and (
-        large_or_xl or not deep
-    )
+    has_24_blocks = any(name.startswith("encoder.block.23.") for name in weights)
+    is_t5 = any(name.startswith("encoder.block.0.") for name in weights)
+    return is_t5 and (large_or_xl or not has_24_blocks)
 
 
 _RENAMED = "has diffusers names, and ComfyUI drops the scales as it renames and fuses its layers"
@@ -53,7 +54,8 @@ HAZARDS = (
     ),
     Hazard(
         _RENAMED,
-        _has(r"(^|\.)layers\.\d+\.attention\.to_[qkv]\."),  # Z-Image keeps its other names.
+        # This is Z-Image. ComfyUI renames only some of its layers.
+        _has(r"(^|\.)layers\.\d+\.attention\.to_[qkv]\."),
         re.compile(r"\.attention\.to_|all_x_embedder|all_final_layer"),
     ),
     Hazard(_RENAMED, _has(r"(^|\.)(single|joint)_transformer_blocks\.\d+\.attn\.to_[qkv]\.")),
@@ -69,9 +71,13 @@ HAZARDS = (
 
 
 def misread_layers(weights: Mapping[str, Weight]) -> tuple[Hazard, list[str]] | None:
-    """Why ComfyUI would load some of these quantized layers as noise, and which."""
+    """The first hazard that affects any quantized layer, and the names of the affected layers."""
     layers = [name for name, weight in weights.items() if weight.format.quantized]
-    for hazard in HAZARDS if layers else ():
-        if hazard.applies(weights) and (hit := list(filter(hazard.layers.search, layers))):
-            return hazard, hit
+    if not layers:
+        return None
+    for hazard in HAZARDS:
+        if hazard.applies(weights):
+            affected = [name for name in layers if hazard.layers.search(name)]
+            if affected:
+                return hazard, affected
     return None

@@ -1,4 +1,4 @@
-"""Which layers of a model to quantize, and on which ComfyUI's loaders honour a scale."""
+"""Which layers of a model to quantize, and on which layers ComfyUI's loaders apply a scale."""
 
 from __future__ import annotations
 
@@ -48,18 +48,19 @@ def is_matrix(weight: Weight) -> bool:
 
 
 def is_table(name: str) -> bool:
+    """Whether the name is that of an embedding table or a position table."""
     module = name.removesuffix(".weight").rpartition(".")[2]
     return module in _TABLE_NAMES or bool(_TABLE.fullmatch(module))
 
 
 def detector_reads(name: str) -> bool:
-    """Whether ComfyUI works out the model from this layer's width, which packing would halve."""
+    """Whether ComfyUI detects the model from this layer's width, which packing would change."""
     return bool(_DETECTOR_READS.search(name))
 
 
 def why_no_gpu_kernel(name: str, matrix: tuple[int, int], format: Format) -> str | None:
     """Why ComfyUI's GPU kernels for this format do not take a layer of this shape."""
-    if is_table(name):  # A table is looked up, and not multiplied.
+    if is_table(name):  # An embedding table is indexed, so it needs no matmul kernel.
         return None
     for side, multiple, what in zip(
         matrix, format.kernel_multiples, ("rows", "columns"), strict=True
@@ -70,13 +71,16 @@ def why_no_gpu_kernel(name: str, matrix: tuple[int, int], format: Format) -> str
 
 
 def ignores_scale(name: str, weight: Weight) -> bool:
-    """Where it certainly does; ``why_unloadable`` also spares what only may be at risk."""
+    """Whether ComfyUI is certain to ignore a scale on this tensor.
+
+    ``why_unloadable`` is more cautious: it also rejects tensors for which this is only possible.
+    """
     linear = is_matrix(weight) and name.endswith(".weight")
     return not linear or bool(_IGNORES_SCALES.search(name))
 
 
 def why_unloadable(name: str, weight: Weight) -> str | None:
-    """Why ComfyUI would ignore a scale on this tensor, in a model that otherwise takes scales."""
+    """Why ComfyUI might ignore a scale on this tensor, even if it applies the model's others."""
     if not is_matrix(weight) or not name.endswith(".weight"):
         return "not the weight of a linear layer"
     for reason, pattern in _OTHER_PARTS.items():
@@ -88,7 +92,10 @@ def why_unloadable(name: str, weight: Weight) -> str | None:
 
 
 def why_kept(name: str, weight: Weight) -> str | None:
-    """The rule for any model: quantize the large linear layers of its numbered blocks."""
+    """Why the rule for any model leaves this tensor unquantized, or None if it quantizes it.
+
+    The rule quantizes the large linear layers of the model's numbered blocks.
+    """
     if reason := why_unloadable(name, weight):
         return reason
     if is_table(name):
@@ -99,22 +106,27 @@ def why_kept(name: str, weight: Weight) -> str | None:
 
 
 _MODULATION = segments(r"\w*modulation\w*|\w+_mod|adaln\w*|norm1?(_context)?\.linear")
-_WRITES_BACK = re.compile(
+_OUTPUT_PROJECTION = re.compile(
     r"\.(o|wo|w2|out|o_proj|out_proj|to_out(\.0)?|to_add_out|\w*attn2?\.proj|down_proj|fc2|linear2"
     r"|layer2|output_proj|(\w*mlp|ffn|net)\.2)\.weight$"
 )
 _DEEP = 8
-"""The fewest blocks of a stack in which the outer ones are given more bits."""
+"""In a stack with at least this many blocks, the blocks at each end are given more bits."""
 
 
 def model_rule(weights: Mapping[str, Weight], family: Family | None) -> dict[str, str | None]:
-    """Why each tensor is kept, or None: the rule for any model, refined by its family's."""
-    # With more than five such names, the loader takes only those for the model.
-    bundles = (p for p in LOADER_PREFIXES if sum(name.startswith(p) for name in weights) > 5)
-    bundle = next(bundles, "")
+    """For each tensor, the reason to leave it unquantized, or None to quantize it.
+
+    This applies the rule for any model (``why_kept``), and then the family's own list.
+    """
+    # If more than five names have one of these prefixes, ComfyUI loads only those as the model.
+    prefixes = (p for p in LOADER_PREFIXES if sum(name.startswith(p) for name in weights) > 5)
+    model_prefix = next(prefixes, "")
     reasons = {name: why_kept(name, weight) for name, weight in weights.items()}
-    for name in [name for name, reason in reasons.items() if not reason]:
-        if not name.startswith(bundle):
+    for name in weights:
+        if reasons[name]:
+            continue
+        if not name.startswith(model_prefix):
             reasons[name] = "part of another model in the file"
         elif family and family.kept and family.kept.search(name):
             reasons[name] = f"{family.name} needs it in 16 bits"
@@ -126,29 +138,35 @@ def is_modulation(name: str) -> bool:
 
 
 def sensitive_layers(layers: Collection[str]) -> dict[str, str]:
-    """Why each of these layers should have 8 bits in a model that otherwise has fewer."""
+    """The layers that need 8 bits in a model that otherwise has fewer, each with the reason."""
     places = {name: match for name in layers if (match := re.match(r"(.*?)\.(\d{1,9})\.", name))}
     depths: dict[str, int] = {}
     for stack, number in (match.groups() for match in places.values()):
         depths[stack] = max(depths.get(stack, 0), int(number) + 1)
-    found = {}
+    reasons = {}
     for name, match in places.items():
         depth = depths[match[1]]
         from_end = min(int(match[2]), depth - 1 - int(match[2]))
         if is_modulation(name):
-            found[name] = "modulation needs 8 bits"
+            reasons[name] = "modulation needs 8 bits"
         elif depth >= _DEEP and from_end == 0:
-            found[name] = "the first and last blocks need 8 bits"
-        elif from_end < depth // _DEEP and _WRITES_BACK.search(name):
-            found[name] = "output projections near either end need 8 bits"
-    return found
+            reasons[name] = "the first and last blocks need 8 bits"
+        elif from_end < depth // _DEEP and _OUTPUT_PROJECTION.search(name):
+            reasons[name] = "output projections near either end need 8 bits"
+    return reasons
 
 
 def _in_block(name: str) -> bool:
-    # "blocks.3.ffn" and "blocks.3" are in a block; "time_embedding.2" is a step of a Sequential.
+    """Whether the tensor belongs to one of the model's repeated blocks.
+
+    "blocks.3.ffn" and "blocks.3" do. "time_embedding.2" does not: it is a step of a Sequential.
+    """
+    if _OUTSIDE_BLOCKS.search(name):
+        return False
     modules = ["", *name.split(".")[:-1]]
-    return not _OUTSIDE_BLOCKS.search(name) and any(
-        module.isdecimal()
-        and (_BLOCK_LIST.fullmatch(modules[at - 1]) or not "".join(modules[at:]).isdecimal())
-        for at, module in enumerate(modules)
-    )
+    for index, module in enumerate(modules):
+        if module.isdecimal():
+            has_named_child = not "".join(modules[index:]).isdecimal()
+            if has_named_child or _BLOCK_LIST.fullmatch(modules[index - 1]):
+                return True
+    return False

@@ -1,4 +1,4 @@
-"""The program that will open the output: what it can load quantized, and what it gets wrong."""
+"""The limits of the program that will load the output: what it accepts and what it misreads."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ from .layers import (
 )
 
 _STRICT_KERNELS = (Matmul.INT8, Matmul.INT4, Matmul.GROUPED_INT8)
-"""These raise an error for a shape that they do not take. The others decode the weight instead."""
+"""These kernels raise an error for an unsupported shape. The others decode the weight instead."""
 
 
 class Fault(NamedTuple):
-    """Layers that the loader would get wrong, and that only quantizing again can mend."""
+    """Layers that the loader would misread, and that cannot be repaired with the same values."""
 
     kind: str
     cause: str
@@ -48,47 +48,50 @@ class Fault(NamedTuple):
             remedy = "It cannot be mended unchanged: put it through {quantize}."
             command = requantize_command(source, convention, self.format)
         else:
-            remedy, command = "Put it through {dequantize}.", ("dequantize", str(source))
+            remedy = "Put it through {dequantize}."
+            command = ("dequantize", str(source))
         first = self.layers[0]
         return Message(f"{self.cause}{more}.", remedy, first.path, first.name, command)
 
 
 @dataclass(frozen=True)
 class Loader:
-    """This base class accepts everything. It stands for a program that we know nothing about."""
+    """A loader that accepts everything. It stands for any program other than ComfyUI."""
 
     def renamed(self, plan: Plan) -> Plan:
-        """The plan with the names under which the loader finds each layer's scales."""
+        """The plan with its tensors renamed, if the loader needs that to find their scales."""
         return plan
 
     def why_unscaled(self, name: str, weight: Weight, named: bool = False) -> str | None:
-        """Why the loader would ignore a scale on this tensor.
+        """Why the loader would ignore a scale on this tensor, or None if it would apply it.
 
-        A tensor that the user has ``named`` is objected to only where that is certain.
+        ``named`` means that the user gave the tensor's whole name. A reason is then returned only
+        if the loader is certain to ignore the scale.
         """
         return None
 
     def why_not_in(self, format: Format, name: str, weight: Weight) -> str | None:
-        """Why the loader cannot take this layer in this format, although it may in a wider one."""
+        """Why the loader rejects this layer in this format. A wider format may still work."""
         return None
 
     def carried(self, weight: Weight) -> Weight:
-        """A stored weight in a form that the loader runs, if one exists with the same values."""
+        """The weight in a form that the loader can run, if such a form has the same values."""
         return weight
 
     def check_model(self, plan: Plan) -> None:
-        """Refuse a kind of model whose scales the loader loses."""
+        """Raise an error if the loader drops the scales of this kind of model."""
 
     def faults(self, weights: Mapping[str, Weight]) -> list[Fault]:
+        """The quantized layers that the loader would misread, grouped by cause."""
         return []
 
 
 @dataclass(frozen=True)
 class StockLoader(Loader):
-    """ComfyUI's own loaders, as far as our tables describe them."""
+    """ComfyUI's built-in loaders, as the tables in this package describe them."""
 
     scales_tables: bool = True
-    """False for the releases that need the legacy convention."""
+    """Whether it applies the scale of an embedding table. False for the legacy convention."""
 
     def renamed(self, plan: Plan) -> Plan:
         if (renamed := to_comfy_names(plan.weights)) is None:
@@ -114,7 +117,7 @@ class StockLoader(Loader):
         return None
 
     def carried(self, weight: Weight) -> Weight:
-        """A W4A8 or W6A8 layer that no CUDA kernel takes becomes the INT8 layer it stands for."""
+        """Expand a W4A8 or W6A8 layer that the CUDA kernels reject to INT8 with the same values."""
         if not (has_short_runs(weight) and isinstance(weight, Stored)):
             return weight
         assert isinstance(weight.format, Grouped)
@@ -154,7 +157,7 @@ class StockLoader(Loader):
 
 
 def _layer_fault(name: str, layer: Weight) -> tuple[str, str] | None:
-    """The kind and the cause of what ComfyUI would get wrong in a quantized layer."""
+    """The kind and the cause of the fault, if ComfyUI would misread this quantized layer."""
     format = layer.format
     expert_bank = len(layer.shape) == 3 and name.endswith(".weight") and ".experts." in name
     if not expert_bank and ignores_scale(name, layer):
@@ -172,12 +175,16 @@ def _layer_fault(name: str, layer: Weight) -> tuple[str, str] | None:
 
 
 def has_short_runs(layer: Weight) -> bool:
-    """Whether a W4A8 or W6A8 layer is rotated in runs that the CUDA kernels do not take."""
+    """Whether this is a W4A8 or W6A8 layer with a rotation size that the CUDA kernels reject."""
     return isinstance(layer.format, Grouped) and layer.format.rotation != USUAL_ROTATION
 
 
 def nearest_format(weights: Mapping[str, Weight]) -> str | None:
-    """The format to quantize a quantized model to, or None if no layer would take one."""
+    """The format to suggest for quantizing a model again: the one that holds most of its bytes.
+
+    A format that weightpress cannot write counts as FP8. Returns None if the rule for any model
+    would quantize no layer.
+    """
     sizes = Counter[str]()
     for name, weight in weights.items():
         if not why_kept(name, weight):
@@ -189,4 +196,6 @@ def nearest_format(weights: Mapping[str, Weight]) -> str | None:
 def requantize_command(source: Path, convention: str, format: str) -> tuple[str, ...]:
     if convention != "comfy":
         return "quantize", str(source), "--convention", convention
-    return "quantize", str(source), *(("--format", format) if format != "fp8" else ())
+    if format != "fp8":
+        return "quantize", str(source), "--format", format
+    return "quantize", str(source)

@@ -10,9 +10,9 @@ from ..model.weights import Weight
 
 
 def would_clip(layer: Weight) -> bool:
-    """Whether the native matmul would clip this layer's inputs, for want of an input scale.
+    """Whether the native matmul would clip this layer's inputs because it has no input scale.
 
-    That concerns only FP8. ComfyUI measures the inputs of an NVFP4 layer as it runs.
+    This can happen only in FP8. For an NVFP4 layer, ComfyUI measures the inputs at run time.
     """
     return bool(layer.format.input_range) and not layer.format.packed and not layer.inputs.scale
 

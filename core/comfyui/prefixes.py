@@ -1,4 +1,4 @@
-"""The prefixes that files put before a model's tensor names, and matching names across them."""
+"""The prefixes that files put before tensor names, and matching names whose prefixes differ."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator
 LOADER_PREFIXES = ("model.diffusion_model.", "model.model.", "net.")
 """ComfyUI's diffusion-model loader strips one of these from every name."""
 PREFIXES = (*LOADER_PREFIXES, "diffusion_model.", "transformer.")
-"""These also include the prefixes that only trainers and other tools use."""
+"""The loader's prefixes, plus those that only trainers and other tools use."""
 BUNDLED_ENCODERS = ("text_encoders.", "cond_stage_model.", "conditioner.")
-"""An all-in-one file keeps its text encoders under these."""
+"""The prefixes of the text encoders in an all-in-one file."""
 _WRAPPERS = {*"".join(PREFIXES).split(".")[:-1], "module", "unet", "_orig_mod"}
-"""The words that wrap a model without naming a layer of it."""
+"""The name segments that come from a wrapper around a model, and not from one of its layers."""
 _MOST_SEGMENTS = 4
 
 
@@ -22,13 +22,17 @@ def without_prefix(name: str) -> str:
 
 
 def loader_prefix(name: str) -> str:
-    """Where a loader looks for the legacy marker of this layer's part of the file."""
+    """The prefix under which ComfyUI looks for the legacy convention's marker for this layer."""
     bundled = re.match(r"text_encoders\.\w+\.transformer\.|model\.(?=(double|single)_layers)", name)
     return next(filter(name.startswith, LOADER_PREFIXES), bundled[0] if bundled else "")
 
 
 def align(names: Collection[str], others: Collection[str]) -> dict[str, str]:
-    """Each name's counterpart in ``others``, under the one change of prefix that matches most."""
+    """Map each of ``names`` to its counterpart in ``others``, leaving out those with none.
+
+    The two sets may use different prefixes. The one replacement of a prefix that matches the most
+    names is applied. A name that it does not match can still match an equal name.
+    """
     prefixes_of = defaultdict(list)
     for other in others:
         for prefix, rest in _splits(other):
@@ -42,7 +46,13 @@ def align(names: Collection[str], others: Collection[str]) -> dict[str, str]:
     )
     if not votes:
         return {}
-    old, new = max(votes, key=lambda pair: (votes[pair], *_plainness("".join(pair))))
+
+    def rank(prefixes: tuple[str, str]) -> tuple[int, bool, int]:
+        """A tie in votes goes to known wrappers, and then to the shortest prefixes."""
+        both = "".join(prefixes)
+        return votes[prefixes], _only_wrappers(both), -len(both)
+
+    old, new = max(votes, key=rank)
     moved = {name: new + name[len(old) :] for name in names if name.startswith(old)}
     known = set(others)
     unmoved = {name: name for name in names if name in known}
@@ -50,7 +60,7 @@ def align(names: Collection[str], others: Collection[str]) -> dict[str, str]:
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:
-    """Every way to take off a prefix that lies outside the numbered blocks."""
+    """Each way to split a name into a prefix and the rest. No prefix includes a numbered block."""
     prefix, rest = "", name
     for _ in range(_MOST_SEGMENTS + 1):
         yield prefix, rest
@@ -61,9 +71,13 @@ def _splits(name: str) -> Iterator[tuple[str, str]]:
 
 
 def _convincing(ours: str, theirs: str, rest: str) -> bool:
-    """``a.proj`` and ``b.proj`` are two layers; ``a.blocks.0.proj`` and ``b.blocks.0.proj`` one."""
-    return _plainness(ours + theirs)[0] or any(part.isdecimal() for part in rest.split("."))
+    """Whether two names that differ only in these prefixes are likely to be the same layer.
+
+    ``a.proj`` and ``b.proj`` are different layers, unless ``a`` and ``b`` are known wrappers.
+    ``a.blocks.0.proj`` and ``b.blocks.0.proj`` are the same layer.
+    """
+    return _only_wrappers(ours + theirs) or any(part.isdecimal() for part in rest.split("."))
 
 
-def _plainness(prefix: str) -> tuple[bool, int]:
-    return _WRAPPERS.issuperset(prefix.split(".")[:-1]), -len(prefix)
+def _only_wrappers(prefix: str) -> bool:
+    return _WRAPPERS.issuperset(prefix.split(".")[:-1])

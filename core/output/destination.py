@@ -1,4 +1,4 @@
-"""Everything about where a model is going that limits what may be written."""
+"""The properties of an output that limit what can be written to it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _OTHER_SUFFIXES = (*OTHER_MODEL_SUFFIXES, ".safetensor", ".pkl", ".npz", ".zip")
 
 @dataclass(frozen=True)
 class Destination:
-    """It has no path, because the default name depends on the plan."""
+    """The kind of file, the convention, the loader and the GPU that a model is planned for.
+
+    It has no path, because the default path depends on the plan.
+    """
 
     kind: OutputKind = SAFETENSORS
     convention: Convention = CONVENTIONS["comfy"]
@@ -33,24 +36,31 @@ class Destination:
     def of(
         cls, path: PathLike | None, convention: str, shard_size: str | int | None = None
     ) -> Destination:
-        """The destination that a path asks for. With no path, the convention decides."""
+        """The destination for an output path.
+
+        With no path, the convention decides whether the output is a file or a folder.
+        """
         chosen = CONVENTIONS[convention]
         kind = None if path is None else output_kind_of(absolute(path))
+        loader = Loader()
+        if chosen.for_comfyui:
+            loader = StockLoader(scales_tables=convention != "legacy")
+        is_folder = (not chosen.for_comfyui) if path is None else (kind is None)
         return cls(
             kind or SAFETENSORS,
             chosen,
-            StockLoader(scales_tables=convention != "legacy") if chosen.for_comfyui else Loader(),
-            folder=not chosen.for_comfyui if path is None else kind is None,
+            loader,
+            folder=is_folder,
             shard_size=None if shard_size is None else parse_size(shard_size),
         )
 
     def for_target(self, target: str) -> Destination:
-        """The target ``any`` lifts the loader's limits."""
+        """This destination, but without the loader's limits if the target is ``any``."""
         return replace(self, loader=Loader()) if target == "any" else self
 
 
 def output_kind_of(path: Path) -> OutputKind | None:
-    """The kind of file that a name asks for, or None for a folder."""
+    """The kind of file that the path's extension selects, or None if the path means a folder."""
     for kind in OUTPUT_KINDS:
         if path.name.lower().endswith(kind.suffixes):
             return kind

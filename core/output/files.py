@@ -1,4 +1,4 @@
-"""Giving a layout its place: the path of every file, and the small files that go with them."""
+"""Assigning a path to each file of a layout, and adding the index, config and tokenizer."""
 
 from __future__ import annotations
 
@@ -39,16 +39,19 @@ class WeightFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Output:
+    """All the files that a job will write, with their paths."""
+
     layout: Layout
     path: Path
     """The file or folder that was asked for."""
     folder: Path
     files: Sequence[WeightFile]
     documents: Mapping[Path, bytes | Path]
-    """Small files, each with its bytes or the file to copy. An index comes last."""
+    """Small files, each with its bytes or the path to copy it from. An index comes last."""
     scales: WeightFile | None
+    """The sidecar file of scales, if the convention has one."""
     reads: Sequence[Path]
-    """The files that the output is made from, none of which it may replace."""
+    """The input files. The output must not replace any of them."""
 
     @property
     def all_files(self) -> list[WeightFile]:
@@ -60,7 +63,7 @@ class Output:
 
     @property
     def size(self) -> int:
-        """The bytes of weights and scales, with their headers."""
+        """The total size in bytes of the files of weights and scales, including their headers."""
         return sum(file.header.file_size for file in self.all_files)
 
 
@@ -70,7 +73,7 @@ def default_name(plan: Plan) -> str:
 
 
 def place(layout: Layout, given: PathLike | None, reads: Sequence[Path]) -> Output:
-    """The output at a path, by default beside its source."""
+    """Assign paths to the files of a layout. If ``given`` is None, they go beside the source."""
     destination, source = layout.destination, layout.plan.container
     suffix = destination.kind.suffixes[0]
     if given is not None:
@@ -79,7 +82,8 @@ def place(layout: Layout, given: PathLike | None, reads: Sequence[Path]) -> Outp
         ending = f"_{destination.convention.name}" if destination.folder else suffix
         path = source.path.with_name(default_name(layout.plan) + ending)
     main = path / (_stem_in_folder(source) + suffix) if destination.folder else path
-    folder, names = main.parent, _file_names(layout, main)
+    folder = main.parent
+    names = _file_names(layout, main)
     files = [WeightFile(folder / n, *file) for n, file in zip(names, layout.files, strict=True)]
     limits.check(sum(len(file.header.offsets) for file in files), limits.TENSORS, "tensors", path)
     limits.check(len(files), limits.SHARDS, "shards", path)
@@ -91,13 +95,13 @@ def place(layout: Layout, given: PathLike | None, reads: Sequence[Path]) -> Outp
     if len(files) > 1 or names != [main.name]:
         documents[folder / (main.stem + suffix + shards.INDEX_SUFFIX)] = layout.index(names)
     side_file = layout.side_file(side_files.owner_name(files[0].path))
-    scales = side_file and WeightFile(folder / side_files.SIDECAR, *side_file)
+    scales = WeightFile(folder / side_files.SIDECAR, *side_file) if side_file else None
     copied = [content for content in documents.values() if isinstance(content, Path)]
     return Output(layout, path, folder, files, documents, scales, [*reads, *copied])
 
 
 def _file_names(layout: Layout, main: Path) -> list[str]:
-    """``main`` is the path that the weights would have as one file."""
+    """The name of each file of weights. ``main`` is the path to use if there is only one."""
     count = len(layout.files)
     if layout.mirrors_source:
         names = [member.file.path.name for member in layout.plan.container.members]
@@ -111,7 +115,8 @@ def _file_names(layout: Layout, main: Path) -> list[str]:
 
 def _stem_in_folder(source: Container) -> str:
     """The name under which transformers or diffusers looks for the weights."""
-    stem = stem_of(source.index or (source.members[0].file.path if source.members else source.path))
+    first_file = source.members[0].file.path if source.members else source.path
+    stem = stem_of(source.index or first_file)
     keeps_name = source.sharded or stem == "diffusion_pytorch_model"
     return stem if keeps_name and stem != "pytorch_model" else "model"
 
@@ -129,28 +134,37 @@ def _leaves_false_config(path: Path, reads: Sequence[Path]) -> bool:
 def _companions(
     source: Container, folder: Path, added: Mapping[str, Any]
 ) -> dict[Path, bytes | Path]:
-    """The model's config and tokenizer, without what describes the source's quantization."""
-    found: dict[Path, bytes | Path] = {}
+    """The source's config and tokenizer files, for copying to ``folder``.
+
+    In the config, ``added`` replaces the description of the source's quantization.
+    """
+    documents: dict[Path, bytes | Path] = {}
     if source.folder and (source.config or source.path == source.folder):
         with explained("read", source.folder):
             for path in sorted(source.folder.iterdir()):
                 wanted = _COMPANION.fullmatch(path.name) and not _NO_COMPANION.fullmatch(path.name)
                 if wanted and path.is_file() and path.stat().st_size <= _LARGEST_COMPANION:
-                    found[folder / path.name] = path
+                    documents[folder / path.name] = path
     with explained("read", folder):
-        # A config that is there already must not go on describing the earlier weights.
-        config = source.config if folder / CONFIG in found else read_config(folder)
-    return found | _rewritten_config(folder, config, added)
+        # If the folder has a config already, it must stop describing the weights it had before.
+        config = source.config if folder / CONFIG in documents else read_config(folder)
+    return documents | _rewritten_config(folder, config, added)
 
 
 def _rewritten_config(
     folder: Path, config: Mapping[str, Any], added: Mapping[str, Any]
 ) -> dict[Path, bytes | Path]:
-    """The folder's config with ``added`` in place of its quantization, if that is a change."""
+    """The new ``config.json``, with ``added`` in place of its quantization settings.
 
-    def plain(section: Mapping[str, Any]) -> dict[str, Any]:
+    The result is empty if that changes nothing.
+    """
+
+    def without_quantization(section: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in section.items() if key not in QUANTIZATION_KEYS}
 
-    result = {k: plain(v) if isinstance(v, dict) else v for k, v in plain(config).items()}
+    result = {
+        key: without_quantization(value) if isinstance(value, dict) else value
+        for key, value in without_quantization(config).items()
+    }
     result |= added
     return {folder / CONFIG: json_bytes(result)} if result != config else {}

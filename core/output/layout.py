@@ -29,7 +29,7 @@ _FALSE_METADATA = re.compile(
     r"|comfy\.gguf\.quant\..*",
     re.DOTALL,
 )
-"""What any conversion makes untrue."""
+"""The metadata keys that are dropped, because any conversion makes their values wrong."""
 _LONGEST_NAME = "x" * 255
 
 
@@ -41,15 +41,17 @@ class FileLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The header and the entries of each output file, before the files have paths."""
+
     plan: Plan
     destination: Destination
     files: Sequence[FileLayout]
     side_entries: Sequence[Entry]
-    """What goes in a file of scales beside the weights."""
+    """The entries of the sidecar file of scales. Empty if there is no such file."""
     config: Mapping[str, Any]
-    """What is added to a folder's ``config.json``."""
+    """The keys to add to a folder's ``config.json``."""
     oldest_comfyui: str | None
-    """The first release whose stock loaders read the output."""
+    """The first ComfyUI release whose stock loaders read the output, or None if none does."""
 
     @property
     def mirrors_source(self) -> bool:
@@ -60,13 +62,13 @@ class Layout:
         return len(self.files) > 1 or self.mirrors_source
 
     def side_file(self, owner: str) -> FileLayout | None:
-        """The file of scales, which names the weights that it belongs to."""
+        """The sidecar file of scales, if any. ``owner`` names the checkpoint that it belongs to."""
         if not self.side_entries:
             return None
         return _file(self.side_entries, {side_files.OWNER_KEY: owner}, SAFETENSORS)
 
     def index(self, names: Sequence[str]) -> bytes:
-        """The index of the shards, given the name of each."""
+        """The JSON index of the shards, given their file names."""
         weight_map = {
             tensor: name
             for name, file in zip(names, self.files, strict=True)
@@ -80,9 +82,9 @@ class Layout:
 
     @property
     def most_bytes(self) -> int:
-        """The size of the output under any name, without the files that are only copied.
+        """An upper bound on the output's size, whatever its name. Copied files do not count.
 
-        For one file, this is exact.
+        For an output of one file, this is the exact size.
         """
         files = [*self.files, *filter(None, [self.side_file(_LONGEST_NAME)])]
         size = sum(file.header.file_size for file in files)
@@ -94,7 +96,10 @@ class Layout:
 
 
 def lay_out(plan: Plan, destination: Destination) -> Layout:
-    """Raises if the convention cannot hold a layer, or if the loader would misread one."""
+    """Work out the contents of each output file.
+
+    Raises an error if the convention cannot hold a layer, or if the loader would misread one.
+    """
     plan.check_scales()
     convention = destination.convention
     weights, plan = _as_written(plan, destination)
@@ -123,9 +128,10 @@ def lay_out(plan: Plan, destination: Destination) -> Layout:
 
 
 def _as_written(plan: Plan, destination: Destination) -> tuple[dict[str, Weight], Plan]:
-    """The weights in the form that the file holds, and the plan with a note of what changed.
+    """The weights as they will be stored, and the plan with a note on any that were widened.
 
-    Nothing is chosen here. Computed weights are rounded, and stored ones keep their values.
+    No formats are chosen here. Computed weights are rounded to their dtype, and stored weights keep
+    their values.
     """
     loader = destination.for_target(plan.target).loader
     weights, widened = {}, {}
@@ -167,22 +173,25 @@ def _file(entries: Sequence[Entry], metadata: Mapping[str, str], kind: OutputKin
 
 
 def _mirrors_source(source: Container, destination: Destination) -> bool:
-    """Whether each weight goes to a shard like the one that it came from."""
+    """Whether the output keeps the source's division into shards."""
     return destination.folder and not destination.shard_size and source.sharded
 
 
 def _groups(
     entries: Sequence[Entry], source: Container, destination: Destination
 ) -> list[list[Entry]]:
-    """The entries of each file."""
+    """Divide the entries among the output files."""
     if _mirrors_source(source, destination):
-        by_file: dict[Path | None, list[Entry]] = {one.file.path: [] for one in source.members}
+        by_file: dict[Path | None, list[Entry]] = {
+            member.file.path: [] for member in source.members
+        }
         first = by_file[source.members[0].file.path]
         for entry in entries:
             by_file.get(entry.weight.path, first).append(entry)
         return list(by_file.values())
     groups: list[list[Entry]] = [[]]
-    size, limit = 0, destination.shard_size
+    limit = destination.shard_size
+    size = 0
     for entry in entries:
         if limit and groups[-1] and size + entry.nbytes > limit:
             groups.append([])
@@ -201,7 +210,8 @@ def _decoded_notes(plan: Plan) -> list[Message]:
 
 
 def _shard_notes(files: Sequence[FileLayout], destination: Destination) -> list[Message]:
-    notes, limit = [], destination.shard_size
+    limit = destination.shard_size
+    notes = []
     if len(files) > 1 and destination.convention.for_comfyui:
         cause = "ComfyUI's stock loaders cannot open shards: they need one file."
         notes.append(Message(cause, advice=True))

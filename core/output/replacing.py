@@ -1,4 +1,4 @@
-"""What an output replaces on the disk, and the check that it harms no other model."""
+"""Finding the files that an output replaces, and checking that it harms no other model."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ _ANOTHER_FOLDER = "Choose another folder with {output}."
 
 
 def check_output(output: Output, overwrite: bool, extras: Collection[Path] = ()) -> list[Path]:
-    """Refuse to harm an input, another model or, without ``overwrite``, any file.
+    """Check that the output can be written, and return the files that it replaces, index first.
 
-    ``extras`` are other files that the same job writes. The result lists the files that the
-    output replaces, with an index first.
+    Raises an error if it would harm an input or another model, or if it would replace any file
+    while ``overwrite`` is off. ``extras`` are other files that the same job writes.
     """
     job = JobFiles(output.reads, [*output.paths, *extras])
     job.check_not_read([output.path])
@@ -37,7 +37,7 @@ def check_output(output: Output, overwrite: bool, extras: Collection[Path] = ())
 
 
 def _old_models(output: Output) -> list[Path]:
-    """The checkpoints in the output's folder that have its name, as one file or as shards."""
+    """The checkpoints in the output's folder that have the output's name, sharded or not."""
     ours = [*(file.path for file in output.files), *output.documents]
     names = {os.path.normcase(shards.set_name(path.name)) for path in ours}
     present = folders.checkpoints_in(output.folder)
@@ -45,16 +45,18 @@ def _old_models(output: Output) -> list[Path]:
 
 
 def _leftovers(output: Output, old: Sequence[Path], job: JobFiles) -> list[Path]:
-    """The files of the models that are replaced, other than those that are written again."""
+    """The files to remove: those of the replaced models that the output does not overwrite."""
     names = {shards.set_name(path.name) for path in old}
     listed = {path for main in old for path in folders.files_of(main) if kind_of(path.name)}
-    found = [p for p in output.folder.iterdir() if shards.set_name(p.name) in names or p in listed]
+    candidates = [
+        p for p in output.folder.iterdir() if shards.set_name(p.name) in names or p in listed
+    ]
     if output.path == output.folder or any(map(folders.is_described, old)):
-        found += [output.folder / name for name in folders.QUANTIZATION_CONFIGS]
-    found += [path for path in _sidecars(output) if _scales_old_model(path, output, names)]
-    # Shards may be merged into one file of their own name. As inputs, they stay.
+        candidates += [output.folder / name for name in folders.QUANTIZATION_CONFIGS]
+    candidates += [path for path in _sidecars(output) if _scales_old_model(path, output, names)]
+    # Inputs are never removed, even shards that are being merged into one file of the same name.
     staying = set(map(identity, [*job.writes, *job.reads]))
-    return [path for path in found if os.path.lexists(path) and identity(path) not in staying]
+    return [path for path in candidates if os.path.lexists(path) and identity(path) not in staying]
 
 
 def _sidecars(output: Output) -> list[Path]:
@@ -63,26 +65,32 @@ def _sidecars(output: Output) -> list[Path]:
 
 
 def _scales_old_model(sidecar: Path, output: Output, old_names: set[str]) -> bool:
-    """Scales go with the weights that they belong to, and never before them."""
+    """Whether to remove a sidecar file of scales together with the replaced models.
+
+    It is never removed while a checkpoint that needs it remains. Raises an error if the output has
+    a sidecar too, and this one belongs to another model.
+    """
     owners = folders.sidecar_owners(sidecar)
     others = sorted(owners - old_names)
     if others and output.scales:
         raise WeightpressError(f"it holds the scales of {some(others)}.", _ANOTHER_FOLDER, sidecar)
     if owners:
         return not others
-    # These scales have no weights, and a file with a standard name would be read with them.
+    # No checkpoint owns these scales, but an output with a standard name would be read with them.
     alone = {shards.set_name(p.name) for p in folders.checkpoints_in(output.folder)} <= old_names
     return alone and folders.stem_of(output.files[0].path) in folders.STANDARD_STEMS
 
 
 def _check_neighbours(output: Output, old: Sequence[Path], removes: Sequence[Path]) -> None:
-    """The other models of the folder must read the same after the save as before it."""
+    """Raise an error if saving would change how another model in the folder is read."""
     others = [path for path in folders.checkpoints_in(output.folder) if path not in old]
     rivals = [path for path in others if folders.owns_folder(path)]
     rivals += [p for p in output.folder.iterdir() if p.suffix.lower() in OTHER_MODEL_SUFFIXES]
-    changed = [path for path, content in output.documents.items() if not _holds(path, content)]
+    changed = [
+        path for path, content in output.documents.items() if not _has_content(path, content)
+    ]
     for path in (*changed, *removes):
-        if kind_of(path.name):  # Weights, indexes and scales are checked by their owners.
+        if kind_of(path.name):  # _leftovers has dealt with weights, indexes and scales.
             continue
         if rivals or (others and path.exists() and not any(map(folders.owns_folder, old))):
             names = some(other.name for other in rivals or others)
@@ -94,13 +102,13 @@ def _check_neighbours(output: Output, old: Sequence[Path], removes: Sequence[Pat
             raise WeightpressError(cause, _ANOTHER_FOLDER, output.path)
 
 
-def _holds(path: Path, content: bytes | Path) -> bool:
+def _has_content(path: Path, content: bytes | Path) -> bool:
     wanted = content if isinstance(content, bytes) else content.read_bytes()
     return path.is_file() and path.read_bytes() == wanted
 
 
 def _takes_description_from(rival: Path, output: Output) -> bool:
-    """Whether the output would have as good a claim to the folder's config or scales."""
+    """Whether the folder's config or scales could be read as the output's and not the rival's."""
     stem = folders.stem_of(rival)
     if stem in folders.STANDARD_STEMS or output.files[0].path.name.startswith(f"{stem}_"):
         return False
