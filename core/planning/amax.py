@@ -1,4 +1,4 @@
-"""Quantizing from an amax artefact (measured ranges) and a config (which format goes where)."""
+"""Quantizing with an amax artefact (each layer's amax) and a config (each layer's format)."""
 
 from __future__ import annotations
 
@@ -48,16 +48,20 @@ _NOTHING = ("", "~", "null", "none")
 
 @dataclass(frozen=True)
 class Config:
+    """A parsed config, which disables layers of an artefact and chooses their formats."""
+
     rules: tuple[tuple[Expression, str | None], ...] = ()
-    """Patterns, each with its format or None to disable. The first that matches wins."""
+    """Patterns, each with a format or with None to disable layers. The first match wins."""
     notes: tuple[Message, ...] = ()
     file: PathLike | None = None
+    """The name to show in messages. For a config that was pasted, it is only a label."""
     path: Path | None = None
-    """The config's file. ``file`` may be only a label, for a config that was pasted."""
+    """The file that the config was read from, if any."""
 
     def formats_of(self, layers: Collection[str]) -> dict[str, str | None]:
-        found = first_matches([pattern for pattern, _ in self.rules], layers, self.file)
-        return {layer: self.rules[number][1] for layer, number in found.items()}
+        """The format of each layer that a rule matches, or None if the rule disables it."""
+        rule_numbers = first_matches([pattern for pattern, _ in self.rules], layers, self.file)
+        return {layer: self.rules[number][1] for layer, number in rule_numbers.items()}
 
 
 @keywords_from(ConvertOptions)
@@ -67,9 +71,10 @@ def apply_amax(
     config: PathLike | Config | None = None,
     **keywords: Any,
 ) -> Checkpoint:
-    """Quantize the layers that an artefact's JSON lists, with the scales that it gives.
+    """Quantize the layers that an amax artefact (JSON) lists, with scales from its amax values.
 
-    ``config`` is the YAML file that disables layers and chooses formats; without it, all are FP8.
+    ``config`` is a YAML file that disables layers and chooses formats. Without it, every listed
+    layer becomes FP8.
     """
     refuse_lora(checkpoint.opened)
     if not isinstance(config, Config):
@@ -80,8 +85,11 @@ def apply_amax(
 
 class _ApplyAmax(Step[Mapping[str, str]]):
     def __init__(self, artefact: Path, config: Config, options: ConvertOptions) -> None:
-        self._artefact, self._config, self._fp8_matmul = artefact, config, options.fp8_matmul
-        self.target, self.goal = options.target, Goal()
+        self._artefact = artefact
+        self._config = config
+        self._fp8_matmul = options.fp8_matmul
+        self.target = options.target
+        self.goal = Goal()
         self.reads = (artefact, config.path) if config.path else (artefact,)
         self._weight_amax, self._input_amax = _read_artefact(artefact)
         self._formats = config.formats_of(self._weight_amax)
@@ -92,7 +100,8 @@ class _ApplyAmax(Step[Mapping[str, str]]):
 
     def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
         choices = dict.fromkeys(plan.weights, Choice(None, "not in the artefact"))
-        defaulted, skipped = 0, {}
+        defaulted = 0
+        skipped = {}
         for layer, name in self.matched(plan).items():
             weight = plan.weights[name]
             reason = (
@@ -103,11 +112,16 @@ class _ApplyAmax(Step[Mapping[str, str]]):
             if layer in self._disabled:
                 choices[name] = Choice(None, "disabled in the config")
             elif reason:
-                choices[name], skipped[name] = Choice(None, reason), reason
+                choices[name] = Choice(None, reason)
+                skipped[name] = reason
             else:
-                defaulted += layer not in self._formats
-                format, amax = self._formats.get(layer) or "fp8", self._weight_amax[layer]
-                choices[name] = Choice(format, amax=amax, input_amax=self._input_amax.get(layer))
+                if layer not in self._formats:
+                    defaulted += 1
+                choices[name] = Choice(
+                    self._formats.get(layer) or "fp8",
+                    amax=self._weight_amax[layer],
+                    input_amax=self._input_amax.get(layer),
+                )
         notes = [*self._config.notes, *not_carried_out("the artefact", skipped)]
         notes += _beyond_the_rule(plan, choices)
         if defaulted:
@@ -123,6 +137,7 @@ class _ApplyAmax(Step[Mapping[str, str]]):
 
 
 def _beyond_the_rule(plan: Plan, choices: Mapping[str, Choice]) -> list[Message]:
+    """A warning about the layers that the artefact quantizes but ``model_rule`` would keep."""
     reasons = model_rule(plan.weights, family_of(plan.weights))
     names = [name for name, choice in choices.items() if choice.format and reasons[name]]
     if not names:
@@ -137,7 +152,7 @@ def _beyond_the_rule(plan: Plan, choices: Mapping[str, Choice]) -> list[Message]
 def _match(
     plan: Plan, layers: Collection[str], disabled: set[str], artefact: PathLike
 ) -> dict[str, str]:
-    """The checkpoint's weight for each of the artefact's layers."""
+    """Map each of the artefact's layers to the name of its weight in the checkpoint."""
     known = [name[: -len(".weight")] for name in plan.weights if name.endswith(".weight")]
     matched = align(layers, known)
     missing = [layer for layer in layers if layer not in matched and layer not in disabled]
@@ -154,20 +169,24 @@ def _match(
 
 
 def _read_artefact(path: Path) -> tuple[dict[str, float], dict[str, float]]:
+    """Return the amax of each layer's weight, and the amax of each layer's input."""
     document = any_case(read_json(path, "the artefact"), "the artefact", path)
     entries = document.get("amax_values")
-    found: dict[str, dict[str, float]] = {"weight": {}, "input": {}}
-    for key, value in entries.items() if isinstance(entries, dict) else ():
+    amax_by_kind: dict[str, dict[str, float]] = {"weight": {}, "input": {}}
+    if not isinstance(entries, dict):
+        entries = {}
+    for key, value in entries.items():
         limits.check(len(key), limits.NAME_LENGTH, "characters in a name", path)
         if match := _QUANTIZER.fullmatch(key.strip()):
-            found[match[2].lower()][match[1]] = _largest(value, path, key)
-    if not found["weight"]:
+            amax_by_kind[match[2].lower()][match[1]] = _largest(value, path, key)
+    if not amax_by_kind["weight"]:
         cause = "it has no 'amax_values' with names that end in .weight_quantizer."
         raise WeightpressError(cause, "Check that it is an amax artefact.", path)
-    return found["weight"], found["input"]
+    return amax_by_kind["weight"], amax_by_kind["input"]
 
 
 def _largest(value: Any, path: Path, key: str) -> float:
+    """Read an amax. The artefact may give a list of numbers, and then the largest counts."""
     try:
         values = np.asarray(math.nan if isinstance(value, bool) else value, np.float64)
         if values.min() >= 0 and values.max() <= float(np.finfo(np.float32).max):
@@ -194,8 +213,10 @@ def parse_config(text: str, file: PathLike | None) -> Config:
         cause = f"the config has {some(unknown)}, but neither disable_list nor per_layer_dtype."
         raise WeightpressError(cause, "Correct the keys.", file)
     disabled, dtypes = (_unless_null(document.get(key, "")) for key in _KEYS)
-    disabled = disabled if isinstance(disabled, list) else [disabled] if disabled else []
-    dtypes = dtypes if isinstance(dtypes, dict) else {"*": dtypes} if dtypes else {}
+    if not isinstance(disabled, list):
+        disabled = [disabled] if disabled else []
+    if not isinstance(dtypes, dict):
+        dtypes = {"*": dtypes} if dtypes else {}
     rules: list[tuple[Expression, str | None]] = [(_pattern(text, file), None) for text in disabled]
     rules += [(_pattern(text, file), _format(dtype, file)) for text, dtype in dtypes.items()]
     unused = Message(f"the config's {some(unknown)} is not used.", "", file)

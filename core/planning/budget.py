@@ -1,4 +1,4 @@
-"""Fitting a size: the format for each layer that gives the least error within a budget."""
+"""Choosing each layer's format so that the model has the least error within a size budget."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _REASON = "the size leaves room for it"
 
 
 class Request(NamedTuple):
-    """What a budget is fitted to."""
+    """The plan and the settings that ``Budget.fit`` works on."""
 
     plan: Plan
     choices: Mapping[str, Choice]
     free: Sequence[str]
-    """The layers whose formats the budget picks. The other choices stand."""
+    """The layers whose formats the budget chooses. The other layers keep their choices."""
     encoding: Encoding
     destination: Destination
 
@@ -37,52 +37,61 @@ class Request(NamedTuple):
 @dataclass(frozen=True)
 class Budget:
     size: int | None
-    """The most bytes that the whole output may take."""
+    """The maximum size of the whole output, in bytes."""
     bits: float | None
-    """The most bits a weight, as a mean over the free layers, scales included."""
+    """The maximum mean number of bits per weight in the free layers, including their scales."""
     format: str | None
-    """The narrowest format. Without one, the destination settles which may be used."""
+    """The narrowest format to use. If it is None, the destination decides the formats."""
     backend: str
     _costs: dict[object, dict[str, list[float]]] = field(default_factory=dict)
-    """What was measured, so that showing a plan and then saving it reads the sample only once."""
+    """Cached costs, so that showing a plan and then saving it reads the sample only once."""
 
     def fit(self, request: Request, progress: Progress | None) -> Plan:
+        """Return the plan with the least estimated error that fits the budget."""
         formats = self._formats(request.destination)
         options = {name: _options(name, request, formats) for name in request.free}
-        sizes = {name: [option.weight.nbytes for option in some] for name, some in options.items()}
+        sizes = {name: [option.weight.nbytes for option in options[name]] for name in options}
 
-        def planned(picks: Mapping[str, int]) -> Plan:
-            picked = {name: options[name][at].choice for name, at in picks.items()}
+        def planned(selected: Mapping[str, int]) -> Plan:
+            picked = {name: options[name][index].choice for name, index in selected.items()}
             choices = {**request.choices, **picked}
-            if picks and not any(choice.format for choice in choices.values()):
+            if selected and not any(choice.format for choice in choices.values()):
                 cause = "it fits as it is, or its layers cannot be made smaller."
                 remedy = "Use it as it is, or ask for less in {size}."
                 raise WeightpressError(cause, remedy, request.plan.container.path)
             return apply_choices(request.plan, choices, request.encoding, request.destination)
 
         room = self._room(planned(dict.fromkeys(request.free, 0)), request)
-        key = tuple((name, *(o.weight.format for o in some)) for name, some in options.items())
+        key = tuple((name, *(option.weight.format for option in options[name])) for name in options)
         if key not in self._costs:
             sensitive = sensitive_layers(request.free)
             self._costs[key] = measure_costs(options, sensitive, self.backend, progress)
         while True:
-            picks = cheapest(sizes, self._costs[key], room)
-            result = planned(picks)
+            selected = cheapest(sizes, self._costs[key], room)
+            result = planned(selected)
             if self.size is None:
                 return result
-            if (excess := lay_out(result, request.destination).most_bytes - self.size) <= 0:
+            excess = lay_out(result, request.destination).most_bytes - self.size
+            if excess <= 0:
                 return result
             # The headers have grown with the new formats, which leaves less for the layers.
-            room = sum(sizes[name][at] for name, at in picks.items()) - excess
+            room = sum(sizes[name][index] for name, index in selected.items()) - excess
 
     def _formats(self, destination: Destination) -> Sequence[str]:
+        """The formats to choose from, narrowest first."""
         if self.format:
-            return [self.format, *filter(None, [FORMATS[self.format].fallback])]
-        ladder, gpu = destination.convention.budget_formats, destination.gpu
-        return [name for name in ladder if gpu and runs_natively(FORMATS[name], gpu)] or ladder
+            fallback = FORMATS[self.format].fallback
+            return [self.format, fallback] if fallback else [self.format]
+        formats = destination.convention.budget_formats
+        gpu = destination.gpu
+        native = [name for name in formats if gpu and runs_natively(FORMATS[name], gpu)]
+        return native or formats
 
     def _room(self, smallest: Plan, request: Request) -> int:
-        """The bytes that the free layers may take. ``smallest`` has them at their least."""
+        """The number of bytes that the free layers may take in total.
+
+        ``smallest`` is the plan in which each of them has its smallest option.
+        """
         layers = [smallest.weights[name] for name in request.free]
         least = sum(layer.nbytes for layer in layers)
         count = sum(math.prod(layer.shape) for layer in layers)
@@ -105,46 +114,57 @@ class Budget:
 def cheapest(
     sizes: Mapping[str, Sequence[int]], costs: Mapping[str, Sequence[float]], room: int
 ) -> dict[str, int]:
-    """From each layer's first and smallest option, buy the best gain per byte that fits."""
-    picks = dict.fromkeys(sizes, 0)
-    room -= sum(some[0] for some in sizes.values())
+    """Choose an option for each layer, within ``room`` bytes in total, and return their indexes.
 
-    def offers(name: str) -> Iterator[tuple[float, str, int, int]]:
-        now = picks[name]
-        for at in range(now + 1, len(sizes[name])):
-            if (change := costs[name][at] - costs[name][now]) <= 0:
-                yield change / max(sizes[name][at] - sizes[name][now], 1), name, now, at
+    Each layer starts with its first option, which is its smallest. The search is greedy: it keeps
+    taking the upgrade that lowers the cost most per added byte, among those that still fit.
+    """
+    selected = dict.fromkeys(sizes, 0)
+    room -= sum(layer_sizes[0] for layer_sizes in sizes.values())
 
-    heap = sorted(offer for name in sizes for offer in offers(name))
+    def upgrades(name: str) -> Iterator[tuple[float, str, int, int]]:
+        old = selected[name]
+        for new in range(old + 1, len(sizes[name])):
+            change = costs[name][new] - costs[name][old]
+            if change <= 0:
+                yield change / max(sizes[name][new] - sizes[name][old], 1), name, old, new
+
+    heap = sorted(upgrade for name in sizes for upgrade in upgrades(name))
     while heap:
-        _, name, now, at = heapq.heappop(heap)
-        if now == picks[name] and (price := sizes[name][at] - sizes[name][now]) <= room:
-            picks[name], room = at, room - price
-            for offer in offers(name):
-                heapq.heappush(heap, offer)
-    return picks
+        _, name, old, new = heapq.heappop(heap)
+        added_bytes = sizes[name][new] - sizes[name][old]
+        if old == selected[name] and added_bytes <= room:
+            selected[name] = new
+            room -= added_bytes
+            for upgrade in upgrades(name):
+                heapq.heappush(heap, upgrade)
+    return selected
 
 
 def _options(name: str, request: Request, formats: Sequence[str]) -> list[LayerOption]:
-    """What a layer could become, smallest first. The last option keeps it."""
+    """The options for one layer, smallest first. The last option is not to quantize it."""
     weight, choice = request.plan.weights[name], request.choices[name]
     loader, convention = request.destination.loader, request.destination.convention
-    # A quantized layer is best kept as it is, since no wider format gives back what it lost.
-    own = weight.format.id
-    usual = own in FORMATS and not weight.format.variant
-    stays = usual and convention.holds(convention.carried(weight).format)
-    stays = stays and fitted(name, weight, Choice(own), loader).format == own
+    # If a layer is quantized already, its last option is to stay as it is stored, where that is
+    # possible. A wider format would not recover what it has lost.
+    current = weight.format.id
+    stays = (
+        current in FORMATS
+        and not weight.format.variant
+        and convention.holds(convention.carried(weight).format)
+        and fitted(name, weight, Choice(current), loader).format == current
+    )
     choices: dict[str | None, Choice] = {
         None: replace(choice, format=None, reason=_REASON, as_stored=stays)
     }
     for format in formats:
-        spared = FORMATS[format].packed and is_modulation(name)
-        wanted = replace(choice, format=FORMATS[format].fallback if spared else format)
+        needs_8_bits = FORMATS[format].packed and is_modulation(name)
+        wanted = replace(choice, format=FORMATS[format].fallback if needs_8_bits else format)
         fit = fitted(name, weight, wanted, loader)
         choices[fit.format] = replace(fit, reason="") if fit.format else fit
     kept, *others = (
-        LayerOption(one, chosen_weight(weight, one, request.encoding, convention))
-        for one in choices.values()
+        LayerOption(alternative, chosen_weight(weight, alternative, request.encoding, convention))
+        for alternative in choices.values()
     )
     smaller = [option for option in others if option.weight.nbytes < kept.weight.nbytes]
     return [*sorted(smaller, key=lambda option: option.weight.nbytes), kept]

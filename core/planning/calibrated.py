@@ -1,7 +1,8 @@
-"""Finding each of a checkpoint's layers in a calibration, and refusing another model's."""
+"""Matching a calibration to a checkpoint's layers, and rejecting one made for another model."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -17,16 +18,21 @@ from ..model.workers import Pool, Worker
 from .choices import Choice
 
 HEADROOM = 2.0
-"""Other prompts reach further than those measured, and a float loses nothing by the margin."""
+"""The factor by which a measured input amax is raised.
+
+Other prompts give larger inputs than the measured ones, and the margin costs a floating-point
+format almost no precision.
+"""
 _COMPARED = 8
-_LEAST_LIKENESS = 0.5
+"""At most this many layers are compared to check that the weights are the same."""
+_LEAST_SIMILARITY = 0.5
 _REMEDY = "Give the statistics of this model in {calibration}."
 
 
 def match_calibration(
     plan: Plan, calibration: Calibration, backend: str
 ) -> dict[str, LayerStatistics]:
-    """The statistics of each weight that has any."""
+    """The statistics by weight name. Raises an error if they are from another model."""
     layers = _match(plan, calibration)
     _check_weights(plan, layers, calibration, backend)
     return layers
@@ -35,8 +41,9 @@ def match_calibration(
 def with_statistics(
     choices: Mapping[str, Choice], layers: Mapping[str, LayerStatistics]
 ) -> tuple[dict[str, Choice], list[Message]]:
-    """The choices with their statistics, and a warning about the layers that have none."""
-    result, idle = dict(choices), []
+    """Add each layer's statistics to its choice, and warn about the layers that have none."""
+    result = dict(choices)
+    idle = []
     for name, choice in choices.items():
         if choice.format and name in layers:
             amax = layers[name].input_amax * HEADROOM
@@ -51,18 +58,19 @@ def with_statistics(
 
 
 def _match(plan: Plan, calibration: Calibration) -> dict[str, LayerStatistics]:
-    theirs = {f"{name}.weight": layer for name, layer in calibration.layers.items()}
-    names, model = align(theirs, plan.weights), plan.container.path.name
-    if 2 * len(names) <= len(theirs):
-        missing = some(name for name in theirs if name not in names)
+    recorded = {f"{name}.weight": layer for name, layer in calibration.layers.items()}
+    names = align(recorded, plan.weights)
+    model = plan.container.path.name
+    if 2 * len(names) <= len(recorded):
+        missing = some(name for name in recorded if name not in names)
         cause = f"the statistics are of another model: {model} lacks {missing}."
         raise WeightpressError(cause, _REMEDY, calibration.file)
-    for name, ours in names.items():
-        if (shape := plan.weights[ours].shape) != theirs[name].shape:
-            sizes = f"it is {list(theirs[name].shape)} there, but {list(shape)} in {model}"
+    for name, weight_name in names.items():
+        if (shape := plan.weights[weight_name].shape) != recorded[name].shape:
+            sizes = f"it is {list(recorded[name].shape)} there, but {list(shape)} in {model}"
             cause = f"the statistics are of another model: {sizes}."
-            raise WeightpressError(cause, _REMEDY, calibration.file, ours)
-    return {ours: theirs[name] for name, ours in names.items()}
+            raise WeightpressError(cause, _REMEDY, calibration.file, weight_name)
+    return {weight_name: recorded[name] for name, weight_name in names.items()}
 
 
 def _check_weights(
@@ -71,16 +79,24 @@ def _check_weights(
     calibration: Calibration,
     backend: str,
 ) -> None:
-    """A fine-tune, a LoRA or quantizing leaves weights much as they were; other training not."""
-    likeness = []
+    """Raise an error if the weights differ too much from those that were calibrated.
+
+    It takes the cosine similarity of the first values of a few layers. That stays high after
+    fine-tuning, a LoRA or quantizing, but is low for a model that was trained separately.
+    """
+    similarities = []
+    stride = math.ceil(len(layers) / _COMPARED)
     with closing(Worker(Pool(backend))) as worker:
-        for name in list(layers)[:: -(-len(layers) // _COMPARED)]:
-            weight, theirs = plan.weights[name], as_array(layers[name].fingerprint)
+        for name in list(layers)[::stride]:
+            weight = plan.weights[name]
+            recorded = as_array(layers[name].fingerprint)
             with worker.borrowing():
-                ours = weight.float32(weight.chunks(1)[0], worker)[0, : len(theirs)].astype("f8")
-            if 0 < (norms := np.linalg.norm(ours) * np.linalg.norm(theirs)) < np.inf:
-                likeness.append(ours @ theirs / norms)
-    if likeness and np.median(likeness) < _LEAST_LIKENESS:
+                first_row = weight.float32(weight.chunks(1)[0], worker)[0]
+                actual = first_row[: len(recorded)].astype("f8")
+            norms = np.linalg.norm(actual) * np.linalg.norm(recorded)
+            if 0 < norms < np.inf:
+                similarities.append(actual @ recorded / norms)
+    if similarities and np.median(similarities) < _LEAST_SIMILARITY:
         model = plan.container.path.name
         cause = (
             f"the statistics are of another model: it has the layers of {model}, but other weights."

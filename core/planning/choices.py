@@ -1,4 +1,4 @@
-"""Carrying out a choice of format for each tensor, as far as the destination allows."""
+"""Applying a choice of format to each tensor, within the limits of the destination."""
 
 from __future__ import annotations
 
@@ -28,21 +28,21 @@ EFFORTS = ("auto", "fast", "best")
 
 @dataclass(frozen=True)
 class Choice:
-    """What to do with one tensor. With no format, it is kept."""
+    """What to do with one tensor. If ``format`` is None, the tensor is not quantized."""
 
     format: str | None = None
     reason: str = ""
     amax: float | None = None
-    """The weight's largest magnitude, if an artefact gives it."""
+    """The weight's amax, if an amax artefact gives it."""
     input_amax: float | None = None
     full_precision: bool = False
     statistics: LayerStatistics | None = None
     as_stored: bool = False
-    """A quantized layer that is kept is decoded, unless this is set."""
+    """With no format, whether a quantized layer stays as it is stored instead of being decoded."""
 
 
 class Encoding(NamedTuple):
-    """The settings that hold for every layer of a step."""
+    """The settings that apply to every layer in a step."""
 
     effort: str
     fp8_matmul: bool
@@ -52,6 +52,7 @@ class Encoding(NamedTuple):
 def apply_choices(
     plan: Plan, choices: Mapping[str, Choice], encoding: Encoding, destination: Destination
 ) -> Plan:
+    """Return the plan with each tensor's choice applied. Raises if nothing would be quantized."""
     plan.check_scales()
     weights, reasons = {}, {}
     for name, weight in plan.weights.items():
@@ -61,7 +62,9 @@ def apply_choices(
         weights[name] = chosen_weight(weight, choice, encoding, destination.convention)
     if not any(w.format.quantized and w is not plan.weights[n] for n, w in weights.items()):
         raise _nothing_to_quantize(plan, reasons)
-    notes = _requantizing_notes(plan) + (unused_fp8_matmul(weights) if encoding.fp8_matmul else [])
+    notes = _requantizing_notes(plan)
+    if encoding.fp8_matmul:
+        notes += unused_fp8_matmul(weights)
     notes += _unused_calibration(weights, choices)
     result = replace(plan, weights=weights, reasons=reasons).with_notes(notes)
     destination.loader.check_model(result)
@@ -69,7 +72,7 @@ def apply_choices(
 
 
 def without_dequantized_mark(checkpoint: Checkpoint) -> Checkpoint:
-    """A model that is quantized again must not say that it was cast from FP8."""
+    """Remove the metadata that says the model was cast from FP8, before it is quantized again."""
     if not checkpoint.metadata.get(CONVERTED, "").startswith("fp8_to_"):
         return checkpoint
     return checkpoint.with_metadata(
@@ -78,7 +81,10 @@ def without_dequantized_mark(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def why_unfit(name: str, weight: Weight, loader: Loader, named: bool) -> str | None:
-    """Why a tensor that was asked for, by its whole name or by a pattern, cannot be quantized."""
+    """Why a tensor that the user asked for cannot be quantized, or None if it can.
+
+    ``named`` is true if the user gave its whole name, and false if a pattern matched it.
+    """
     if not is_matrix(weight) or not name.endswith(".weight"):
         return "not the weight of a linear layer"
     if not named and is_table(name):
@@ -87,12 +93,18 @@ def why_unfit(name: str, weight: Weight, loader: Loader, named: bool) -> str | N
 
 
 def fitted(name: str, weight: Weight, choice: Choice, loader: Loader) -> Choice:
-    """The choice, moved to the next wider format for as long as the layer cannot take it."""
+    """The choice, with its format replaced by wider fallbacks until the layer can use it.
+
+    If no fallback works, the result has no format.
+    """
     while choice.format:
         format = FORMATS[choice.format]
+        obstacle: str | None
         if weight.matrix[1] % format.column_multiple:
             obstacle = f"{format.id} needs a multiple of {format.column_multiple} columns"
-        elif not (obstacle := loader.why_not_in(format, name, weight) or ""):
+        else:
+            obstacle = loader.why_not_in(format, name, weight)
+        if not obstacle:
             break
         choice = replace(choice, format=format.fallback, reason=obstacle)
     return choice
@@ -101,6 +113,7 @@ def fitted(name: str, weight: Weight, choice: Choice, loader: Loader) -> Choice:
 def chosen_weight(
     weight: Weight, choice: Choice, encoding: Encoding, convention: Convention
 ) -> Weight:
+    """The weight that results from a choice. No values are read or encoded yet."""
     if choice.format is None:
         return weight if choice.as_stored else unquantized(weight, encoding.base_dtype)
     format = convention.variant(FORMATS[choice.format].for_width(weight.matrix[1]))
@@ -119,12 +132,18 @@ def chosen_weight(
 
 
 def _inputs(source: Weight, format: Format, choice: Choice, fp8_matmul: bool) -> Inputs:
-    """The input scale of a quantized source describes the model, and so it carries over."""
+    """The input scale and the matmul setting of a layer in its new format.
+
+    If the choice has no input amax, a quantized source's input scale is converted to the new
+    format. It describes the model's activations, so it is still valid.
+    """
     if not format.input_range:
         return Inputs()
     native = None
-    if fp8_matmul or choice.full_precision:
-        native = fp8_matmul
+    if fp8_matmul:
+        native = True
+    elif choice.full_precision:
+        native = False
     if choice.input_amax:
         return Inputs(float(scale_for(choice.input_amax, format.input_range)), native)
     if source.inputs.scale and source.format.input_range:

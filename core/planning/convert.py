@@ -23,7 +23,7 @@ from .options import ConvertOptions, DequantizeOptions
 
 @keywords_from(ConvertOptions)
 def convert(checkpoint: Checkpoint, **keywords: Any) -> Checkpoint:
-    """Keep the same numbers, to save them in another convention or container."""
+    """Keep every value unchanged, in order to save the model in another convention or container."""
     return checkpoint.then(_Convert(ConvertOptions(**keywords)))
 
 
@@ -31,7 +31,7 @@ def convert(checkpoint: Checkpoint, **keywords: Any) -> Checkpoint:
 def dequantize(checkpoint: Checkpoint, dtype: str = "bf16", **keywords: Any) -> Checkpoint:
     """Decode every quantized or FP8 tensor to ``dtype``. The others stay as they are.
 
-    A weight whose scale is missing is an error, or with ``keep_unscaled`` stays in FP8.
+    A weight whose scale is missing raises an error. With ``keep_unscaled``, it stays in FP8.
     """
     result = checkpoint.then(_Dequantize(DequantizeOptions(dtype=dtype, **keywords)))
     if "deepseek" in checkpoint.conventions:
@@ -40,10 +40,11 @@ def dequantize(checkpoint: Checkpoint, dtype: str = "bf16", **keywords: Any) -> 
 
 
 def apply_lora(checkpoint: Checkpoint, path: PathLike, strength: float = 1.0) -> Checkpoint:
-    """Add a LoRA, LoHa, LoKr or difference tensors. No weights are read.
+    """Merge a LoRA, a LoHa, a LoKr or difference tensors into the model. No weights are read yet.
 
-    The sum stays in float32 through further LoRAs and into ``quantize``. Saved as it is, a
-    tensor keeps its dtype, and one that was quantized becomes BF16. Every key must match.
+    The sum stays in float32 through further LoRAs and into ``quantize``. If it is saved with no
+    further step, each tensor keeps its dtype, and one that was quantized becomes BF16. Every key of
+    the LoRA must match a layer of the model.
     """
     refuse_lora(checkpoint.opened)
     return checkpoint.then(_MergeLora(open_lora(path, strength)))
@@ -51,7 +52,8 @@ def apply_lora(checkpoint: Checkpoint, path: PathLike, strength: float = 1.0) ->
 
 class _Convert(Step[None]):
     def __init__(self, options: ConvertOptions) -> None:
-        self._fp8_matmul, self.target = options.fp8_matmul, options.target
+        self._fp8_matmul = options.fp8_matmul
+        self.target = options.target
 
     def match(self, plan: Plan) -> None:
         pass
@@ -68,7 +70,8 @@ class _Convert(Step[None]):
 
 class _Dequantize(Step[None]):
     def __init__(self, options: DequantizeOptions) -> None:
-        self._options, self.goal = options, Goal(options.dtype)
+        self._options = options
+        self.goal = Goal(options.dtype)
 
     def match(self, plan: Plan) -> None:
         pass
@@ -76,7 +79,9 @@ class _Dequantize(Step[None]):
     def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
         if not self._options.keep_unscaled:
             plan.check_scales()
-        weights, reasons, notes = dict(plan.weights), {}, []
+        weights = dict(plan.weights)
+        reasons = {}
+        notes = []
         for name, weight in plan.weights.items():
             if name in plan.unscaled:
                 reasons[name] = "its scale is missing"
@@ -100,7 +105,8 @@ def _is_or_was_quantized(weight: Weight) -> bool:
 
 class _MergeLora(Step[Patches]):
     def __init__(self, lora: Lora) -> None:
-        self._lora, self.reads = lora, lora.paths
+        self._lora = lora
+        self.reads = lora.paths
 
     def match(self, plan: Plan) -> Patches:
         return self._lora.patches_for(plan)

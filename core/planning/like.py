@@ -1,4 +1,7 @@
-"""Giving a model the layer plan of another file of its architecture. No weight of that is read."""
+"""Quantizing a model like an example: another file of the same architecture.
+
+Only the example's formats and input scales are read, and none of its weights.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,10 @@ from .choices import Choice, not_carried_out, why_unfit
 
 
 def format_name(weight: Weight) -> str | None:
-    """The format that we write that is most like this weight's; None if it is not quantized."""
+    """The name of the writable format that is most like this weight's format.
+
+    If there is none, it is the name of the weight's own format, or None for an unquantized weight.
+    """
     dtype = weight.layout["weight"].dtype
     if weight.format.id in FORMATS:
         return weight.format.id
@@ -34,16 +40,24 @@ def format_name(weight: Weight) -> str | None:
 
 class LikeMatch(NamedTuple):
     choices: Mapping[str, Choice]
-    """The example's choice for each of our layers that it has in FP8 or quantized."""
+    """The choice for each layer of the model that is quantized or plain FP8 in the example."""
     scaled: Collection[str]
-    """Those of the layers that have a scale there, and are not only cast to FP8."""
+    """The layers in ``choices`` that have a scale in the example, unlike plain FP8 layers."""
     notes: list[Message]
 
 
 def match_example(plan: Plan, example: Plan, override: str | None, input_scales: bool) -> LikeMatch:
-    """``override`` is a format that stands in for those of the example's layers."""
-    path, theirs = example.container.path, _under_our_names(example, plan)
-    layers = {n: name for n, w in theirs.items() if len(w.shape) == 2 and (name := format_name(w))}
+    """Match the example's quantized layers to the model's layers, and make a choice for each.
+
+    ``override`` is a format to use in place of the example's formats. ``input_scales`` says whether
+    to take the example's input scales too.
+    """
+    path = example.container.path
+    theirs = _under_our_names(example, plan)
+    layers = {}
+    for name, weight in theirs.items():
+        if len(weight.shape) == 2 and (format := format_name(weight)):
+            layers[name] = format
     if not layers:
         remedy = "Give a quantized model in {like}."
         raise WeightpressError("it has no quantized layer.", remedy, path)
@@ -52,7 +66,8 @@ def match_example(plan: Plan, example: Plan, override: str | None, input_scales:
     _check_alike(plan, example, theirs, len(fitting) / len(layers))
     choices = {}
     for name in fitting:
-        weight, format = theirs[name], override or layers[name]
+        weight = theirs[name]
+        format = override or layers[name]
         if format not in FORMATS:
             cause = f"it is {format}, which ComfyUI's stock loaders do not have."
             raise WeightpressError(cause, "Choose a format for its layers.", path, name)
@@ -69,6 +84,7 @@ def match_example(plan: Plan, example: Plan, override: str | None, input_scales:
 def choices_like(
     plan: Plan, match: LikeMatch, loader: Loader
 ) -> tuple[dict[str, Choice], list[Message]]:
+    """A choice for every tensor of the plan, and warnings where the example cannot be followed."""
     choices = dict.fromkeys(plan.weights, Choice(None, "not quantized in the like model"))
     dropped = {}
     for name, choice in match.choices.items():
@@ -80,7 +96,7 @@ def choices_like(
 
 
 def open_example(path: PathLike) -> Checkpoint:
-    """No values are read from an example, so any layout of NVFP4 that fits its shapes will do."""
+    """Open an example. Its weights are never decoded, so any NVFP4 layout that fits will do."""
     container = open_container(path, "comfy")
     claims = read_layers(container)
     if claims.problems:
@@ -89,6 +105,7 @@ def open_example(path: PathLike) -> Checkpoint:
 
 
 def _under_our_names(example: Plan, ours: Plan) -> Mapping[str, Weight]:
+    """The example's weights, renamed if it has diffusers names and the model does not."""
     renamed = None if to_comfy_names(ours.weights) else to_comfy_names(example.weights)
     if renamed is None:
         return example.weights
@@ -99,6 +116,10 @@ def _under_our_names(example: Plan, ours: Plan) -> Mapping[str, Weight]:
 
 
 def _check_alike(ours: Plan, example: Plan, theirs: Mapping[str, Weight], share: float) -> None:
+    """Raise an error if the example is of another architecture or size than the model.
+
+    ``share`` is the fraction of the example's quantized layers that match a layer of the model.
+    """
     families = [family_of(weights) for weights in (theirs, ours.weights)]
     if share <= 0.5 or (all(families) and families[0] != families[1]):
         its, our = (family.name if family else "unknown" for family in families)

@@ -1,4 +1,4 @@
-"""The options of each step. Python's keywords, the flags and the nodes' inputs come from here."""
+"""The options of each step. The Python keywords, CLI flags and node inputs are made from these."""
 
 from __future__ import annotations
 
@@ -118,9 +118,9 @@ class QuantizeOptions(Options):
         "runs natively, and other formats give a warning.",
     )
     backend: str = "auto"
-    """What reads the sample of the weights that a size or a calibration needs."""
+    """The backend that reads the sample of the weights for a size budget or a calibration."""
     progress: Progress | None = None
-    """Called while that sample is read."""
+    """Called while a size budget reads that sample."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

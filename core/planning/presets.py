@@ -17,7 +17,7 @@ PRESETS: dict[str, tuple[str, ...]] = {
     "z-image-attention": (*_Z_IMAGE, "attention"),
     "text-encoder": ("norm", "embed_tokens"),
 }
-"""Published lists: every 2-D floating-point tensor, but for the names that contain these."""
+"""A preset quantizes every 2-D floating-point tensor whose name contains none of its words."""
 
 
 def choices_by_preset(

@@ -1,4 +1,4 @@
-"""Choosing each layer's format: by the rule, a preset, a recipe or another file's example."""
+"""The quantize step: choosing each layer's format by rule, preset, recipe or example file."""
 
 from __future__ import annotations
 
@@ -35,17 +35,18 @@ from .recipes import KEEP, Recipe, read_recipe
 def quantize(checkpoint: Checkpoint, format: str | None = None, **keywords: Any) -> Checkpoint:
     """Quantize the large linear layers of the model's repeated blocks, by default to FP8.
 
-    One of ``preset``, ``like`` and ``recipe`` may choose the layers instead, and ``keep`` leaves
-    out those whose names contain a pattern. ``effort`` is ``fast``, ``best``, or ``auto``, which
-    is ``best`` below 8 bits. ``base_dtype`` casts the other floating-point tensors.
-    ``fp8_matmul`` lets ComfyUI use FP8 matmul on layers with no input scale, which clips large
-    inputs. ``target="any"`` allows models that ComfyUI would misread, and renames nothing.
+    One of ``preset``, ``like`` and ``recipe`` may choose the layers instead. ``keep`` leaves out
+    the layers whose names contain a pattern. ``effort`` is ``fast``, ``best``, or ``auto``, which
+    is ``best`` below 8 bits. ``base_dtype`` casts the other floating-point tensors. ``fp8_matmul``
+    lets ComfyUI use FP8 matmul on layers with no input scale, which clips large inputs.
+    ``target="any"`` allows models that ComfyUI would misread, and renames nothing.
 
-    ``calibration`` gives input scales, and guides the rounding. ``size`` or ``bits`` picks each
-    layer's format, from ``format`` upwards or else among those that ``gpu`` runs. For that, a
-    sample of every layer is read with ``backend``, and ``progress`` is called.
+    ``calibration`` gives input scales, and the Hessians for GPTQ rounding. ``size`` or ``bits``
+    sets a budget, and each layer's format is then chosen to fit it. The candidates are ``format``
+    and its wider fallback or, with no ``format``, the formats that ``gpu`` runs natively. For a
+    budget, ``backend`` reads a sample of every layer, and ``progress`` is called as it does.
 
-    The formats are settled when the checkpoint is saved, because they depend on where it goes.
+    The formats are decided when the checkpoint is saved, because they depend on the destination.
     """
     step = _Quantize(QuantizeOptions(format=format, **keywords))
     refuse_lora(checkpoint.opened)
@@ -64,7 +65,8 @@ class _Matches(NamedTuple):
 
 class _Quantize(Step[_Matches]):
     def __init__(self, options: QuantizeOptions) -> None:
-        self._options, self.target = options, options.target
+        self._options = options
+        self.target = options.target
         recipe, like, calibration = options.recipe, options.like, options.calibration
         if not isinstance(recipe, Recipe):
             recipe = read_recipe(recipe) if recipe else Recipe()
@@ -72,7 +74,9 @@ class _Quantize(Step[_Matches]):
             like = open_example(like)
         if not (calibration is None or isinstance(calibration, Calibration)):
             calibration = load_calibration(calibration)
-        self._recipe, self._like, self._calibration = recipe, like, calibration
+        self._recipe = recipe
+        self._like = like
+        self._calibration = calibration
         self._keep = [options.keep] if isinstance(options.keep, str) else list(options.keep)
         self._gpu = named_gpu(options.gpu) if isinstance(options.gpu, str) else options.gpu
         size = None if options.size is None else parse_size(options.size)
@@ -81,22 +85,30 @@ class _Quantize(Step[_Matches]):
             Budget(size, options.bits, options.format, options.backend) if has_budget else None
         )
         self.goal = Goal(options.format, has_budget, size)
-        files = recipe.path, calibration.file if calibration else None
-        self.reads = *filter(None, files), *(like.reads if like else ())
+        reads = []
+        if recipe.path:
+            reads.append(recipe.path)
+        if calibration and calibration.file:
+            reads.append(calibration.file)
+        if like:
+            reads.extend(like.reads)
+        self.reads = tuple(reads)
 
     def match(self, plan: Plan) -> _Matches:
-        options, calibration = self._options, self._calibration
-        return _Matches(
-            _kept(plan, self._keep),
-            self._recipe.match(plan),
-            match_example(plan, self._like.plan(), options.format, options.like_input_scales)
-            if self._like
-            else None,
-            match_calibration(plan, calibration, options.backend) if calibration else {},
-        )
+        options = self._options
+        kept = _kept(plan, self._keep)
+        recipe = self._recipe.match(plan)
+        like = None
+        if self._like:
+            like = match_example(plan, self._like.plan(), options.format, options.like_input_scales)
+        statistics = {}
+        if self._calibration:
+            statistics = match_calibration(plan, self._calibration, options.backend)
+        return _Matches(kept, recipe, like, statistics)
 
     def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
-        options, loader = self._options, destination.loader
+        options = self._options
+        loader = destination.loader
         plan.check_scales()
         plan = loader.renamed(plan)
         matches = self.matched(plan)
@@ -151,9 +163,10 @@ def _choices_by_rule(
 
 
 def _kept(plan: Plan, patterns: Sequence[str]) -> dict[str, str]:
-    path, kept = plan.container.path, dict[str, str]()
-    found = matching(patterns, plan.weights, plan.old_names, path)
-    for pattern, names in zip(patterns, found, strict=True):
+    path = plan.container.path
+    kept: dict[str, str] = {}
+    matches = matching(patterns, plan.weights, plan.old_names, path)
+    for pattern, names in zip(patterns, matches, strict=True):
         if not names:
             offer = nearest(pattern, plan.weights)
             cause = f"the keep pattern '{pattern}' matches no tensor. {offer}"
@@ -164,7 +177,10 @@ def _kept(plan: Plan, patterns: Sequence[str]) -> dict[str, str]:
 
 
 def _missing_format_notes(plan: Plan) -> list[Message]:
-    asked = plan.goal and not plan.goal.has_budget and plan.goal.format
+    """A warning if no layer ended up in the format that the user asked for."""
+    if plan.goal is None or plan.goal.has_budget:
+        return []
+    asked = plan.goal.format
     if not asked or any(weight.format.id == asked for weight in plan.weights.values()):
         return []
     cause = f"No layer is {asked}: each has another format from the recipe, or cannot take it."

@@ -35,22 +35,25 @@ _KEYS = ("version", "format", "effort", "layers")
 @dataclass(frozen=True)
 class Recipe:
     format: str | None = None
-    """For the layers that the rule picks and no entry matches."""
+    """The format of the layers that ``model_rule`` selects and that no entry matches."""
     effort: str | None = None
     layers: Mapping[str, str] = field(default_factory=dict)
+    """The entries: each maps a pattern or a whole name to a format, or to ``keep``."""
     file: PathLike | None = None
+    """The name to show in messages. For a recipe that was pasted, it is only a label."""
     path: Path | None = None
-    """The recipe's file. ``file`` may be only a label, for a recipe that was pasted."""
+    """The file that the recipe was read from, if any."""
 
     def match(self, plan: Plan) -> dict[str, list[str]]:
-        """The tensors that each entry matches, with the entries that are whole names first."""
+        """The tensors that each entry matches. Whole names come first, and then patterns."""
         names = {form: name for name in plan.weights for form in (without_prefix(name), name)}
         matches = {key: [names[key]] for key in self.layers if key in names}
         patterns = [key for key in self.layers if key not in names]
-        found = matching(patterns, plan.weights, plan.old_names, self.file)
-        for pattern, tensors in zip(patterns, found, strict=True):
+        pattern_matches = matching(patterns, plan.weights, plan.old_names, self.file)
+        for pattern, tensors in zip(patterns, pattern_matches, strict=True):
             if not tensors:
-                model, offer = plan.container.path.name, nearest(pattern, plan.weights)
+                model = plan.container.path.name
+                offer = nearest(pattern, plan.weights)
                 cause = f"the recipe's '{pattern}' matches no tensor of {model}. {offer}"
                 raise WeightpressError(cause, "Correct it, or use this model's recipe.", self.file)
             matches[pattern] = tensors
@@ -59,12 +62,13 @@ class Recipe:
     def choices(
         self, plan: Plan, matches: Mapping[str, Sequence[str]], loader: Loader
     ) -> tuple[dict[str, Choice], list[Message]]:
-        """The first entry of ``matches`` that has a tensor decides its format."""
+        """The choice for each matched tensor, and warnings. The first entry to match it wins."""
         choices: dict[str, Choice] = {}
-        overruled, skipped = [], {}
+        overruled = []
+        skipped = {}
         for key, names in matches.items():
-            own = self._entry_choices(plan, key, names, loader)
-            new = {name: choice for name, choice in own.items() if name not in choices}
+            entry_choices = self._entry_choices(plan, key, names, loader)
+            new = {name: choice for name, choice in entry_choices.items() if name not in choices}
             choices |= new
             if not new:
                 overruled.append(f"'{key}'")
@@ -80,8 +84,9 @@ class Recipe:
     def _entry_choices(
         self, plan: Plan, key: str, names: Sequence[str], loader: Loader
     ) -> dict[str, Choice]:
-        """Raises if the entry cannot be carried out for any of its tensors."""
-        format, weights = self.layers[key], plan.weights
+        """The choices that one entry makes. Raises if none of its tensors can be quantized."""
+        format = self.layers[key]
+        weights = plan.weights
         if format == KEEP:
             return dict.fromkeys(names, Choice(None, "kept by the recipe"))
         named = key in (names[0], without_prefix(names[0]))
@@ -122,7 +127,8 @@ def parse_recipe(text: str, file: PathLike | None) -> Recipe:
         raise WeightpressError(
             f"the recipe's version is not {VERSION}.", "Update weightpress.", file
         )
-    layers, formats = document.get("layers") or {}, [*FORMATS, KEEP]
+    layers = document.get("layers") or {}
+    formats = [*FORMATS, KEEP]
     if not isinstance(layers, dict) or not all(key.strip() for key in layers):
         raise WeightpressError(
             "the recipe's layers are not lines of 'pattern: format'.", "Correct them.", file
@@ -136,20 +142,21 @@ def parse_recipe(text: str, file: PathLike | None) -> Recipe:
 
 
 def recipe_text(plan: Plan, path: Path) -> str:
-    """Every quantized layer by name, as JSON if ``path`` ends so and else as YAML."""
+    """A recipe that lists every quantized layer: JSON if ``path`` ends in .json, else YAML."""
     import yaml
 
-    layers, searched = {}, set()
+    layers = {}
+    efforts = set()
     for name, weight in plan.weights.items():
         if weight.format.quantized and (format := format_name(weight)) in FORMATS:
             layers[without_prefix(name)] = format
             if isinstance(weight, Encoded) and weight.best != weight.format.best_by_default:
-                searched.add("best" if weight.best else "fast")
+                efforts.add("best" if weight.best else "fast")
     if not layers:
         raise WeightpressError(
             "no layer has a format that a recipe can name.", "Use {quantize}.", path
         )
-    effort = searched.pop() if searched else "auto"
+    effort = efforts.pop() if efforts else "auto"
     document = {"version": VERSION, "format": KEEP, "effort": effort, "layers": layers}
     if path.suffix.lower() == ".json":
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"

@@ -21,15 +21,15 @@ from .measurements import LoraSurvival, Measured
 from .report import LoraReport, Report, TensorReport
 
 _AMAX_TOLERANCE = 1 + 2**-7
-"""An amax measured before the model was rounded to BF16 may be one step too low."""
-_MOSTLY = 0.8
-"""With less of a LoRA left than this, the report warns."""
+"""An amax that was measured before the model was rounded to BF16 can be one BF16 step too low."""
+_LEAST_LORA_SURVIVAL = 0.8
+"""The report warns if a smaller share of a LoRA than this survives rounding."""
 
 
 def finished_report(
     output: Output, measured: Mapping[str, Measured], pool: Pool, started: float
 ) -> Report:
-    """The report of a job that ``pool`` has run, and that began at the time ``started``."""
+    """The report of a finished job. ``started`` is ``time.perf_counter()`` at its start."""
     report = report_of(output, measured)
     return replace(
         report,
@@ -40,11 +40,12 @@ def finished_report(
 
 
 def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
-    """With nothing measured, this is the report of a dry run."""
+    """The report for an output, without timing. For a dry run, ``measured`` is empty."""
     plan = output.layout.plan
     entries = [entry for file in output.files for entry in file.entries]
     total = sum((result.loss for result in measured.values()), Loss())
     lora = _lora_report(entries, measured)
+    family = family_of(plan.weights)
     return Report(
         input=plan.container.path,
         output=output.path,
@@ -52,8 +53,8 @@ def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
         input_bytes=plan.container.size,
         output_bytes=output.size,
         tensors=[_tensor_report(plan, entry, measured) for entry in entries],
-        notes=[*plan.notes, *_clipped(entries, measured), *_faded(lora)],
-        architecture=family.name if (family := family_of(plan.weights)) else None,
+        notes=[*plan.notes, *_clipping_notes(entries, measured), *_lora_loss_notes(lora)],
+        architecture=family.name if family else None,
         error=total.relative if measured else None,
         lora=lora,
         oldest_comfyui=output.layout.oldest_comfyui,
@@ -69,8 +70,8 @@ def _lora_report(entries: list[Entry], measured: Mapping[str, Measured]) -> Lora
     return LoraReport(len(names), total.share, total.noise) if names else None
 
 
-def _faded(lora: LoraReport | None) -> list[Message]:
-    if lora is None or lora.survives is None or lora.survives >= _MOSTLY:
+def _lora_loss_notes(lora: LoraReport | None) -> list[Message]:
+    if lora is None or lora.survives is None or lora.survives >= _LEAST_LORA_SURVIVAL:
         return []
     return [
         Message(
@@ -98,12 +99,12 @@ def _tensor_report(plan: Plan, entry: Entry, measured: Mapping[str, Measured]) -
     )
 
 
-def _clipped(entries: list[Entry], measured: Mapping[str, Measured]) -> list[Message]:
+def _clipping_notes(entries: list[Entry], measured: Mapping[str, Measured]) -> list[Message]:
+    """A warning about the layers whose values exceed the amax that an artefact gave."""
     excess = {
-        name: measured[name].amax / entry.weight.amax
+        entry.name: measured[entry.name].amax / entry.weight.amax
         for entry in entries
-        if isinstance(entry.weight, Encoded) and entry.weight.amax
-        if (name := entry.name) in measured
+        if isinstance(entry.weight, Encoded) and entry.weight.amax and entry.name in measured
     }
     clipped = [name for name, ratio in excess.items() if ratio > _AMAX_TOLERANCE]
     if not clipped:

@@ -12,18 +12,22 @@ from ...kernels.numbers import Array, Loss
 
 @dataclass(frozen=True)
 class LoraSurvival:
-    """Sums that tell how much of a patch is left in rounded weights."""
+    """Sums that measure how much of a LoRA's change is left after the weights are rounded."""
 
     change: float = 0.0
-    """The patch's squared length."""
+    """The squared L2 norm of the LoRA's change."""
     along: float = 0.0
-    """The inner product of the patch with what the result differs by from the unpatched source."""
+    """The inner product of the change with the rounded result minus the unpatched source."""
     error: float = 0.0
-    """The squared length of the rounding error."""
+    """The squared L2 norm of the rounding error."""
 
     @classmethod
     def of(cls, before: Array, exact: Array, result: Array) -> LoraSurvival:
-        """``before`` and ``result`` are overwritten."""
+        """The sums for some rows. This overwrites the arrays ``before`` and ``result``.
+
+        ``before`` is without the LoRA, ``exact`` is with it, and ``result`` is ``exact`` after
+        rounding.
+        """
         with np.errstate(all="ignore"):
             change = np.subtract(exact, before, out=before)
             error = np.subtract(result, exact, out=result)
@@ -37,12 +41,12 @@ class LoraSurvival:
 
     @property
     def share(self) -> float | None:
-        """1 if all of the patch is there and 0 if none is; None if it changes nothing."""
+        """The share of the change that survives: 1 is all of it. None if nothing changed."""
         return _finite(self.along / self.change) if self.change else None
 
     @property
     def noise(self) -> float | None:
-        """The rounding error, in multiples of the patch."""
+        """The norm of the rounding error, divided by the norm of the change."""
         return _finite(math.sqrt(self.error / self.change)) if self.change else None
 
 
@@ -56,8 +60,9 @@ def _finite(value: float) -> float | None:
 
 @dataclass
 class Measured:
-    """What encoding one weight showed."""
+    """The measurements from encoding one weight."""
 
     loss: Loss = field(default_factory=Loss)
     amax: float = 0.0
+    """The weight's real amax. It is measured only if an artefact gave one to check against."""
     survival: LoraSurvival = field(default_factory=LoraSurvival)

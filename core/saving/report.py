@@ -1,4 +1,4 @@
-"""What a conversion cost: size, error and reason for every tensor."""
+"""The report of a conversion: the size, the error and the reason for every tensor's format."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ class TensorReport:
 
 @dataclass(frozen=True)
 class LoraReport:
-    """What rounding left of the LoRAs and merges. The figures are None after a dry run."""
+    """How much of the LoRAs and merges survives rounding. After a dry run the figures are None."""
 
     tensors: int
     survives: float | None
-    """The result minus the unpatched source, projected on the change: 1 is all of it."""
+    """The result minus the unpatched source, projected on the change. 1 means all survives."""
     noise: float | None
-    """The rounding error of those tensors, in multiples of the change."""
+    """The norm of those tensors' rounding error, divided by the norm of the change."""
 
     def __str__(self) -> str:
         changes = f"changes {counted(self.tensors, 'tensor')}"
@@ -51,7 +51,7 @@ class LoraReport:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """``str(report)`` is the summary, and ``to_dict()`` has every figure."""
+    """The result of saving. ``str(report)`` is a summary, and ``to_dict()`` has every figure."""
 
     input: Path
     output: Path
@@ -63,7 +63,7 @@ class Report:
     architecture: str | None
     seconds: float = 0.0
     backend: str | None = None
-    """None after a dry run."""
+    """The backend that ran, or None after a dry run."""
     error: float | None = None
     """Relative L2 error over all converted tensors."""
     lora: LoraReport | None = None
@@ -72,11 +72,13 @@ class Report:
 
     @property
     def worst(self) -> TensorReport | None:
+        """The tensor with the largest error, or None if no error was measured."""
         measured = (tensor for tensor in self.tensors if tensor.error is not None)
         return max(measured, key=lambda tensor: tensor.error or 0, default=None)
 
     def to_dict(self, audience: Audience = "cli") -> dict[str, Any]:
-        """File names only, so that a report can be shared."""
+        """The report as JSON data. It has file names but no folders, so it is safe to share."""
+        worst = self.worst
         return {
             "version": VERSION,
             "kind": "conversion",
@@ -89,8 +91,8 @@ class Report:
             "seconds": self.seconds,
             "backend": self.backend,
             "error": self.error,
-            "worst": self.worst and {"name": self.worst.name, "error": self.worst.error},
-            "lora": self.lora and asdict(self.lora),
+            "worst": {"name": worst.name, "error": worst.error} if worst else None,
+            "lora": asdict(self.lora) if self.lora else None,
             "warnings": [note.without_folder().text(audience) for note in self.notes],
             "notes": [note.to_dict(audience) for note in self.notes],
             "oldest_comfyui": self.oldest_comfyui,
@@ -99,9 +101,10 @@ class Report:
         }
 
     def summary(self) -> str:
-        """The figures, without the warnings."""
+        """A table of the main figures, without the notes and warnings."""
         sizes = f"{format_size(self.input_bytes)} -> {format_size(self.output_bytes)}"
-        sizes += "" if self.backend else f", exactly {self.output_bytes:,} bytes"
+        if not self.backend:
+            sizes += f", exactly {self.output_bytes:,} bytes"
         several = f" ({len(self.files)} files)" if len(self.files) > 1 else ""
         rows = [
             ("Wrote" if self.backend else "Would write", f"{self.output}{several}"),
@@ -134,6 +137,7 @@ class Report:
         return "\n".join(lines)
 
     def text(self, audience: Audience) -> str:
+        """The summary, followed by the notes and warnings as worded for ``audience``."""
         notes = (f"{'Note' if n.advice else 'Warning'}: {n.text(audience)}" for n in self.notes)
         return "\n".join([self.summary(), *notes])
 
@@ -141,15 +145,19 @@ class Report:
         return self.text("python")
 
     def _groups(self, converted: bool) -> list[str]:
+        """One line for each group of tensors that share a format and a reason, largest first."""
         groups: dict[tuple[str, str], list[TensorReport]] = defaultdict(list)
         for tensor in self.tensors:
             if tensor.converted == converted:
-                groups[f" to {tensor.format}" * converted, tensor.reason].append(tensor)
+                change = f" to {tensor.format}" if converted else ""
+                groups[change, tensor.reason].append(tensor)
         lines = []
         for (change, reason), tensors in groups.items():
             size = sum(tensor.bytes for tensor in tensors)
             example = max(tensors, key=lambda tensor: tensor.bytes).name
-            why = f": {reason} ({example}{', ...' * (len(tensors) > 1)})" if reason else ""
+            if len(tensors) > 1:
+                example += ", ..."
+            why = f": {reason} ({example})" if reason else ""
             count = counted(len(tensors), "tensor")
             lines.append((size, f"{count}{change}, {format_size(size)}{why}"))
         return [line for _, line in sorted(lines, reverse=True)]

@@ -1,4 +1,4 @@
-"""Telling whether a shard that a killed run finished is the one that this run would write."""
+"""Checking whether a shard that a killed run finished can be reused by this run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from .measurements import LoraSurvival, Measured
 def fingerprints(files: Iterable[WeightFile], source: Container, backend: str) -> dict[Path, str]:
     """For each file, a digest of everything that determines its bytes.
 
-    A model that lives in ComfyUI's memory has none, since a later run cannot check its values.
+    The result is empty for a model in ComfyUI's memory, because a later run cannot check that its
+    values are the same.
     """
     if source.loaded:
         return {}
@@ -35,10 +36,12 @@ def _digest(shared: object, file: WeightFile) -> str:
 
 
 def recorded(measured: Mapping[str, Measured]) -> dict[str, Any]:
+    """The measurements as JSON data, to store with a finished shard."""
     return {name: astuple(figures) for name, figures in measured.items()}
 
 
 def restored(result: Mapping[str, Any]) -> dict[str, Measured]:
+    """The inverse of ``recorded``."""
     return {
         name: Measured(Loss(*loss), amax, LoraSurvival(*survival))
         for name, (loss, amax, survival) in result.items()
@@ -47,8 +50,9 @@ def restored(result: Mapping[str, Any]) -> dict[str, Measured]:
 
 @cache
 def _source_code() -> str:
-    """A digest of our own code, which a node pack updates without a new version number."""
-    root, digest = Path(__file__).parents[2], hashlib.sha256()
+    """A digest of weightpress's source code, which can change without a new version number."""
+    root = Path(__file__).parents[2]
+    digest = hashlib.sha256()
     for package in ("core", "kernels"):
         for path in sorted((root / package).rglob("*.py")):
             digest.update(path.read_bytes())

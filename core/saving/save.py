@@ -1,4 +1,4 @@
-"""Saving: the step that reads, computes and writes."""
+"""Saving a checkpoint. This is where the weights are read, converted and written."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from .report import Report
 from .stream import stream
 
 Extra = tuple[Path, Callable[[Report], bytes]]
-"""A small file that a job writes besides the model, and how it is made from the job's report."""
+"""An extra file to write: its path, and a function that makes its bytes from the job's report."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +68,8 @@ class SaveOptions(Options):
 def save(checkpoint: Checkpoint, path: PathLike | None = None, **keywords: Any) -> Report:
     """Stream a checkpoint to a ``.safetensors`` file or to a folder, by default beside its source.
 
-    The output gets its name only when it is complete. ``dry_run`` gives the plan and the exact
-    size, and writes nothing. ``progress`` is called with the bytes done and the bytes in all.
+    The output gets its name only when it is complete. ``dry_run`` reports the plan and the exact
+    size, and writes nothing. ``progress`` is called with the bytes done and the total bytes.
     """
     options = SaveOptions(**keywords)
     destination = options.destination(path)
@@ -78,9 +78,10 @@ def save(checkpoint: Checkpoint, path: PathLike | None = None, **keywords: Any) 
 
 
 def write_output(output: Output, options: SaveOptions, extras: Sequence[Extra] = ()) -> Report:
+    """Write the model and the extra files. A dry run writes only the extra files."""
     _check(output, options, [path for path, _ in extras])
     with ExitStack() as stack:
-        # These files are begun first, so that a bad path does not cost a whole conversion.
+        # The extra files are opened first, so that a bad path fails before a long conversion.
         sinks = [(stack.enter_context(write_file(path)), make) for path, make in extras]
         report = report_of(output, {}) if options.dry_run else _write_model(output, options)
         for sink, make in sinks:
@@ -92,9 +93,9 @@ def _check(output: Output, options: SaveOptions, extras: Sequence[Path]) -> None
     plan = output.layout.plan
     JobFiles(output.reads, extras).check(options.overwrite)
     if options.dry_run and not options.overwrite:
-        # A dry run does not mind an existing output, even one that is the example for its plan.
+        # A dry run replaces nothing, so its output path may even be that of the ``like`` file.
         output = replace(output, reads=plan.container.paths)
-    # Whether the output exists is checked later, once a killed run has been cleared up.
+    # _write_model checks whether the output exists, after cleaning up after any killed run.
     check_output(output, overwrite=True, extras=extras)
     if plan.goal and plan.goal.size and output.size > plan.goal.size:
         cause = f"a later step puts it {output.size - plan.goal.size:,} bytes over the size."
@@ -102,7 +103,8 @@ def _check(output: Output, options: SaveOptions, extras: Sequence[Path]) -> None
 
 
 def _write_model(output: Output, options: SaveOptions) -> Report:
-    started, source = time.perf_counter(), output.layout.plan.container
+    started = time.perf_counter()
+    source = output.layout.plan.container
     source.check_unchanged()
     with staging(output.paths, set_name(output.files[0].path.name)) as area:
         check_output(output, options.overwrite)
@@ -124,9 +126,11 @@ def pool_for(output: Output, backend: str, progress: Progress | None) -> Pool:
 
 
 def _write_weights(output: Output, area: Staging, pool: Pool) -> dict[str, Measured]:
+    """Write the files of weights and scales, skipping the shards that a killed run finished."""
     resumable = output.all_files if len(output.files) > 1 else []
     keys = resume.fingerprints(resumable, output.layout.plan.container, pool.backend.name)
-    finished, measured = area.resume(keys), dict[str, Measured]()
+    finished = area.resume(keys)
+    measured: dict[str, Measured] = {}
     area.make_room(sum(f.header.file_size for f in output.all_files if f.path not in finished))
     for file in output.all_files:
         if file.path in finished:

@@ -1,4 +1,4 @@
-"""Filling one output file: read, decode, encode and write, a run of rows at a time."""
+"""Writing one output file: reading, decoding, encoding and writing one chunk of rows at a time."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _HELD_BYTES = 4096
 
 
 def stream(file: WeightFile, sink: Writable, pool: Pool) -> dict[str, Measured]:
+    """Write ``file`` to ``sink``, and return the measurements of each weight that was encoded."""
     return _Stream(file, sink, pool).run()
 
 
@@ -33,20 +34,23 @@ def _is_encoded_here(entry: Entry) -> bool:
 
 
 def _share(total: int, rows: range, height: int) -> int:
+    """The part of ``total`` that belongs to ``rows``. The parts of all rows add up exactly."""
     return total * rows.stop // height - total * rows.start // height
 
 
 class _Stream:
     def __init__(self, file: WeightFile, sink: Writable, pool: Pool) -> None:
-        self._file, self._sink, self._pool = file, sink, pool
+        self._file = file
+        self._sink = sink
+        self._pool = pool
         self._offsets = file.header.offsets
-        self._entries = sorted(file.entries, key=self._place)
+        self._entries = sorted(file.entries, key=self._offset_of)
         encoded = (entry.weight for entry in self._entries if _is_encoded_here(entry))
         self._ahead = ReadAhead([extent for weight in encoded for extent in weight.extents])
         self._measured: dict[str, Measured] = {}
         self._lock = threading.Lock()
-        # Scales and declarations lie at the end of the file. Written early, they would make
-        # Windows fill the gap before them with zeros, so they wait.
+        # Scales and declarations lie at the end of the file. Writing them early would make Windows
+        # fill the gap before them with zeros, so they are held here, by offset, until the end.
         self._held: dict[int, bytes] = {}
 
     def run(self) -> dict[str, Measured]:
@@ -57,21 +61,24 @@ class _Stream:
             self._sink.write(offset, self._held[offset])
         return self._measured
 
-    def _place(self, entry: Entry) -> int:
+    def _offset_of(self, entry: Entry) -> int:
         return self._offsets[next(iter(entry.names.values()))]
 
     def _tasks(self, entry: Entry) -> Iterator[Task]:
-        weight, copied = entry.weight, dict(entry.extras)
+        weight = entry.weight
+        copied = dict(entry.extras)
         if isinstance(weight, Encoded) and "weight" not in entry.names:
-            # Only the layer's constants go in this file, and any run of rows gives those.
+            # This file holds only the layer's per-tensor scales, which any one chunk gives.
             yield Task(entry.nbytes, partial(self._write, entry, weight, weight.chunks(1)[0]))
         elif isinstance(weight, Encoded):
             self._measured[entry.name] = Measured()
-            total, height = sum(weight.layout[r].nbytes for r in entry.names), weight.matrix[0]
-            source = sum(extent.size for extent in weight.extents)
+            height = weight.matrix[0]
+            output_bytes = sum(weight.layout[role].nbytes for role in entry.names)
+            input_bytes = sum(extent.size for extent in weight.extents)
             for rows in weight.chunks(self._pool.backend.chunk_elements):
-                yield Task(_share(total, rows, height), partial(self._encode, entry, weight, rows))
-                self._ahead.advance(_share(source, rows, height))
+                encode = partial(self._encode, entry, weight, rows)
+                yield Task(_share(output_bytes, rows, height), encode)
+                self._ahead.advance(_share(input_bytes, rows, height))
         elif isinstance(weight, Stored):
             copied |= {name: weight.tensors[role] for role, name in entry.names.items()}
         for name, tensor in copied.items():
@@ -106,12 +113,12 @@ class _Stream:
             result = worker.empty((len(rows), weight.matrix[1]), "f4")
             weight.format.decode(parts, result, worker.backend)
             exact = weight.original.float32(rows, worker)
-            loss = distance(exact, result, worker)  # After several steps, what all of them lost.
+            loss = distance(exact, result, worker)  # This is the error of all steps together.
             if is_patched(weight):
                 survival = LoraSurvival.of(unpatched(weight, rows, worker), exact, result)
         measured = self._measured[entry.name]
         with self._lock:
             measured.loss += loss
             measured.survival += survival
-        if weight.amax and not rows.start:
+        if weight.amax and rows.start == 0:
             measured.amax = weight.measured_amax(worker)
