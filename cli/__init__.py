@@ -14,7 +14,12 @@ from ..core.base.errors import WeightpressError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # Our own threads use the cores, and starting OpenBLAS's takes time.
+    """Run a command and return its exit code.
+
+    If ``arguments`` is None, this runs as the program: it reads ``sys.argv``, handles SIGTERM like
+    Ctrl-C, and tunes the garbage collector.
+    """
+    # weightpress uses every core with its own threads, and OpenBLAS's threads are slow to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from .parser import parse
     from .terminal import prepare_streams, say
@@ -22,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     prepare_streams()
     if arguments is None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if arguments is None:  # Imports make many objects and no garbage.
+    if arguments is None:  # Imports create many objects but no garbage, so collect less often.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     flags = parse(arguments)

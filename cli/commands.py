@@ -1,4 +1,4 @@
-"""What each command does. Each imports the core itself, so that ``--help`` answers at once."""
+"""The commands. Each imports the core only when it runs, so that ``--help`` starts quickly."""
 
 from __future__ import annotations
 
@@ -22,10 +22,8 @@ def quantize(flags: Namespace) -> None:
     from ..core.planning.options import QuantizeOptions
     from ..core.planning.quantize import quantize
 
-    _save(
-        quantize(_load(flags), **_given(flags, QuantizeOptions), backend=flags.backend or "auto"),
-        flags,
-    )
+    options = _given(flags, QuantizeOptions)
+    _save(quantize(_load(flags), **options, backend=flags.backend or "auto"), flags)
 
 
 def dequantize(flags: Namespace) -> None:
@@ -54,8 +52,8 @@ def inspect(flags: Namespace) -> None:
     from ..core.analysis.inspection import inspect
     from ..core.checkpoint import LoadOptions
 
-    found = inspect(flags.input, gpu=flags.gpu, **_given(flags, LoadOptions))
-    answer(_json(found.to_dict()) if flags.json else found.text("cli"))
+    inspection = inspect(flags.input, gpu=flags.gpu, **_given(flags, LoadOptions))
+    answer(_json(inspection.to_dict()) if flags.json else inspection.text("cli"))
 
 
 def compare(flags: Namespace) -> None:
@@ -87,7 +85,7 @@ def demo(flags: Namespace) -> None:
 
 
 def _given(flags: Namespace, options: type[Options]) -> dict[str, Any]:
-    """The values of those flags of ``options`` that the user gave."""
+    """The values of the flags in ``options``, leaving out those that the user did not give."""
     values = {name: getattr(flags, name) for name in options.declared()}
     return {name: value for name, value in values.items() if value is not None}
 

@@ -1,4 +1,4 @@
-"""A small checkpoint with Flux's names, for trying the command with no download."""
+"""A small checkpoint with Flux's tensor names, for trying the command without a download."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def _shapes() -> dict[str, Shape]:
 def write_demo_model(path: Path) -> Path:
     if path.exists():
         raise WeightpressError("it exists already.", "Change {output}.", path)
-    random, tensors = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    tensors = {}
     for name, shape in _shapes().items():
         values = random.standard_normal(shape, np.float32) * np.float32(0.02)
         tensors[name] = BytesTensor("BF16", shape, (values.view("u4") >> 16).astype("u2").tobytes())

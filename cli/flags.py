@@ -21,8 +21,8 @@ _OTHER_SPELLINGS = {"base_dtype": ["--base_dtype"]}
 
 
 def apply_aliases(flags: argparse.Namespace) -> None:
-    """Fill in what another tool's flag for the input implies."""
-    if "convention" not in flags:
+    """Accept an input given with another tool's flag, such as ``--file``, with its defaults."""
+    if "convention" not in flags:  # Only the commands that write a model have such flags.
         return
     alias = getattr(flags, "input_alias", None)
     if (flags.input is None) == (alias is None):
@@ -97,6 +97,7 @@ FLAGS = {
 
 
 def _add_writing(parser: Parser, *output_aliases: str) -> None:
+    """Add the flags that all commands that write a model share."""
     parser.add_argument("input", metavar="IN", nargs="?", help=_INPUT)
     parser.add_argument(
         "--lora",
@@ -138,7 +139,7 @@ def _add_options(parser: argparse._ActionsContainer, options: type[Options]) -> 
 
 
 def _add_option(parser: argparse._ActionsContainer, name: str, declared: Option) -> None:
-    """A flag that is not given is None, so that the option's own default applies."""
+    """Add the flag for an option. Its default is None, so that the option's default applies."""
     by_kind: dict[Kind, dict[str, Any]] = {
         Kind.CHOICE: {"choices": declared.choices},
         Kind.SWITCH: {"action": "store_true", "default": None},
@@ -165,10 +166,12 @@ def _size(text: str) -> int:
 
 
 def _lora(text: str) -> tuple[str, float]:
-    """A Windows path has a colon too, but no number after its last one."""
+    """Parse ``FILE[:STRENGTH]``. A colon with no number after it is part of the path."""
     path, _, strength = text.rpartition(":")
+    if not path or os.path.exists(text):
+        return text, 1.0
     try:
-        return (path, float(strength)) if path and not os.path.exists(text) else (text, 1.0)
+        return path, float(strength)
     except ValueError:
         return text, 1.0
 

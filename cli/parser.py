@@ -21,7 +21,10 @@ _COMMANDS = {
 
 
 def make_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
-    """Only the commands named in ``wanted`` get their flags, which need the slow core."""
+    """Build the parser, with flags only for the commands that are named in ``wanted``.
+
+    Adding flags imports the core, which is slow.
+    """
     parser = argparse.ArgumentParser(
         prog="weightpress",
         description="Convert model checkpoints between precisions, in a few hundred MB of memory.",

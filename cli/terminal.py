@@ -1,4 +1,4 @@
-"""What the commands show as they work, and when they are done."""
+"""Printing to the terminal: progress bars, reports and other results."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def prepare_streams() -> None:
+    """Make stdout and stderr safe to print any text to."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:  # It was closed when the program started.
@@ -28,11 +29,11 @@ def prepare_streams() -> None:
 
 
 def say(text: str, stream: TextIO) -> OSError | None:
-    """Print, and give the error if the stream is full or closed. That never stops a job."""
+    """Print ``text``. If the stream is full or closed, return the error instead of raising it."""
     try:
         print(text, file=stream, flush=True)
     except OSError as error:
-        # Python flushes the stream again as it exits, and would change the exit code.
+        # Python flushes the stream again at exit, and a failure then would change the exit code.
         with suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return error
@@ -40,7 +41,10 @@ def say(text: str, stream: TextIO) -> OSError | None:
 
 
 def answer(text: str) -> None:
-    """Print what a command was run for. A reader such as ``head`` may stop listening early."""
+    """Print a command's main result, and raise an error if that fails.
+
+    A closed pipe is not an error, because a reader such as ``head`` may stop early.
+    """
     error = say(text, sys.stdout)
     # Windows reports a closed pipe as an invalid argument.
     if error and error.errno not in (errno.EPIPE, errno.EINVAL):
@@ -48,9 +52,9 @@ def answer(text: str) -> None:
 
 
 def show_report(report: Report, quiet: bool) -> None:
-    """For a dry run the summary is the command's whole result."""
+    """Print the summary and the notes. Warnings are printed even if ``quiet`` is set."""
     if not quiet and report.backend is None:
-        answer(report.summary())
+        answer(report.summary())  # In a dry run, the summary is the command's main result.
     elif not quiet:
         say(report.summary(), sys.stdout)
     for note in report.notes:
@@ -62,6 +66,7 @@ def show_report(report: Report, quiet: bool) -> None:
 
 @contextmanager
 def progress_bar(quiet: bool) -> Iterator[Progress | None]:
+    """Yield a callback that draws a progress bar, or None if no bar should be shown."""
     if quiet or not sys.stderr.isatty():
         yield None
         return

@@ -1,1 +1,1 @@
-"""The commands that only read: inspect and compare."""
+"""The commands that only read (inspect and compare), and the HTML form of a report."""

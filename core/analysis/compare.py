@@ -26,7 +26,7 @@ _BYTES = 1 << 20
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """``str(comparison)`` is the summary, and ``to_dict()`` has every figure."""
+    """The result of ``compare``. ``str()`` gives a summary, and ``to_dict()`` every figure."""
 
     losses: Mapping[str, Loss]
     pairs: Mapping[str, tuple[Weight, Weight]]
@@ -34,7 +34,7 @@ class Comparison:
     only_in_a: Sequence[str]
     only_in_b: Sequence[str]
     mismatched: Sequence[str]
-    """Tensors with another shape, with other integers, or with NaN or infinity in one of them."""
+    """Tensors that cannot be compared: shapes or integers differ, or one has NaN or infinity."""
 
     @property
     def error(self) -> float:
@@ -80,26 +80,32 @@ class Comparison:
             rows.append(("Worst", f"{self.losses[name].relative:.2%}  {name}  ({change})"))
         if len(differing) > _SHOWN:
             rows.append(("Worst", f"and {len(differing) - _SHOWN} more with less error"))
-        lists = {"Only in A": self.only_in_a, "Only in B": self.only_in_b}
-        lists["Mismatched"] = self.mismatched
+        lists = {
+            "Only in A": self.only_in_a,
+            "Only in B": self.only_in_b,
+            "Mismatched": self.mismatched,
+        }
         return table(rows + [(label, some(names)) for label, names in lists.items() if names])
 
 
 def compare(
     a: Checkpoint, b: Checkpoint, *, backend: str = "auto", progress: Progress | None = None
 ) -> Comparison:
-    """Decode both and measure ``b`` against ``a``. Prefixes and diffusers names are allowed."""
+    """Decode both checkpoints, and measure the error of ``b`` against ``a``.
+
+    Their tensor names may have different prefixes, and either one may have diffusers names.
+    """
     return _compare(a.plan(progress=progress), b.plan(progress=progress), backend, progress)
 
 
 def _compare(a: Plan, b: Plan, backend: str, progress: Progress | None) -> Comparison:
     a.check_scales()
     b.check_scales()
-    ours, theirs = to_comfy_names(a.weights), to_comfy_names(b.weights)
-    if ours and not theirs:
-        a = replace(a, weights=ours.weights)
-    elif theirs and not ours:
-        b = replace(b, weights=theirs.weights)
+    renamed_a, renamed_b = to_comfy_names(a.weights), to_comfy_names(b.weights)
+    if renamed_a and not renamed_b:
+        a = replace(a, weights=renamed_a.weights)
+    elif renamed_b and not renamed_a:
+        b = replace(b, weights=renamed_b.weights)
     names = align(a.weights, b.weights)
     if not names:
         cause = f"it shares no tensor name with {a.container.path.name}."
@@ -132,6 +138,8 @@ def _comparable(a: Weight, b: Weight) -> bool:
 
 
 class _Sums:
+    """The loss of each pair of tensors, which the threads add up chunk by chunk."""
+
     def __init__(self, pairs: Mapping[str, tuple[Weight, Weight]]) -> None:
         self.pairs = pairs
         self.losses = dict.fromkeys(pairs, Loss())
@@ -151,8 +159,9 @@ class _Sums:
     def _add_values(self, name: str, rows: range, worker: Worker) -> None:
         a, b = (weight.float32(rows, worker) for weight in self.pairs[name])
         loss = distance(a, b, worker)
-        # An attention mask holds -inf, and is still equal to its copy.
-        self._add(name, loss if loss.finite or a.tobytes() != b.tobytes() else Loss())
+        if not loss.finite and a.tobytes() == b.tobytes():
+            loss = Loss()  # An attention mask holds -inf, but is still equal to its copy.
+        self._add(name, loss)
 
     def _add_bytes(self, name: str, start: int, stop: int, worker: Worker) -> None:
         a, b = (

@@ -1,4 +1,4 @@
-"""What stock ComfyUI would get wrong in a file as it is stored, and the command that repairs it."""
+"""Finding what stock ComfyUI would misread in a file, and the command that repairs it."""
 
 from __future__ import annotations
 
@@ -29,41 +29,42 @@ class Problem(NamedTuple):
     kind: str
     message: Message
     loads: bool = False
-    """Whether the model still loads as it should."""
+    """Whether the model loads correctly despite this problem."""
 
 
 def diagnose(claims: TensorClaims, plan: Plan) -> list[Problem]:
-    flaws = [Problem(kind, message) for kind, message in claims.container.flaws]
+    """The problems of a file, each with a command that repairs it if there is one."""
+    container = claims.container
+    flaws = [Problem(kind, message) for kind, message in container.flaws]
     problems = list(_unreadable(claims))
     if problems or any(flaw.kind == "zero_filled" for flaw in flaws):
-        return [*flaws, *problems]  # Nothing can repair these.
-    source, weights = claims.container.path, plan.weights
+        return [*flaws, *problems]  # No conversion can repair these.
+    source = container.path
+    weights = plan.weights
     faults = StockLoader().faults(weights)
     if foreign := [layer for layer in claims.layers.values() if not layer.format.declaration]:
         cause = f"ComfyUI's stock loaders have no {foreign[0].format.name}"
         faults.append(Fault("foreign_format", cause, foreign, nearest_format(weights)))
     problems += [Problem(fault.kind, fault.message(source)) for fault in faults]
-    # One command mends them all: the most thorough that any of them needs.
+    # All problems share one repair: the first fault's command, or with no fault a plain convert.
     repair = problems[0].message if problems else _conversion(claims)
     for kind, names in _quirks(claims).items():
         more = f" ({counted(len(names), 'layer')})" if len(names) > 1 else ""
         message = Message(f"{_QUIRKS[kind]}{more}.", "", source, names[0])
         problems.append(Problem(kind, message, loads=kind == "input_clips"))
-    if len(claims.container.members) > 1 or claims.container.kind == "gguf":
-        what = "GGUF" if claims.container.kind == "gguf" else "shards"
+    if len(container.members) > 1 or container.kind == "gguf":
+        what = "GGUF" if container.kind == "gguf" else "shards"
         problems.append(
             Problem("container", Message(f"stock loaders cannot open {what}.", "", source))
         )
-    layout = (
-        ("--source-layout", claims.container.source_layout)
-        if claims.container.source_layout
-        else ()
-    )
-    key = ("--weights-key", claims.container.weights_key) if claims.container.weights_key else ()
-    remedy, command = repair.remedy, repair.command + layout + key
-    problems += flaws
+    command = repair.command
+    if container.source_layout:
+        command += ("--source-layout", container.source_layout)
+    if container.weights_key:
+        command += ("--weights-key", container.weights_key)
     return [
-        p._replace(message=replace(p.message, remedy=remedy, command=command)) for p in problems
+        problem._replace(message=replace(problem.message, remedy=repair.remedy, command=command))
+        for problem in [*problems, *flaws]
     ]
 
 
@@ -72,6 +73,7 @@ def _conversion(claims: TensorClaims) -> Message:
 
 
 def _unreadable(claims: TensorClaims) -> Iterator[Problem]:
+    """The problems that stop weightpress itself from decoding the file."""
     if claims.unknown_method:
         yield Problem("unknown_method", claims.unknown_method)
         return
@@ -87,6 +89,7 @@ def _unreadable(claims: TensorClaims) -> Iterator[Problem]:
 
 
 def _quirks(claims: TensorClaims) -> dict[str, list[str]]:
+    """For each kind in ``_QUIRKS`` that the file has, the names of the affected tensors."""
     named = {kind: list(claims.quirks.get(kind, ())) for kind in _QUIRKS}
     named["undeclared"] += claims.quirks.get("unmarked", ())
     for name, layer in claims.layers.items():

@@ -1,4 +1,4 @@
-"""Help with choosing a format: the size of each, and whether a GPU multiplies in it."""
+"""The model's size in each format, and whether a GPU runs that format natively."""
 
 from __future__ import annotations
 
@@ -20,19 +20,28 @@ from ..planning.choices import Choice, fitted
 
 
 def format_choices(plan: Plan, gpu: Gpu | None) -> list[dict[str, Any]]:
-    """Each format under the rule. The sizes leave out the header and the declarations."""
-    weights = (to_comfy_names(plan.weights) or plan).weights
+    """For each format, the size of the model if it were quantized by default, and where it runs.
+
+    The sizes leave out the header and the declarations.
+    """
+    renamed = to_comfy_names(plan.weights)
+    weights = renamed.weights if renamed else plan.weights
     reasons = model_rule(weights, family_of(weights))
     layers = [name for name, reason in reasons.items() if not reason]
+    if not layers:
+        return []
     kept = sum(unquantized(weights[name], None).nbytes for name, why in reasons.items() if why)
-    sensitive, alike = sensitive_layers(layers), defaultdict(list)
-    for name in layers:  # Thousands of layers come in a few kinds.
-        alike[weights[name].shape, name in sensitive, detector_reads(name)].append(name)
-    choices, encoder = [], is_text_encoder(weights)
-    for label, format in FORMATS.items() if layers else ():
+    sensitive = sensitive_layers(layers)
+    # A model can have thousands of layers, so those that get the same format are sized together.
+    groups = defaultdict(list)
+    for name in layers:
+        groups[weights[name].shape, name in sensitive, detector_reads(name)].append(name)
+    text_encoder = is_text_encoder(weights)
+    choices = []
+    for label, format in FORMATS.items():
         size = kept
-        for (shape, spared, _), names in alike.items():
-            wanted = Choice(format.fallback if spared and format.packed else label)
+        for (shape, is_sensitive, _), names in groups.items():
+            wanted = Choice(format.fallback if is_sensitive and format.packed else label)
             weight = weights[names[0]]
             fit = fitted(names[0], weight, wanted, StockLoader()).format
             chosen = FORMATS[fit] if fit else unquantized(weight, None).format
@@ -41,8 +50,8 @@ def format_choices(plan: Plan, gpu: Gpu | None) -> list[dict[str, Any]]:
             {
                 "format": label,
                 "bytes": size,
-                "native": gpu and runs_natively(format, gpu) and not encoder,
-                "native_gpus": native_gpus([format], encoder),
+                "native": (runs_natively(format, gpu) and not text_encoder) if gpu else None,
+                "native_gpus": native_gpus([format], text_encoder),
                 "oldest_comfyui": release_name(first_release([format]) or ()),
             }
         )
@@ -50,12 +59,20 @@ def format_choices(plan: Plan, gpu: Gpu | None) -> list[dict[str, Any]]:
 
 
 def choice_lines(choices: Sequence[Mapping[str, Any]], gpu: str | None) -> list[str]:
-    lines, gpu = [], gpu and gpu.removeprefix("NVIDIA ").removeprefix("GeForce ")
+    """One line of text for each entry that ``format_choices`` returned."""
+    if gpu:
+        gpu = gpu.removeprefix("NVIDIA ").removeprefix("GeForce ")
+    lines = []
     for choice in choices:
-        cards = choice["native_gpus"].partition(" and newer")[0] + "+"
-        cards = NO_GPU if cards.startswith(NO_GPU) else cards
-        native = f"native on {gpu if choice['native'] else cards}"
-        native = f"not native on {gpu}" if choice["native"] is False else native
+        if choice["native"]:
+            native = f"native on {gpu}"
+        elif choice["native"] is False:
+            native = f"not native on {gpu}"
+        elif choice["native_gpus"].startswith(NO_GPU):
+            native = f"native on {NO_GPU}"
+        else:
+            oldest_gpu = choice["native_gpus"].partition(" and newer")[0]
+            native = f"native on {oldest_gpu}+"
         size = format_size(choice["bytes"])
         lines.append(
             f"{choice['format']:13}{size:>10}  {native}; ComfyUI {choice['oldest_comfyui']}"

@@ -1,4 +1,4 @@
-"""A report as one HTML file, with the same modules that draw it on a node."""
+"""Writing a report as one HTML file, with the JavaScript modules that also draw it on a node."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..base.text import printable
 from ..saving.report import Report
 
 _MODULES = ("text", "style", "summary", "map", "table", "panel")
-"""Each after those that it imports."""
+"""The modules are joined in this order, so each must come after those that it imports."""
 _FOLDER = Path(__file__).parents[2] / "web" / "report"
 _START = """
 showReport(document.querySelector("main"), JSON.parse(document.getElementById("data").textContent));
@@ -40,7 +40,7 @@ def report_bytes(path: Path, report: Report) -> bytes:
 
 
 def document_bytes(document: dict[str, Any], path: Path, title: str) -> bytes:
-    """The page if ``path`` ends in .html, and else the JSON."""
+    """The document as an HTML page if ``path`` ends in .html, and otherwise as JSON."""
     if path.suffix.lower() != ".html":
         return json.dumps(document, indent=2, allow_nan=False).encode() + b"\n"
     sources = ((_FOLDER / f"{name}.js").read_text("utf-8") for name in _MODULES)

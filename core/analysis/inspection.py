@@ -1,4 +1,4 @@
-"""What a file is, from its header and its declarations."""
+"""Describing a checkpoint from its header and the declarations of its quantized layers."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SHOWN = 10
 
 @dataclass(frozen=True, repr=False)
 class Inspection:
-    """``str(inspection)`` is the summary, and ``to_dict()`` has every figure."""
+    """The result of ``inspect``. ``str()`` gives a summary, and ``to_dict()`` every figure."""
 
     path: Path
     facts: Mapping[str, Any]
@@ -49,7 +49,7 @@ class Inspection:
         return {"version": 1, "path": str(self.path), **self.facts, "problems": problems}
 
     def view(self, audience: Audience) -> dict[str, Any]:
-        """What the panel draws: every layer, and no folder."""
+        """The JSON data for the node's panel. It lists every layer, and names no folders."""
         layers = [
             {"name": name, "shape": w.shape, "format": w.format.name, "bytes": w.nbytes}
             for name, w in self.weights.items()
@@ -86,14 +86,19 @@ class Inspection:
         rows += [("Notes", note.without_folder().text(audience)) for note in self.notes]
         messages = [problem.message for problem in self.problems]
         for message in messages[:_SHOWN]:
-            once = audience == "cli" and message.command and "LAYOUT" not in message.command
-            shown = replace(message, file=None, command=(), remedy="" if once else message.remedy)
+            # On the command line, a complete repair command is shown once, below the problems.
+            has_repair = audience == "cli" and message.command and "LAYOUT" not in message.command
+            remedy = "" if has_repair else message.remedy
+            shown = replace(message, file=None, command=(), remedy=remedy)
             rows.append(("Problems", shown.text(audience)))
         if len(self.problems) > _SHOWN:
             rows.append(("Problems", f"and {len(self.problems) - _SHOWN} more"))
-        commands = dict.fromkeys(m.command for m in messages if m.command and audience == "cli")
-        rows += [("Repair", command_line(command)) for command in commands]
-        return table(rows if messages else [*rows, ("Problems", "none found")])
+        if audience == "cli":
+            commands = dict.fromkeys(message.command for message in messages if message.command)
+            rows += [("Repair", command_line(command)) for command in commands]
+        if not messages:
+            rows.append(("Problems", "none found"))
+        return table(rows)
 
     def __str__(self) -> str:
         return self.text("python")
@@ -106,25 +111,32 @@ def inspect(
     gpu: Gpu | str | None = None,
     weights_key: str | None = None,
 ) -> Inspection:
-    """Describe a checkpoint. Layers that cannot be decoded are listed, not raised.
+    """Describe a checkpoint. A layer that cannot be decoded is listed as a problem, not raised.
 
-    ``gpu`` names the card to judge the formats for, by default the one in this machine.
+    ``gpu`` is the GPU to check the formats against. The default is the one in this machine.
     """
-    card = named_gpu(gpu) if gpu and isinstance(gpu, str) else gpu or installed_gpu()
+    if not gpu:
+        card = installed_gpu()
+    elif isinstance(gpu, str):
+        card = named_gpu(gpu)
+    else:
+        card = gpu
     claims = LoadOptions(source_layout=source_layout, weights_key=weights_key).open(path)
-    plan, container = claims.plan(), claims.container
+    plan = claims.plan()
+    container = claims.container
     sizes, counts = Counter[str](), Counter[str]()
     for weight in plan.weights.values():
         sizes[weight.format.name] += weight.nbytes
         counts[weight.format.name] += 1
-    problems, family = diagnose(claims, plan), family_of(claims.stored)
+    problems = diagnose(claims, plan)
+    family = family_of(claims.stored)
     facts = {
         "container": container.kind,
         "files": [file.path.name for file in container.files],
         "bytes": container.size,
         "tensors": len(plan.weights),
         "parameters": sum(math.prod(weight.shape) for weight in plan.weights.values()),
-        "architecture": family and family.name,
+        "architecture": family.name if family else None,
         "conventions": sorted(set(claims.conventions.values())),
         "formats": {
             name: {"tensors": counts[name], "bytes": size, "share": size / (sizes.total() or 1)}
@@ -134,7 +146,7 @@ def inspect(
         "native_gpus": native_gpus(
             {layer.format for layer in claims.layers.values()}, is_text_encoder(claims.stored)
         ),
-        "gpu": card and card.name,
+        "gpu": card.name if card else None,
         "choices": [] if claims.problems else format_choices(plan, card),
         "metadata": dict(plan.metadata),
     }
