@@ -1,4 +1,4 @@
-"""``python -m weightpress``, or ``python custom_nodes/<folder>`` with nothing installed."""
+"""Runs ``python -m weightpress``, or ``python custom_nodes/<folder>`` without installing."""
 
 import importlib
 import importlib.util
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def _import_folder(name: str) -> str:
-    """Import this folder as a package, whatever it is called."""
+    """Import this folder as the package ``name``, whatever the folder itself is called."""
     root = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != root]
     spec = importlib.util.spec_from_file_location(name, root / "__init__.py")
@@ -18,4 +18,5 @@ def _import_folder(name: str) -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(importlib.import_module(".cli", __package__ or _import_folder("weightpress")).main())
+    package = __package__ or _import_folder("weightpress")
+    sys.exit(importlib.import_module(".cli", package).main())

@@ -23,7 +23,7 @@ _TITLES = {
     viewers.WeightpressInspect: "Inspect Checkpoint",
     viewers.WeightpressCompare: "Compare Checkpoints",
 }
-# A class's name is its id in saved workflows, so it never changes.
+# Saved workflows identify a node by its class name, so these classes must never be renamed.
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}
 

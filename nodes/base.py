@@ -1,4 +1,4 @@
-"""What the nodes share: the wire type, ways to describe inputs, errors, progress."""
+"""What the nodes share: their link types, input helpers, errors and the progress bar."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 from ..core.base.errors import WeightpressError
 from ..core.model.workers import Progress
 
-CHECKPOINT, CALIBRATION = "WEIGHTPRESS_CHECKPOINT", "WEIGHTPRESS_CALIBRATION"
+CHECKPOINT = "WEIGHTPRESS_CHECKPOINT"
+CALIBRATION = "WEIGHTPRESS_CALIBRATION"
 Input = tuple[Any, dict[str, Any]]
 InputTypes = dict[str, dict[str, Any]]
 
@@ -26,8 +27,12 @@ class Node:
 
 
 def choice(options: Iterable[str], tooltip: str) -> Input:
+    """A drop-down list whose default is its first option."""
     listed = list(options)
-    return listed, {"tooltip": tooltip} | ({"default": listed[0]} if listed else {})
+    settings = {"tooltip": tooltip}
+    if listed:
+        settings["default"] = listed[0]
+    return listed, settings
 
 
 def switch(tooltip: str) -> Input:
@@ -39,17 +44,21 @@ def text(tooltip: str, multiline: bool = False) -> Input:
 
 
 def with_panel(document: dict[str, Any], summary: str) -> dict[str, Any]:
-    """The document goes as one string, which the frontend stores without looking into it."""
+    """The result of a node that shows ``document`` in its panel and outputs ``summary``.
+
+    The document is sent as one JSON string, so that the frontend stores it without processing it.
+    """
     ui = {"text": [summary], "weightpress": [json.dumps(document, separators=(",", ":"))]}
     return {"ui": ui, "result": (summary,)}
 
 
 class NodeError(Exception):
-    """One of our errors, with its remedy in terms of nodes and inputs."""
+    """A ``WeightpressError`` whose remedy is worded in terms of nodes and their inputs."""
 
 
 @contextmanager
 def graph_errors() -> Iterator[None]:
+    """Turn each ``WeightpressError`` into a ``NodeError``."""
     try:
         yield
     except WeightpressError as error:
@@ -57,7 +66,7 @@ def graph_errors() -> Iterator[None]:
 
 
 def progress_bar() -> Progress:
-    """Drives the node's progress bar, and raises when the user presses Cancel."""
+    """A callback that updates the node's progress bar, and raises when the user presses Cancel."""
     import comfy.model_management
     import comfy.utils
 

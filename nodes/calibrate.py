@@ -1,4 +1,4 @@
-"""The nodes that record a model as it runs, and that keep what was recorded."""
+"""The nodes that record a calibration while a model runs, and that save and load it."""
 
 from __future__ import annotations
 
@@ -16,12 +16,16 @@ if TYPE_CHECKING:
     from ..core.calibration.recorder import Call, Recorder
     from ..core.calibration.statistics import Calibration
 
-_KEY, _WRAPPER = "weightpress_calibrate", "sampler_sample"
-_ONE = "Connect either a model or a clip."
+_KEY = "weightpress_calibrate"
+_WRAPPER = "sampler_sample"
+_CONNECT_ONE = "Connect either a model or a clip."
 
 
 class _Sampling:
-    """Clones share their modules, so the hooks exist only while this clone is sampled."""
+    """A sampler wrapper that records the run.
+
+    Clones of a model share their modules, so the hooks must exist only while this clone is sampled.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -32,7 +36,7 @@ class _Sampling:
 
 
 class _Encoding:
-    """Stands in for a CLIP's ``cond_stage_model``, which its clones inherit."""
+    """A proxy for a CLIP's ``cond_stage_model`` that records each encoding. Clones inherit it."""
 
     def __init__(self, inner: Any, recorder: Recorder) -> None:
         self.__dict__.update(_inner=inner, recorder=recorder)
@@ -50,7 +54,11 @@ class _Encoding:
 
 @contextmanager
 def _differentiable(call: Call) -> Iterator[Call]:
-    """ComfyUI's kernels have gradients only in training. Caches must not see the extra call."""
+    """Prepare ComfyUI for repeating a call to the model with gradients.
+
+    Its kernels have gradients only in training mode. The model's wrappers are removed from the
+    call, so that those that cache results do not see it.
+    """
     import comfy.model_management as management
 
     management.throw_exception_if_processing_interrupted()
@@ -58,11 +66,12 @@ def _differentiable(call: Call) -> Iterator[Call]:
     if "transformer_options" in options:
         plain = {"wrappers": {}, "prefetch_dynamic_vbars": False}
         options = options | {"transformer_options": options["transformer_options"] | plain}
-    before, management.in_training = getattr(management, "in_training", False), True
+    was_training = getattr(management, "in_training", False)
+    management.in_training = True
     try:
         yield arguments, options
     finally:
-        management.in_training = before
+        management.in_training = was_training
 
 
 def _largest_encoder(clip: Any) -> Any:
@@ -120,9 +129,10 @@ class WeightpressCalibrate(Node):
 
         with graph_errors():
             if model is None and clip is None:
-                raise WeightpressError("There is nothing to calibrate.", _ONE)
+                raise WeightpressError("There is nothing to calibrate.", _CONNECT_ONE)
             if model is not None:
-                model, sampling = model.clone(), _Sampling(recorder(model.model.diffusion_model))
+                model = model.clone()
+                sampling = _Sampling(recorder(model.model.diffusion_model))
                 model.remove_wrappers_with_key(_WRAPPER, _KEY)
                 model.add_wrapper_with_key(_WRAPPER, _KEY, sampling)
             if clip is not None:
@@ -156,16 +166,19 @@ class WeightpressSnapshot(Node):
     ) -> dict[str, Any]:
         with graph_errors():
             if (model is None) == (clip is None):
-                raise WeightpressError("A snapshot is of one model.", _ONE)
-            found = [clip.cond_stage_model] if model is None else model.get_wrappers(_WRAPPER, _KEY)
-            if not found or not isinstance(found[0], _Sampling | _Encoding):
+                raise WeightpressError("A snapshot is of one model.", _CONNECT_ONE)
+            if model is None:
+                wrappers = [clip.cond_stage_model]
+            else:
+                wrappers = model.get_wrappers(_WRAPPER, _KEY)
+            if not wrappers or not isinstance(wrappers[0], _Sampling | _Encoding):
                 raise WeightpressError("This model does not record.", "Take it from Calibrate.")
             if not after:
                 remedy = "Connect the sampler's latent, or the encoder's conditioning."
                 raise WeightpressError("Nothing puts this node after the run.", remedy)
-            calibration = found[0].recorder.snapshot()
+            calibration = wrappers[0].recorder.snapshot()
         if reset:
-            found[0].recorder.reset()
+            wrappers[0].recorder.reset()
         lines = [repr(calibration), *(note.text("graph") for note in calibration.notes)]
         return {"ui": {"text": ["\n".join(lines)]}, "result": (calibration,)}
 

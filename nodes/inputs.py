@@ -10,7 +10,7 @@ from .base import CALIBRATION, CHECKPOINT, Input, choice, switch, text
 
 NONE = "none"
 _WIRES = {"like": CHECKPOINT, "calibration": CALIBRATION}
-"""In a graph, these options come over a wire from another node and not from a file."""
+"""In a node, these options are linked from another node instead of naming a file."""
 
 
 def inputs_for(options: type[Options], *names: str) -> dict[str, Input]:
@@ -20,7 +20,7 @@ def inputs_for(options: type[Options], *names: str) -> dict[str, Input]:
 
 
 def other_inputs(options: type[Options], placed: Collection[str]) -> dict[str, Input]:
-    """The inputs for all options that are not ``placed`` yet, so that a node gets every new one."""
+    """The inputs for all options that are not in ``placed``, so that no new option is missed."""
     return inputs_for(options, *(name for name in options.declared() if name not in placed))
 
 
@@ -28,10 +28,9 @@ def _input(name: str, declared: Option) -> Input:
     tooltip = declared.help
     match declared.kind:
         case Kind.CHOICE:
-            unset = (
-                [] if declared.default or declared.unset in declared.choices else [declared.unset]
-            )
-            return choice([*unset, *declared.choices], tooltip)
+            if declared.default or declared.unset in declared.choices:
+                return choice(declared.choices, tooltip)
+            return choice([declared.unset, *declared.choices], tooltip)
         case Kind.SWITCH:
             return switch(tooltip)
         case Kind.PATTERNS:
@@ -45,8 +44,12 @@ def _input(name: str, declared: Option) -> Input:
 
 
 def keywords(options: type[Options], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A widget always has a value, so the word for unset, empty text and zero stand for None."""
-    declared, result = options.declared(), {}
+    """Convert the values of a node's inputs to keyword arguments for ``options``.
+
+    A widget always has a value, so an option's ``unset`` choice, empty text and zero become None.
+    """
+    declared = options.declared()
+    result = {}
     for name, value in values.items():
         kind = declared[name].kind
         if kind is Kind.PATTERNS:

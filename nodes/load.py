@@ -29,10 +29,11 @@ class LoadCheckpointFP8(Node):
     @classmethod
     def IS_CHANGED(cls, ckpt_name: str | None = None, **_: object) -> str | float:
         if not isinstance(ckpt_name, str):
-            return float("nan")  # A linked name is not known yet, and NaN never equals itself.
+            return float("nan")  # A linked name is not known yet. NaN makes the node run again.
         files, index, _map = locate(folders.find_checkpoint(ckpt_name))
         beside = [*map(files[0].with_name, DESCRIPTIONS), side_files.map_file(files[0])]
-        return folders.stamp([*files, *filter(None, [index]), *beside])
+        indexes = [index] if index else []
+        return folders.stamp([*files, *indexes, *beside])
 
     def run(self, ckpt_name: str, **values: Any) -> tuple[Checkpoint]:
         with graph_errors():

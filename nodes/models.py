@@ -1,4 +1,4 @@
-"""The nodes between a checkpoint and ComfyUI's own MODEL and CLIP."""
+"""The nodes that convert between a checkpoint and ComfyUI's own MODEL and CLIP."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _clip_types() -> list[str]:
 
 
 def _shown(loaded: Any, reports: Sequence[Report]) -> dict[str, Any]:
-    # A summary's first line names the file that was written.
+    # Drop the first line of each report. It names the output file, and here there is none.
     summary = "\n\n".join(report.text("graph").partition("\n")[2] for report in reports)
     logging.info("weightpress:\n%s", summary)
     return {"ui": {"text": [summary]}, "result": (loaded,)}

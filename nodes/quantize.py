@@ -38,7 +38,7 @@ class WeightpressQuantize(Node):
             **inputs_for(QuantizeOptions, "format", "effort"),
         }
         recipes = [NONE, *folders.documents(".yaml", ".yml", ".json")]
-        # Saved workflows hold the widgets' values by position, so these keep their order.
+        # Saved workflows store the widgets' values by position, so this order must not change.
         optional = {
             **inputs_for(QuantizeOptions, "keep", "like", "like_input_scales"),
             "recipe": choice(recipes, f"Patterns and their formats, {_DOCUMENTS}."),

@@ -1,8 +1,7 @@
-"""The node that carries out a conversion."""
+"""The node that runs a conversion and writes the result."""
 
 from __future__ import annotations
 
-import itertools
 import logging
 import os
 import re
@@ -33,7 +32,7 @@ from .base import (
     with_panel,
 )
 from .host import capabilities, folders
-from .host.saved_files import SavedFiles, check_name, document_paths
+from .host.saved_files import SavedFiles, check_name, document_paths, numbered_names
 from .inputs import inputs_for, keywords
 
 _AUTO = "auto"
@@ -113,6 +112,7 @@ def _written(what: str, path: Path) -> Message:
 def _output_path(
     plan: Plan, filename: str, folder: str, overwrite: bool, suffix: str
 ) -> tuple[Path, list[Message]]:
+    """The path to save to, and a warning for each file that would hide it from the loader."""
     places = folders.save_folders()
     check_choice("folder", folder, [_AUTO, *places])
     if folder == _AUTO:
@@ -124,7 +124,7 @@ def _output_path(
     stem = re.sub(r"\.safetensors$", "", filename.strip(), flags=re.I) or default_name(plan)
     check_name(stem)
     output_kind_of(Path(stem))  # This refuses a name such as x.ckpt.
-    # The loader's list merges all folders of a kind, and the first file of a name hides the rest.
+    # The loader lists all folders of a kind together. If two files share a name, it uses the first.
     roots = folders.paths_of(kind)
     if overwrite:
         name = stem + suffix
@@ -133,12 +133,12 @@ def _output_path(
         notes = [Message(cause, "Rename one of them.", path) for path in hiding if path.exists()]
         return folders.below(base, name), notes
     taken = {name for root in roots for name in _names_in(folders.below(root, stem).parent)}
-    names = (stem + f"_{number:05}" * (number > 0) + suffix for number in itertools.count())
-    paths = (folders.below(base, name) for name in names)
+    paths = (folders.below(base, name + suffix) for name in numbered_names(stem))
     return next(path for path in paths if path.name.casefold() not in taken), []
 
 
 def _names_in(folder: Path) -> set[str]:
+    """The case-folded names in a folder, and the name of each set of shards there."""
     with explained("read", folder):
         names = os.listdir(folder) if folder.is_dir() else []
     return {form.casefold() for name in names for form in (name, shards.set_name(name))}

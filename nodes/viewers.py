@@ -1,4 +1,4 @@
-"""The nodes that only look: at one checkpoint, or at two."""
+"""The nodes that show information and write nothing: Inspect and Compare."""
 
 from __future__ import annotations
 
@@ -43,14 +43,14 @@ class WeightpressInspect(_Viewer):
                 report = report_of(place(lay_out(plan, Destination()), None, ()), {})
                 report = replace(report, notes=[*report.notes, *unloadable])
                 return with_panel(report.to_dict("graph"), report.text("graph"))
-            found = inspect(
+            inspection = inspect(
                 source.path,
                 source_layout=source.source_layout,
                 weights_key=source.weights_key,
                 gpu=capabilities.gpu(),
             )
-        found = replace(found, notes=[*found.notes, *unloadable])
-        return with_panel(found.view("graph"), found.text("graph"))
+        inspection = replace(inspection, notes=[*inspection.notes, *unloadable])
+        return with_panel(inspection.view("graph"), inspection.text("graph"))
 
 
 class WeightpressCompare(_Viewer):

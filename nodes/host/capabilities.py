@@ -14,7 +14,7 @@ from ...kernels import GPU_BYTES
 
 
 def gpu() -> Gpu | None:
-    """The GPU that ComfyUI samples on, with this build of torch."""
+    """The GPU that ComfyUI samples on, and what it runs natively with this build of torch."""
     import comfy.model_management
     import torch
 
@@ -31,11 +31,11 @@ def gpu() -> Gpu | None:
 
 
 def make_room(plan: Plan, backend: str) -> None:
-    """Have ComfyUI's memory manager free the VRAM that the job will take, if it takes any."""
+    """Ask ComfyUI's memory manager to free the VRAM that the job needs, if it uses the GPU."""
     import comfy.model_management as management
 
-    wanted = mostly_searching(plan.weights.values()) if backend == "auto" else backend != "numba"
-    if wanted and (device := management.get_torch_device()).type == "cuda":
+    uses_gpu = mostly_searching(plan.weights.values()) if backend == "auto" else backend != "numba"
+    if uses_gpu and (device := management.get_torch_device()).type == "cuda":
         management.free_memory(GPU_BYTES, device)
 
 

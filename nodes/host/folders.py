@@ -1,4 +1,4 @@
-"""ComfyUI's folders. A workflow holds only names from these lists, never a path."""
+"""Finding files in ComfyUI's folders. A workflow stores only names from these, never a path."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from ...core.containers import shards, side_files
 from ...core.containers.kinds import kind_of
 
 MODEL_KINDS = ("diffusion_models", "checkpoints", "text_encoders")
-"""Where the stock loaders that honour scales look."""
+"""The kinds of model folder whose stock loaders apply scales."""
 _LOAD_KINDS = (*MODEL_KINDS, "diffusers", "vae", "controlnet", "clip_vision", "loras")
 _OLD_NAMES = {"unet": "diffusion_models", "clip": "text_encoders"}
 _OURS = "weightpress"
 
 
 def paths_of(kind: str) -> list[Path]:
+    """All folders of a kind, such as ``checkpoints``, in the order that ComfyUI searches them."""
     import folder_paths
 
     if kind == _OURS:
@@ -30,12 +31,12 @@ def paths_of(kind: str) -> list[Path]:
 def _files(kind: str) -> list[str]:
     import folder_paths
 
-    found = (folder_paths.recursive_search(str(path), [".git"])[0] for path in paths_of(kind))
-    return sorted({Path(name).as_posix() for names in found for name in names})
+    listings = (folder_paths.recursive_search(str(path), [".git"])[0] for path in paths_of(kind))
+    return sorted({Path(name).as_posix() for names in listings for name in names})
 
 
 def checkpoints() -> list[str]:
-    """Every checkpoint as ``kind/name``; a set of shards once, by its first file."""
+    """Every checkpoint as ``kind/name``. A set of shards is listed once, by its first file."""
     return [
         f"{kind}/{name}"
         for kind in _LOAD_KINDS
@@ -46,6 +47,7 @@ def checkpoints() -> list[str]:
 
 
 def documents(*suffixes: str) -> list[str]:
+    """The files with these suffixes in ``models/weightpress`` and ``output/weightpress``."""
     return [name for name in _files(_OURS) if name.lower().endswith(suffixes)]
 
 
@@ -60,28 +62,37 @@ def find_document(name: str) -> Path:
 
 def _find(kind: str | None, relative: str, name: str, where: str) -> Path:
     # A linked input is not checked against the list, so it can hold any text.
-    for folder in paths_of(kind) if kind and shards.stays_inside(relative) else ():
-        if (path := below(folder, relative)).exists():
-            return path
+    if kind and shards.stays_inside(relative):
+        for folder in paths_of(kind):
+            path = below(folder, relative)
+            if path.exists():
+                return path
     raise WeightpressError(f"{brief(name)} is not in {where}.", "Put it there, and press R.")
 
 
 def below(folder: Path, relative: str) -> Path:
+    """Join a relative name to a folder. The name may use either kind of slash."""
     return folder.joinpath(*relative.replace("\\", "/").split("/"))
 
 
 def save_folders() -> dict[str, tuple[str, Path]]:
-    """The kind and the path of each folder to offer, under labels that hold no whole path."""
+    """The kind and the path of each folder to offer for saving, by label.
+
+    Labels are stored in workflows, so they never contain a full path.
+    """
     import folder_paths
 
-    models, output = Path(folder_paths.models_dir), Path(folder_paths.get_output_directory())
+    models = Path(folder_paths.models_dir)
+    output = Path(folder_paths.get_output_directory())
     main, others = {}, {}
     for kind in MODEL_KINDS:
         paths = [p for p in paths_of(kind) if p.parent != models or p.name not in _OLD_NAMES]
         main[kind] = kind, paths[0]
         for path in paths[1:]:
-            label = f"{kind} ({path.parent.name}/{path.name})"
-            label = f"output/{path.name}" if path.parent == output else label
+            if path.parent == output:
+                label = f"output/{path.name}"
+            else:
+                label = f"{kind} ({path.parent.name}/{path.name})"
             while label in others:
                 label += "+"
             others[label] = kind, path
@@ -89,7 +100,7 @@ def save_folders() -> dict[str, tuple[str, Path]]:
 
 
 def kind_for(source: Path) -> str:
-    """The kind of folder in which a stock loader would look for what is made of ``source``."""
+    """The kind of folder in which a stock loader would look for a conversion of ``source``."""
     holding = (kind for kind in _LOAD_KINDS if any(map(source.is_relative_to, paths_of(kind))))
     kind = next(holding, MODEL_KINDS[0])
     if kind != "diffusers":
@@ -100,15 +111,22 @@ def kind_for(source: Path) -> str:
 
 
 def stamp(paths: Iterable[Path]) -> str:
-    """Changes whenever one of the files does."""
-    found = ((path, path.stat() if path.exists() else None) for path in paths)
-    return repr([(str(path), s and (s.st_size, s.st_mtime_ns)) for path, s in found])
+    """A string that changes whenever one of the files changes, appears or disappears."""
+    return repr([(str(path), _size_and_time(path)) for path in paths])
+
+
+def _size_and_time(path: Path) -> tuple[int, int] | None:
+    if not path.exists():
+        return None
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def document_stamp(*names: str | None, unset: str | None = None) -> str | float:
-    """The stamp of some documents, for a node's ``IS_CHANGED``.
+    """The ``stamp`` of the named documents, for a node's ``IS_CHANGED``.
 
-    A name that comes over a wire is not known yet. Then this is NaN, which never equals itself.
+    A name that is linked from another node is not known yet, and is None here. The result is then
+    NaN, which never equals itself, so the node runs again.
     """
     if None in names:
         return float("nan")

@@ -1,4 +1,4 @@
-"""A MODEL or CLIP as a checkpoint for a stock loader. Importing this imports ComfyUI."""
+"""Turning a loaded MODEL or CLIP into a checkpoint. Importing this module imports ComfyUI."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from .live_weights import Slot, slots, weight_of
 
 _NETWORK = "diffusion_model"
 _MARKERS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "edm_vpred.sigma_min")
-"""Tensors beside an SDXL model that tell the loader how it is sampled."""
+"""Extra tensors in an SDXL file that tell the loader how to sample the model."""
 _UNBAKEABLE = {
     "injections": "a bypass LoRA or another injection",
     "hook_patches": "LoRA hooks",
@@ -39,19 +39,21 @@ _UNBAKEABLE = {
 
 
 def from_model(patcher: Any) -> Checkpoint:
+    """A checkpoint of a MODEL's diffusion model, with its LoRAs and merges applied."""
     _check_bakeable(patcher)
     network = patcher.object_patches_backup.get(_NETWORK, getattr(patcher.model, _NETWORK, None))
     if network is None:
         raise WeightpressError("This MODEL holds no diffusion model.", "Use a stock loader's.")
-    found = slots(patcher, network, f"{_NETWORK}.")
-    source = _source(patcher, found)
-    plan = _plan(found, source, "diffusion_models", type(patcher.model).__name__)
+    tensors = slots(patcher, network, f"{_NETWORK}.")
+    source = _source(patcher, tensors)
+    plan = _plan(tensors, source, "diffusion_models", type(patcher.model).__name__)
     notes = [*_left_out(patcher, (f"{_NETWORK}.", "model_sampling.")), *_sampling_changes(patcher)]
     plan = replace(plan, weights={**plan.weights, **_markers(patcher, source)})
     return Checkpoint(plan.with_notes(notes), other_inputs=source.container.paths if source else ())
 
 
 def from_clip(clip: Any, encoder: str) -> Checkpoint:
+    """A checkpoint of one text encoder of a CLIP. If ``encoder`` is empty, it is the largest."""
     patcher = clip.patcher
     _check_bakeable(patcher)
     encoders = {
@@ -61,14 +63,19 @@ def from_clip(clip: Any, encoder: str) -> Checkpoint:
     }
     if not encoders:
         raise WeightpressError("This CLIP holds no text encoder.", "Use a stock loader's.")
-    sizes = {name: sum(s.unpatched().numel() for s in of.values()) for name, of in encoders.items()}
+    sizes = {
+        name: sum(slot.unpatched().numel() for slot in tensors.values())
+        for name, tensors in encoders.items()
+    }
     name = encoder or max(sizes, key=sizes.__getitem__)
     check_choice("encoder of this CLIP", name, encoders)
-    found, source = encoders[name], _source(patcher, encoders[name])
+    tensors = encoders[name]
+    source = _source(patcher, tensors)
     if source and not any("text_projection" in key for key in source.weights):
-        found.pop("text_projection.weight", None)  # The loader leaves it uninitialised.
-    plan = _plan(found, source, "text_encoders", name)
-    container, notes = plan.container, _left_out(patcher, tuple(f"{n}." for n in encoders))
+        tensors.pop("text_projection.weight", None)  # The loader left it uninitialised.
+    plan = _plan(tensors, source, "text_encoders", name)
+    container = plan.container
+    notes = _left_out(patcher, tuple(f"{n}." for n in encoders))
     if name not in container.path.stem:
         container = replace(container, variant=f"{name}_{container.variant}".rstrip("_"))
     if len(encoders) > 1:
@@ -88,9 +95,14 @@ def _check_bakeable(patcher: Any) -> None:
             )
 
 
-def _source(patcher: Any, found: Mapping[str, Slot]) -> Plan | None:
-    """What the model was loaded from: its loader leaves the arguments, to load it again."""
-    arguments = (getattr(patcher, "cached_patcher_init", None) or (None, ()))[1]
+def _source(patcher: Any, tensors: Mapping[str, Slot]) -> Plan | None:
+    """The plan of the file that the model was loaded from, or None if that is unknown.
+
+    ComfyUI keeps the loader's arguments in ``cached_patcher_init``. If they name several files,
+    this takes the one that matches the most tensors.
+    """
+    reloader = getattr(patcher, "cached_patcher_init", None)
+    arguments = reloader[1] if reloader else ()
     first = arguments[0] if arguments else ()
     sources = []
     for given in first if isinstance(first, list | tuple) else [first]:
@@ -99,27 +111,33 @@ def _source(patcher: Any, found: Mapping[str, Slot]) -> Plan | None:
         elif isinstance(given, str | os.PathLike):
             with suppress(WeightpressError):
                 sources.append(load(given).opened)
-    return max(sources, key=lambda source: len(_in_source(found, source)), default=None)
+    return max(sources, key=lambda source: len(_in_source(tensors, source)), default=None)
 
 
-def _in_source(found: Mapping[str, Slot], source: Plan) -> dict[str, Weight]:
+def _in_source(tensors: Mapping[str, Slot], source: Plan) -> dict[str, Weight]:
+    """For each tensor of the loaded model, the source's weight with that name and shape."""
     renamed = to_comfy_names(source.weights)
     weights = renamed.weights if renamed else source.weights
     stored = {name.replace("_norm.scale", "_norm.weight"): w for name, w in weights.items()}
-    ours = {name.replace("_norm.scale", "_norm.weight"): name for name in found}
+    ours = {name.replace("_norm.scale", "_norm.weight"): name for name in tensors}
     pairs = {ours[name]: stored[other] for name, other in align(ours, stored).items()}
-    return {name: w for name, w in pairs.items() if w.shape == tuple(found[name].unpatched().shape)}
+    return {
+        name: w for name, w in pairs.items() if w.shape == tuple(tensors[name].unpatched().shape)
+    }
 
 
-def _plan(found: Mapping[str, Slot], source: Plan | None, kind: str, stem: str) -> Plan:
+def _plan(tensors: Mapping[str, Slot], source: Plan | None, kind: str, stem: str) -> Plan:
     path = source.container.path if source else folders.paths_of(kind)[0] / f"{stem}.safetensors"
-    stored = _in_source(found, source) if source else {}
+    stored = _in_source(tensors, source) if source else {}
     dtypes = {name: w.format.dtype for name, w in stored.items() if isinstance(w.format, Plain)}
-    weights = {name: weight_of(name, slot, dtypes.get(name), path) for name, slot in found.items()}
-    patched = any(slot.key in slot.patcher.patches for slot in found.values())
+    weights = {
+        name: weight_of(name, slot, dtypes.get(name), path) for name, slot in tensors.items()
+    }
+    patched = any(slot.key in slot.patcher.patches for slot in tensors.values())
     size = sum(stored.get(name, weight).nbytes for name, weight in weights.items())
-    container = Container("memory", path, (), variant="baked" * patched, loaded=Loaded(size, kind))
-    notes = list(_losses(found, dtypes))
+    variant = "baked" if patched else ""
+    container = Container("memory", path, (), variant=variant, loaded=Loaded(size, kind))
+    notes = list(_losses(tensors, dtypes))
     if source is None:
         cause = (
             "The file that this model came from is unknown or gone, so its metadata is not kept."
@@ -130,20 +148,25 @@ def _plan(found: Mapping[str, Slot], source: Plan | None, kind: str, stem: str) 
 
 
 def _spelled(name: str, stored: Weight | None) -> str:
-    """Flux's norms keep their file's ``.scale``, which is all that older releases read."""
+    """The name to save a tensor under.
+
+    Flux's norms keep the ``.scale`` of their source file, because older releases read no other
+    name.
+    """
     scale = stored is not None and stored.name.endswith("_norm.scale")
     return name.replace("_norm.weight", "_norm.scale") if scale else name
 
 
-def _losses(found: Mapping[str, Slot], dtypes: Mapping[str, str]) -> Iterator[Message]:
+def _losses(tensors: Mapping[str, Slot], dtypes: Mapping[str, str]) -> Iterator[Message]:
+    """Notes on the precision that the model had lost before it was read from memory."""
     narrowed = sum(
-        dtype in COMPUTE.values() and found[name].unpatched().element_size() == 1
+        dtype in COMPUTE.values() and tensors[name].unpatched().element_size() == 1
         for name, dtype in dtypes.items()
     )
     if narrowed:
         cause = f"The loader rounded {counted(narrowed, 'tensor')} to FP8, and that loss stays."
         yield Message(cause, "Set its weight_dtype to default.")
-    if any(slot.quantized for slot in found.values()):
+    if any(slot.quantized for slot in tensors.values()):
         yield Message("The model is quantized: its layers are decoded, error and all.", advice=True)
 
 
@@ -164,6 +187,7 @@ def _sampling_changes(patcher: Any) -> list[Message]:
 
 
 def _markers(patcher: Any, source: Plan | None) -> dict[str, Weight]:
+    """The source's ``_MARKERS``. With no source, only ``v_pred`` can be reconstructed."""
     markers: dict[str, Weight] = {}
     if source is None and patcher.model.model_type.name == "V_PREDICTION":
         markers["v_pred"] = Stored.plain("v_pred", BytesTensor("F32", (0,), b""))
@@ -177,16 +201,19 @@ def _markers(patcher: Any, source: Plan | None) -> dict[str, Weight]:
 
 
 def _vocabulary(tokenizer: Any, encoder: str, path: Path) -> dict[str, Weight]:
-    """Some encoders' files hold their tokenizer, and do not load without it."""
-    own: Any = getattr(tokenizer, encoder, None)
-    state = own.state_dict() if hasattr(own, "state_dict") else tokenizer.state_dict()
-    found: dict[str, Weight] = {}
+    """The tokenizer's data as tensors. Some text encoders do not load without it in their file."""
+    encoder_tokenizer: Any = getattr(tokenizer, encoder, None)
+    if hasattr(encoder_tokenizer, "state_dict"):
+        state = encoder_tokenizer.state_dict()
+    else:
+        state = tokenizer.state_dict()
+    weights: dict[str, Weight] = {}
     for name, data in state.items():
         if isinstance(data, torch.Tensor):
-            found[name] = Stored.plain(
+            weights[name] = Stored.plain(
                 name, TorchTensor(*dtype_and_shape(name, data, path), data, path)
             )
         elif data is not None:
             raw = data.encode() if isinstance(data, str) else bytes(data)
-            found[name] = Stored.plain(name, BytesTensor("U8", (len(raw),), raw))
-    return found
+            weights[name] = Stored.plain(name, BytesTensor("U8", (len(raw),), raw))
+    return weights

@@ -1,7 +1,7 @@
-"""The tensors of a loaded model, as lazy weights. Importing this imports ComfyUI.
+"""The tensors of a loaded model, as lazy weights. Importing this module imports ComfyUI.
 
 Samplers patch, move and restore the modules that a model shares with its clones. So a tensor is
-looked up each time that it is read, and among the patcher's backups first.
+looked up again each time that it is read, first in the patcher's backups of unpatched tensors.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _FROM_THE_FILE = "Open its file with Load Checkpoint (weightpress) instead."
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """Where a tensor of the model lives."""
+    """The place of one tensor in a loaded model: an attribute of a module."""
 
     patcher: Any
     key: str
@@ -49,6 +49,7 @@ class Slot:
     attribute: str
 
     def unpatched(self) -> Any:
+        """The tensor without LoRAs or merges, even while a sampler has patched the module."""
         patcher = self.patcher
         if self.key in patcher.backup:
             return patcher.backup[self.key].weight
@@ -63,15 +64,15 @@ class Slot:
 
 
 def slots(patcher: Any, network: Any, prefix: str) -> dict[str, Slot]:
-    """What a file of ``network`` would hold, without the scales of its quantized layers."""
-    found = {}
+    """The tensors of ``network`` by their names in a file, except the quantized layers' scales."""
+    result = {}
     for name in network.state_dict():
         path, _, attribute = name.rpartition(".")
         module = network.get_submodule(path)
-        scale = _is_quantized(module) and attribute not in ("weight", "bias")
-        if not scale and attribute not in _LEGACY_SCALES:
-            found[name] = Slot(patcher, prefix + name, module, attribute)
-    return found
+        is_scale = _is_quantized(module) and attribute not in ("weight", "bias")
+        if not is_scale and attribute not in _LEGACY_SCALES:
+            result[name] = Slot(patcher, prefix + name, module, attribute)
+    return result
 
 
 def _is_quantized(module: Any) -> bool:
@@ -80,9 +81,15 @@ def _is_quantized(module: Any) -> bool:
 
 
 def weight_of(name: str, slot: Slot, stored_as: str | None, origin: Path) -> Weight:
-    """``stored_as`` is its dtype in the model's file, which a loader may have widened."""
-    tensor, patches = slot.unpatched(), tuple(slot.patcher.patches.get(slot.key, ()))
-    shape, inputs = tuple(tensor.shape), Inputs()
+    """The lazy weight for one tensor of a loaded model.
+
+    ``stored_as`` is its dtype in the model's file. If the loader widened that to float32, the
+    weight gets the file's dtype back.
+    """
+    tensor = slot.unpatched()
+    patches = tuple(slot.patcher.patches.get(slot.key, ()))
+    shape = tuple(tensor.shape)
+    inputs = Inputs()
     if slot.quantized:
         if len(shape) == 3:
             cause = "it is a quantized bank of experts, which cannot be read from memory."
@@ -112,19 +119,25 @@ def weight_of(name: str, slot: Slot, stored_as: str | None, origin: Path) -> Wei
 
 
 def _decoded_format(module: Any) -> tuple[Plain, Inputs]:
+    """The format of a quantized module's weight once it is decoded, and its input settings."""
     label = getattr(module, "quant_format", None) or "float8_e4m3fn"
-    known, scale = _DECLARED.get(label), getattr(module, "input_scale", None)
+    known = _DECLARED.get(label)
+    scale = getattr(module, "input_scale", None)
     format = Decoded("BF16", known.name if known else label, known.input_range if known else None)
     smoothed = getattr(module, "pre_quant_scale", None) is not None
-    if scale is None or smoothed or scale.numel() != 1 or not 0 < float(scale) != 1:
+    if scale is None or smoothed or scale.numel() != 1:
         return format, Inputs()
-    slow = getattr(module, "_full_precision_mm_config", False)
-    return format, Inputs(float(scale), False if slow else None)
+    input_scale = float(scale)
+    is_calibrated = input_scale > 0 and input_scale != 1  # Writers store 1 if they measured none.
+    if not is_calibrated:
+        return format, Inputs()
+    full_precision = getattr(module, "_full_precision_mm_config", False)
+    return format, Inputs(input_scale, False if full_precision else None)
 
 
 @dataclass(frozen=True, eq=False)
 class _LiveTensor(Tensor):
-    """A tensor that needs no arithmetic. Only the rows that are read are copied."""
+    """A tensor that needs no patching or decoding. Only the bytes that are read are copied."""
 
     slot: Slot
     origin: Path
@@ -146,6 +159,8 @@ class _LiveTensor(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class _Values:
+    """A whole layer in float32, before and after its patches."""
+
     before: Array
     after: Array
 
@@ -153,11 +168,17 @@ class _Values:
 _LOCK = threading.Lock()
 _READY: WeakValueDictionary[Weight, _Values] = WeakValueDictionary()
 _IN_USE: WeakKeyDictionary[Worker, _Values] = WeakKeyDictionary()
-"""ComfyUI patches whole layers. One lives until every thread that read it has moved on."""
+"""The layer that each worker read last.
+
+ComfyUI can only patch whole layers. This keeps a layer in ``_READY`` until every worker that read
+it has moved on to another.
+"""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _LiveWeight(Computed):
+    """A weight of a loaded model that has to be decoded or patched."""
+
     slot: Slot
     patches: Sequence[Any]
     origin: Path
@@ -192,9 +213,8 @@ class _LiveWeight(Computed):
             with _complaints() as complaints:
                 after = comfy.lora.calculate_weight(_exact(self.patches), before.clone(), slot.key)
             if complaints or tuple(after.shape) != self.shape:
-                cause = (
-                    f"ComfyUI cannot apply a patch to it ({(complaints or ['wrong shape'])[0]})."
-                )
+                reason = complaints[0] if complaints else "wrong shape"
+                cause = f"ComfyUI cannot apply a patch to it ({reason})."
                 remedy = "Check that every LoRA and merged model is for this architecture."
                 raise WeightpressError(cause, remedy, self.origin, self.name)
             if before.shape != after.shape:
@@ -209,7 +229,7 @@ def _copied(values: Array, rows: range, worker: Worker) -> Array:
 
 
 def _decode(convert: Any, tensor: Any, inplace: bool = True) -> Any:
-    """A float32 copy of a weight as plain values, with a scale on its inputs folded in."""
+    """Dequantize a float32 copy of a weight, and multiply in its ``pre_quant_scale``, if any."""
     values = convert(tensor, inplace=inplace) if convert else tensor
     values = (values.dequantize() if hasattr(values, "_qdata") else values).float()
     columns = getattr(getattr(convert, "__self__", None), "pre_quant_scale", None)
@@ -217,30 +237,33 @@ def _decode(convert: Any, tensor: Any, inplace: bool = True) -> Any:
 
 
 def _exact(patches: Sequence[Any]) -> list[Any]:
-    """The patches, with the other model of each merge decoded as this one is."""
+    """The patches, changed so that ``_decode`` also decodes the other model of each merge."""
     result = []
     for strength, patch, *rest in patches:
         if isinstance(patch, list):
-            (tensor, convert), *its_own = patch
-            patch = [(tensor, partial(_decode, convert)), *_exact(its_own)]
+            (tensor, convert), *its_patches = patch
+            patch = [(tensor, partial(_decode, convert)), *_exact(its_patches)]
         result.append((strength, patch, *rest))
     return result
 
 
 @contextmanager
 def _complaints() -> Iterator[list[str]]:
-    """ComfyUI only logs a patch that does not fit, and goes on without it."""
-    found: list[str] = []
+    """Collect the warnings that this thread logs.
+
+    If a patch does not fit, ComfyUI only logs a warning and continues without it.
+    """
+    messages: list[str] = []
     thread = threading.get_ident()
 
     class Listener(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             if record.thread == thread:
-                found.append(record.getMessage())
+                messages.append(record.getMessage())
 
     listener = Listener(logging.WARNING)
     logging.getLogger().addHandler(listener)
     try:
-        yield found
+        yield messages
     finally:
         logging.getLogger().removeHandler(listener)

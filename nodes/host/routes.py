@@ -1,7 +1,7 @@
-"""Serving the panel, the help pages and the templates from a folder of any name.
+"""Serving the panel, the help pages and the templates, whatever the node pack's folder is called.
 
-ComfyUI's own routes give 404 where the name has a space, and its frontend looks for help pages
-under what comes before the first dot.
+ComfyUI's own routes return 404 if the folder's name has a space. Its frontend also cuts the name at
+the first dot when it looks for help pages.
 """
 
 from __future__ import annotations

@@ -1,10 +1,10 @@
-"""Files that nodes write: where small ones go, and noticing that one has gone."""
+"""Naming the files that nodes write, and noticing when one has been deleted."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import ClassVar
@@ -24,24 +24,38 @@ def check_name(stem: str) -> None:
         raise WeightpressError(cause, "Set filename to a plain name, or subfolder/name.")
 
 
+def numbered_names(stem: str) -> Iterator[str]:
+    """Yield ``stem``, then ``stem_00001``, ``stem_00002`` and so on."""
+    yield stem
+    for number in count(1):
+        yield f"{stem}_{number:05}"
+
+
 def document_paths(name: str, suffixes: Sequence[str], overwrite: bool = False) -> list[Path]:
-    """A path in ``output/weightpress`` for each suffix, all under one name."""
+    """A path in ``output/weightpress`` for each suffix, all with the same stem.
+
+    Unless ``overwrite`` is set, a number is added to the stem if any of the names is taken.
+    """
     import folder_paths
 
     stem = re.sub(r"\.(safetensors|json)$", "", name.strip(), flags=re.I)
     check_name(stem)
-    ours = Path(folder_paths.get_output_directory()) / "weightpress"
+    output = Path(folder_paths.get_output_directory()) / "weightpress"
     roots = [] if overwrite else folders.paths_of("weightpress")
-    sets = ([stem + f"_{n:05}" * (n > 0) + suffix for suffix in suffixes] for n in count())
-    free = (s for s in sets if not any(folders.below(r, n).exists() for r in roots for n in s))
-    return [folders.below(ours, name) for name in next(free)]
+
+    def is_taken(candidate: str) -> bool:
+        paths = (folders.below(root, candidate + suffix) for root in roots for suffix in suffixes)
+        return any(path.exists() for path in paths)
+
+    free = next(candidate for candidate in numbered_names(stem) if not is_taken(candidate))
+    return [folders.below(output, free + suffix) for suffix in suffixes]
 
 
 class SavedFiles:
-    """For an output node that is to run again when its files have gone, and only then."""
+    """A mixin that makes ComfyUI run an output node again if its files have been deleted."""
 
     _saved: ClassVar[dict[Key, Sequence[Path]]] = {}
-    _losses: ClassVar[Counter[Key]] = Counter()
+    _deletions: ClassVar[Counter[Key]] = Counter()
 
     def remember(
         self, paths: Sequence[Path], unique_id: str | None, filename: str, folder: str = ""
@@ -56,11 +70,13 @@ class SavedFiles:
         unique_id: str | None = None,
         **_: object,
     ) -> int:
-        losses = 0
-        for key, paths in cls._saved.items():  # A linked input is None here, and matches any.
-            if all(a in (None, b) for a, b in zip((unique_id, filename, folder), key, strict=True)):
+        """The number of times that this node's files were found to be missing."""
+        deletions = 0
+        wanted = unique_id, filename, folder  # A linked input is None here, and matches any value.
+        for key, paths in cls._saved.items():
+            if all(given in (None, saved) for given, saved in zip(wanted, key, strict=True)):
                 if not all(path.exists() for path in paths):
                     cls._saved[key] = ()
-                    cls._losses[key] += 1
-                losses += cls._losses[key]
-        return losses
+                    cls._deletions[key] += 1
+                deletions += cls._deletions[key]
+        return deletions

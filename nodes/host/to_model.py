@@ -1,4 +1,4 @@
-"""Giving a checkpoint to ComfyUI's own loaders, with no file. Importing this imports ComfyUI."""
+"""Passing a checkpoint to ComfyUI's loaders in memory. Importing this module imports ComfyUI."""
 
 from __future__ import annotations
 
@@ -22,14 +22,15 @@ from . import capabilities
 
 
 def load_model(checkpoint: Checkpoint, disable_dynamic: bool = False) -> tuple[Any, list[Report]]:
+    """Convert a checkpoint in memory, and load the result as a MODEL."""
     tensors, metadata, report = _converted(checkpoint)
     options = {"metadata": metadata, "disable_dynamic": disable_dynamic}
     inside = [name.startswith(LOADER_PREFIXES) for name in tensors]
-    if any(inside) and not all(inside):  # Only this loader reads markers such as v_pred.
+    if any(inside) and not all(inside):
+        # Only the all-in-one loader reads tensors outside the model's prefix, such as v_pred.
         parts = {"output_vae": False, "output_clip": False}
-        model = (
-            _call(comfy.sd.load_state_dict_guess_config, tensors, **parts, **options) or [None]
-        )[0]
+        loaded = _call(comfy.sd.load_state_dict_guess_config, tensors, **parts, **options)
+        model = loaded[0] if loaded else None
     else:
         model = _call(comfy.sd.load_diffusion_model_state_dict, tensors, **options)
     if model is None:
@@ -45,6 +46,7 @@ def load_model(checkpoint: Checkpoint, disable_dynamic: bool = False) -> tuple[A
 def load_clip(
     checkpoints: Sequence[Checkpoint], kind: str, disable_dynamic: bool = False
 ) -> tuple[Any, list[Report]]:
+    """Convert text encoders in memory, and load the results as one CLIP of the type ``kind``."""
     options = {
         "embedding_directory": folder_paths.get_folder_paths("embeddings"),
         "disable_dynamic": disable_dynamic,
@@ -53,22 +55,23 @@ def load_clip(
     tensors, metadata, _ = converted[0]
     if len(converted) == 1 and any(name.startswith(BUNDLED_ENCODERS) for name in tensors):
         options |= {"output_vae": False, "output_model": False, "metadata": metadata}
-        clip = (_call(comfy.sd.load_state_dict_guess_config, tensors, **options) or [None] * 2)[1]
+        loaded = _call(comfy.sd.load_state_dict_guess_config, tensors, **options)
+        clip = loaded[1] if loaded else None
         if clip is None:
             raise _no_text_encoder(checkpoints[0])
     else:
-        states = [_declared(one) for one in converted]
+        states = [_declared(encoder) for encoder in converted]
         if not any(map(comfy.sd.detect_te_model, states)) and kind != "minimax":
             raise _no_text_encoder(checkpoints[0])  # The loader would give an empty CLIP-L.
         types = comfy.sd.CLIPType
         options["clip_type"] = getattr(types, kind.upper(), types.STABLE_DIFFUSION)
         clip = _call(comfy.sd.load_text_encoder_state_dicts, states, **options)
     clip.patcher.cached_patcher_init = _clip_again, (checkpoints, kind)
-    return clip, [one.report for one in converted]
+    return clip, [encoder.report for encoder in converted]
 
 
 def _model_again(checkpoint: Checkpoint, disable_dynamic: bool = False) -> Any:
-    """How ComfyUI gets a second copy, for another GPU or for a node that needs a static one."""
+    """ComfyUI calls this for a second copy of the model: for another GPU, or a non-dynamic one."""
     return load_model(checkpoint, disable_dynamic)[0]
 
 
@@ -87,14 +90,14 @@ def _converted(checkpoint: Checkpoint) -> InMemory:
 
 
 def _declared(converted: InMemory) -> Any:
-    """The text encoders' loader takes no metadata, so its declarations go in as tensors."""
+    """The tensors, plus the declarations as tensors: the text encoder loader takes no metadata."""
     if not hasattr(comfy.utils, "convert_old_quants"):
         return converted.tensors
     return comfy.utils.convert_old_quants(converted.tensors, "", metadata=converted.metadata)[0]
 
 
 def _call(loader: Callable[..., Any], state: object, **options: object) -> Any:
-    """Older releases lack some of the options."""
+    """Call a ComfyUI loader with only the options that it takes. Older releases lack some."""
     known = inspect.signature(loader).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
     return loader(state, **{key: v for key, v in options.items() if takes_any or key in known})
