@@ -1,1 +1,1 @@
-"""Measuring a running model, and quantizing with what was measured."""
+"""Recording the statistics of a running model's layers, and saving and loading them."""

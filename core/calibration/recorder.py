@@ -1,4 +1,4 @@
-"""Recording what the linear layers of a torch module are given. Importing this imports torch."""
+"""Recording the inputs of a torch module's linear layers. Importing this module imports torch."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from .statistics import Calibration, LayerStatistics, as_tensor
 from .sums import InputSums, structure_for
 
 _FINGERPRINT = 256
+"""This many values of each weight are stored, to recognize the model later."""
 Call = tuple[Any, Any]
 
 
@@ -32,6 +33,7 @@ class _Layer:
     fingerprint: Tensor
     sums: InputSums
     owns_sums: bool
+    """False if the layer shares its input with an earlier layer, which updates the sums."""
     input_amax: float = 0.0
     effect: Tensor | None = None
 
@@ -44,9 +46,10 @@ class Recorder:
             model(batch)
         quantize(checkpoint, calibration=recorder.snapshot())
 
-    ``memory`` bounds the sums; a snapshot takes as much again. After each run, ``probes`` of its
-    calls are repeated with gradients, to measure each layer's effect on the output.
-    ``around_probe`` is entered for each, with its ``(args, kwargs)``, and gives those to use.
+    ``memory`` limits the size of the running sums, and a snapshot takes the same amount again.
+    After each run, ``probes`` of its calls are repeated with gradients, to measure each layer's
+    effect on the output. ``around_probe`` makes a context manager for each such call. It receives
+    the call's ``(args, kwargs)``, and yields the ``(args, kwargs)`` to use.
     """
 
     def __init__(
@@ -57,7 +60,9 @@ class Recorder:
         probes: int = 2,
         around_probe: Callable[[Call], AbstractContextManager[Call]] = nullcontext,
     ) -> None:
-        self._module, self._probes, self._around_probe = module, probes, around_probe
+        self._module = module
+        self._probes = probes
+        self._around_probe = around_probe
         self._linears: dict[str, Any] = {
             name: part for name, part in module.named_modules() if _is_linear(part)
         }
@@ -76,7 +81,7 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """One run. The module has hooks only inside this block."""
+        """Record one run. The module has hooks only inside this block."""
         calls: list[Call] = []
         keep = _reservoir(calls, 0 if self._failure else self._probes, self._runs)
         with ExitStack() as stack:
@@ -90,7 +95,7 @@ class Recorder:
             self._probe(call)
 
     def snapshot(self) -> Calibration:
-        """The statistics so far. Later runs do not change it."""
+        """The statistics so far. Later runs do not change the result."""
         if not self._layers:
             raise WeightpressError("Nothing was recorded.", "{record_first}.")
         inputs = {layer.sums: None for layer in self._layers.values()}
@@ -119,15 +124,19 @@ class Recorder:
             layer = self._layers.get(name) or self._new_layer(module, x)
             if layer.owns_sums:
                 layer.sums.add(x)
-        layer.input_amax, self._layers[name] = max(layer.input_amax, amax), layer
+        layer.input_amax = max(layer.input_amax, amax)
+        self._layers[name] = layer
         self._last = weakref.ref(x), layer.sums
 
     def _new_layer(self, module: Any, x: Tensor) -> _Layer:
         weight = module.weight
-        weight = module.convert_weight(weight) if hasattr(module, "convert_weight") else weight
-        weight = weight.bfloat16() if weight.element_size() == 1 else weight
+        if hasattr(module, "convert_weight"):
+            weight = module.convert_weight(weight)
+        if weight.element_size() == 1:
+            weight = weight.bfloat16()
         if (columns := getattr(module, "pre_quant_scale", None)) is not None:
             weight = weight * columns.to(weight)
+        # Consecutive layers with the same input, such as q, k and v, share their sums.
         shared = self._last[1] if self._last and self._last[0]() is x else None
         sums = shared or InputSums(x.shape[-1], *self._structure)
         start = weight[0, :_FINGERPRINT].to("cpu", torch.float32, copy=True)
@@ -137,8 +146,8 @@ class Recorder:
         try:
             with self._around_probe(call) as prepared:
                 effects = effects_of(self._module, self._linears, prepared, self._probed)
-        except Exception as error:  # A model that has no gradients can fail in any way.
-            if "Interrupt" in type(error).__name__:  # Cancel, in older releases of ComfyUI.
+        except Exception as error:  # A model that does not support gradients can raise anything.
+            if "Interrupt" in type(error).__name__:  # Older ComfyUI raises this for Cancel.
                 raise
             reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
             again = " any more" if self._probed else ""
@@ -153,7 +162,7 @@ class Recorder:
 
 
 def _is_linear(module: Module) -> bool:
-    """ComfyUI's quantized layers are no ``torch.nn.Linear``."""
+    """This checks attributes, because ComfyUI's quantized layers are not ``torch.nn.Linear``."""
     return hasattr(module, "in_features") and isinstance(getattr(module, "weight", None), Tensor)
 
 
@@ -162,13 +171,16 @@ def _amax(values: Tensor) -> float:
 
 
 def _reservoir(calls: list[Call], size: int, seed: int) -> Callable[[Module, Any, Any], None]:
-    """A hook that keeps ``size`` of the calls, each as likely as any other."""
-    chance, seen = random.Random(seed), 0
+    """A hook that keeps a uniform random sample of ``size`` calls, by reservoir sampling."""
+    generator = random.Random(seed)
+    seen = 0
 
     def keep(module: Module, arguments: Any, options: Any) -> None:
         nonlocal seen
         seen += 1
-        if (place := seen - 1 if seen <= size else chance.randrange(seen)) < size:
-            calls[place : place + 1] = [copied((arguments, options))]
+        if seen <= size:
+            calls.append(copied((arguments, options)))
+        elif (index := generator.randrange(seen)) < size:
+            calls[index] = copied((arguments, options))
 
     return keep

@@ -49,7 +49,10 @@ def as_array(tensor: Tensor) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class InputStatistics:
-    """Shared by the layers that have one input. The tensors are those of ``Hessian``."""
+    """The Hessian of one input, which all layers with that input share.
+
+    ``blocks`` and ``factor`` are the arrays of ``Hessian``. ``samples`` counts the input rows seen.
+    """
 
     blocks: Tensor
     factor: Tensor
@@ -57,6 +60,7 @@ class InputStatistics:
 
     @property
     def identity(self) -> object:
+        """Plain values that are equal only for equal statistics."""
         tensors = [
             hashlib.sha256(tensor.data).digest() if isinstance(tensor, BytesTensor) else tensor
             for tensor in (self.blocks, self.factor)
@@ -64,9 +68,11 @@ class InputStatistics:
         return tensors, self.samples
 
     def measured(self) -> Hessian:
+        """The Hessian as it was measured, with no damping."""
         return Hessian(as_array(self.blocks), as_array(self.factor))
 
     def hessian(self) -> Hessian:
+        """The damped Hessian. Raises an error if its blocks are not positive definite."""
         try:
             with np.errstate(all="ignore"):
                 hessian = self.measured().damped(self.samples)
@@ -83,14 +89,18 @@ class LayerStatistics:
     weight_amax: float
     input: InputStatistics
     fingerprint: Tensor
-    """The start of the weight's first row, to tell the model by."""
+    """The start of the weight's first row, used to recognize the model."""
     effect: Tensor | None
-    """For each row: the model's squared relative error per unit of e^T H e / trace(H)."""
+    """Each row's effect on the model's output, or None if it was not measured.
+
+    An error e in a row adds its effect times e^T H e / trace(H) to the output's squared relative
+    error.
+    """
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Calibration:
-    """What a model's layers were given as it ran. Its fields, except ``runs``, are private."""
+    """The statistics of a model's layers, recorded as it ran. Only the field ``runs`` is public."""
 
     layers: Mapping[str, LayerStatistics]
     runs: int
@@ -99,7 +109,8 @@ class Calibration:
 
     def __repr__(self) -> str:
         size = format_size(sum(tensor.nbytes for tensor in self._contents()[0].values()))
-        layers, runs = counted(len(self.layers), "layer"), counted(self.runs, "run")
+        layers = counted(len(self.layers), "layer")
+        runs = counted(self.runs, "run")
         probed = any(layer.effect for layer in self.layers.values())
         return f"{runs}, {layers}, {size}, {'with' if probed else 'without'} effects on the output"
 
@@ -118,9 +129,11 @@ class Calibration:
             write_tensors(tensors, final, {KEY: json.dumps(document)})
 
     def _artefact(self) -> bytes:
-        """It lists the layers that the rule would quantize, since a reader takes all that it lists.
+        """The amax artefact as JSON.
 
-        Of a module so small that the rule takes none of its layers, it lists them all.
+        A reader quantizes every layer that an artefact lists, so this lists only those that
+        ``model_rule`` selects. If the model is so small that the rule selects none, it lists them
+        all.
         """
         weights = {
             f"{name}.weight": Stored.plain(name, FilledTensor("F32", layer.shape, bytes(4)))
@@ -137,13 +150,16 @@ class Calibration:
         return json.dumps(document | {"amax_values": values}, indent=2).encode() + b"\n"
 
     def _contents(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        tensors, layers, owners = {}, {}, dict[InputStatistics, str]()
+        """The tensors and the JSON description of a ``.safetensors`` calibration file."""
+        tensors, layers = {}, {}
+        owners: dict[InputStatistics, str] = {}  # A shared input is stored under its first layer.
         for name, layer in self.layers.items():
             owner = owners.setdefault(layer.input, name)
             tensors[f"{owner}.blocks"] = layer.input.blocks
             tensors[f"{owner}.factor"] = layer.input.factor
             tensors[f"{name}.fingerprint"] = layer.fingerprint
-            tensors |= {f"{name}.effect": layer.effect} if layer.effect else {}
+            if layer.effect:
+                tensors[f"{name}.effect"] = layer.effect
             layers[name] = {
                 "shape": layer.shape,
                 "input_amax": layer.input_amax,
@@ -155,7 +171,7 @@ class Calibration:
 
 
 def load_calibration(path: PathLike) -> Calibration:
-    """Open a file that ``Calibration.save`` wrote. The moments are read when they are needed."""
+    """Open a file that ``Calibration.save`` wrote. The Hessians are read only when needed."""
     file = absolute(path)
     if file.suffix.lower() == ".json":
         remedy = "Give the .safetensors file beside it, or put this one through {apply_amax}."
@@ -166,9 +182,11 @@ def load_calibration(path: PathLike) -> Calibration:
     document = parse_json(member.metadata[KEY], "its description", file)
     if document.get("version") != VERSION:
         raise WeightpressError(f"its version is not {VERSION}.", "Update weightpress.", file)
-    entries, inputs, layers = document.get("layers"), dict[str, InputStatistics](), {}
+    entries = document.get("layers")
     if not isinstance(entries, dict) or not entries or type(document.get("runs")) is not int:
         raise WeightpressError("its description is damaged.", AGAIN, file)
+    inputs: dict[str, InputStatistics] = {}
+    layers = {}
     for name, entry in entries.items():
         try:
             layers[name] = _layer(name, entry, member.tensors, inputs)
@@ -180,21 +198,25 @@ def load_calibration(path: PathLike) -> Calibration:
 def _layer(
     name: str, entry: Any, tensors: Mapping[str, Tensor], inputs: dict[str, InputStatistics]
 ) -> LayerStatistics:
-    owner, (rows, width) = entry["input"], entry["shape"]
+    """Read and check one layer's statistics. ``inputs`` caches those that layers share."""
+    owner = entry["input"]
+    rows, width = entry["shape"]
     blocks, factor = tensors[f"{owner}.blocks"], tensors[f"{owner}.factor"]
     fingerprint, effect = tensors[f"{name}.fingerprint"], tensors.get(f"{name}.effect")
-    ranges = float(entry["input_amax"]), float(entry["weight_amax"])
-    (_, side, _), (_, rank), (length,) = blocks.shape, factor.shape, fingerprint.shape
-    sound = (
+    amaxes = float(entry["input_amax"]), float(entry["weight_amax"])
+    _, side, _ = blocks.shape
+    _, rank = factor.shape
+    (length,) = fingerprint.shape
+    is_valid = (
         side in SIDES
         and 0 < rank <= SIDES[-1]
         and (blocks.shape, factor.shape) == ((-(-width // side), side, side), (width, rank))
         and length <= width
         and (effect is None or effect.shape == (rows,))
         and all(t.dtype == "F32" for t in (blocks, factor, fingerprint, effect or factor))
-        and all(0 <= amax < math.inf for amax in ranges)
+        and all(0 <= amax < math.inf for amax in amaxes)
     )
-    if not sound:
+    if not is_valid:
         raise ValueError(name)
     shared = inputs.setdefault(owner, InputStatistics(blocks, factor, int(entry["samples"])))
-    return LayerStatistics((rows, width), *ranges, shared, fingerprint, effect)
+    return LayerStatistics((rows, width), *amaxes, shared, fingerprint, effect)

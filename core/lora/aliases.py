@@ -1,4 +1,4 @@
-"""The names that other libraries give a model's layers, and parts of its fused layers."""
+"""The names that other libraries use for a model's layers, and for parts of its fused layers."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ from ..model.weights import Weight
 
 
 class Piece(NamedTuple):
-    """Some output channels of a layer."""
+    """A range of a layer's output channels, with the names of the layer's weight and bias."""
 
     weight: str
     bias: str
     rows: range
     first: int = 0
-    """Which row of a LoRA's change goes to the first of them."""
+    """The row of a LoRA's change that is added to the first of these channels."""
 
 
 Place = tuple[Piece, ...]
+"""All the channels that one module name of a LoRA refers to."""
 Pieces = Mapping[str, Piece]
 Aliases = Iterator[tuple[str, Place]]
 
@@ -37,7 +38,7 @@ _WHOLE = {
     r"transformer\.resblocks\.(\d+)\.mlp\.c_proj": r"encoder.layers.\1.mlp.fc2",
     r"transformer\.resblocks\.(\d+)\.ln_(\d)": r"encoder.layers.\1.layer_norm\2",
 }
-"""Flux.2 as diffusers names it, and OpenCLIP as transformers does."""
+"""Aliases of whole layers: diffusers' names for Flux.2, and transformers' names for OpenCLIP."""
 _UNET_ENDS = {
     "input_blocks.0.0": "conv_in",
     "out.0": "conv_norm_out",
@@ -58,12 +59,15 @@ _RESNET = {
 
 
 def aliases(layers: Pieces, weights: Mapping[str, Weight]) -> Aliases:
-    """``layers`` are by their names in the file, without its prefix or ``.weight``."""
+    """Yield other names for these layers, each with the channels that it refers to.
+
+    The keys of ``layers`` are the names in the file, without the prefix and without ``.weight``.
+    """
     for name, layer in layers.items():
         for pattern, other in _WHOLE.items():
             if match := re.fullmatch(pattern, name):
                 yield match.expand(other), (layer,)
-        width = (0, *weights[layer.weight].shape)[-1]
+        width = _width(weights[layer.weight])
         if re.fullmatch(r"single_blocks\.\d+\.linear1", name):
             yield f"{name}_qkv", (layer._replace(rows=layer.rows[: 3 * width]),)
         if match := re.fullmatch(r"transformer\.resblocks\.(\d+)\.attn\.in_proj", name):
@@ -73,36 +77,47 @@ def aliases(layers: Pieces, weights: Mapping[str, Weight]) -> Aliases:
     yield from _unet(layers)
 
 
+def _width(weight: Weight) -> int:
+    return weight.shape[-1] if weight.shape else 0
+
+
 def _transformer(layers: Pieces, weights: Mapping[str, Weight]) -> Aliases:
     """Diffusers' names for a model that has ComfyUI's, and the reverse."""
     numbers = {word for name in layers for word in name.split(".") if word.isdecimal()}
     for scheme in SCHEMES:
         table = {
-            ours.replace("#", number): [name.replace("#", number) for name in theirs]
-            for ours, theirs in scheme.modules.items()
-            for number in (numbers if "#" in ours else [""])
+            comfy.replace("#", number): [name.replace("#", number) for name in diffusers]
+            for comfy, diffusers in scheme.modules.items()
+            for number in (numbers if "#" in comfy else [""])
         }
         if any(name.endswith("qkv") and name in layers for name in table):
-            for ours in table.keys() & layers.keys():
-                layer, theirs = layers[ours], table[ours]
-                if _swapped(ours, layers):
-                    yield theirs[0], _halves(layer)
+            for comfy in table.keys() & layers.keys():
+                layer, diffusers = layers[comfy], table[comfy]
+                if _swapped(comfy, layers):
+                    yield diffusers[0], _halves(layer)
                 else:
-                    yield from _split(layer, theirs, (0, *weights[layer.weight].shape)[-1])
+                    yield from _split(layer, diffusers, _width(weights[layer.weight]))
         elif scheme.tell_by.removesuffix(".weight") in layers:
-            fused = {o: t for o, t in table.items() if all(name in layers for name in t)}
-            for ours, theirs in fused.items():
-                parts = [layers[name] for name in theirs]
-                yield ours, _halves(parts[0]) if _swapped(ours, fused) else _stacked(parts)
+            fused = {
+                comfy: diffusers
+                for comfy, diffusers in table.items()
+                if all(name in layers for name in diffusers)
+            }
+            for comfy, diffusers in fused.items():
+                parts = [layers[name] for name in diffusers]
+                yield comfy, _halves(parts[0]) if _swapped(comfy, fused) else _stacked(parts)
             if scheme is not SCHEMES[0]:
-                return  # SD3 and Flux spell their blocks alike.
+                return  # SD3 and Flux share block names, so only the first match may apply.
 
 
-def _swapped(ours: str, names: Mapping[str, object]) -> bool:
-    """Diffusers puts scale before shift in a modulation that no gate follows, except Z-Image's."""
-    block, found, _ = ours.partition(".adaLN_modulation.1")
+def _swapped(comfy: str, names: Mapping[str, object]) -> bool:
+    """Whether diffusers stores the two halves of this layer's rows in the opposite order.
+
+    It puts the scale before the shift in a modulation layer with no gate, except in Z-Image.
+    """
+    block, modulation, _ = comfy.partition(".adaLN_modulation.1")
     if block == "final_layer":
-        return bool(found) and "noise_refiner.0.attention.qkv" not in names
+        return bool(modulation) and "noise_refiner.0.attention.qkv" not in names
     return block.endswith(".context_block") and f"{block}.attn.proj" not in names
 
 
@@ -117,7 +132,11 @@ def _stacked(parts: Sequence[Piece]) -> Place:
 
 
 def _split(layer: Piece, names: Sequence[str], width: int) -> Aliases:
-    """q is as wide as the input. k and v share the rest, unless an MLP's rows follow them."""
+    """Divide a fused layer's rows among ``names``: one name, q k v, or q k v and an MLP.
+
+    q has as many rows as the input is wide. k and v share the rest equally, or have as many rows as
+    q if an MLP follows them.
+    """
     height = len(layer.rows)
     cuts = {1: [], 3: [width, (width + height) // 2], 4: [width, 2 * width, 3 * width]}[len(names)]
     for name, (start, stop) in zip(names, pairwise([0, *cuts, height]), strict=True):
@@ -125,7 +144,10 @@ def _split(layer: Piece, names: Sequence[str], width: int) -> Aliases:
 
 
 def _unet(layers: Pieces) -> Aliases:
-    """SD1.5 and SDXL. Diffusers counts blocks by level, and a level ends where the size changes."""
+    """Diffusers' names for the UNet of SD1.5 or SDXL.
+
+    Diffusers numbers the blocks within each level, and a level ends at a downsampler or upsampler.
+    """
     if "input_blocks.0.0" in layers:
         yield from ((new, (layers[old],)) for old, new in _UNET_ENDS.items() if old in layers)
     pattern = re.compile(r"(input_blocks|output_blocks|middle_block)\.(?:(\d+)\.)?(\d)\.(.*)")
@@ -137,14 +159,17 @@ def _unet(layers: Pieces) -> Aliases:
     for match in matches:
         stack, block, member, rest = match.groups()
         if stack == "middle_block":
-            level, at = "mid_block", int(member) // 2
+            level = "mid_block"
+            index = int(member) // 2
         elif before := [end for end in ends[stack] if block and end < int(block)]:
             level = f"{'down' if stack == 'input_blocks' else 'up'}_blocks.{len(before) - 1}"
-            at = int(block) - max(before) - 1
+            index = int(block) - max(before) - 1
         else:
             continue
         if rest in ("op", "conv"):
             name = f"{'down' if rest == 'op' else 'up'}samplers.0.conv"
+        elif rest in _RESNET:
+            name = f"resnets.{index}.{_RESNET[rest]}"
         else:
-            name = f"resnets.{at}.{_RESNET[rest]}" if rest in _RESNET else f"attentions.{at}.{rest}"
+            name = f"attentions.{index}.{rest}"
         yield f"{level}.{name}", (layers[match[0]],)

@@ -32,6 +32,8 @@ Patches = Mapping[str, Sequence[Patch]]
 
 @dataclass(frozen=True)
 class Lora:
+    """An opened LoRA file, and the strength to merge it with."""
+
     container: Container
     changes: Sequence[Change]
     strength: float
@@ -42,6 +44,7 @@ class Lora:
         return *self.container.paths, *([self.config.path] if self.config else [])
 
     def patches_for(self, plan: Plan) -> Patches:
+        """Match each change to the plan's weights. Raises an error if any change does not fit."""
         changes = self.config.applied(self.changes, plan.weights) if self.config else self.changes
         modules = Modules(plan.weights, self.container.path)
         _check_matched(changes, modules, self.container.path, plan.container.path)
@@ -54,13 +57,15 @@ class Lora:
         return patches
 
     def merged_into(self, plan: Plan, patches: Patches) -> Plan:
-        weights, source = dict(plan.weights), plan.container
+        weights = dict(plan.weights)
+        source = plan.container
         if self.strength:
-            weights |= {name: _patched(weights[name], own) for name, own in patches.items()}
+            weights |= {name: _patched(weights[name], patches[name]) for name in patches}
         loras = *source.loras, *self.container.files
         container = replace(source, loras=loras, variant=source.variant or "lora")
         notes = [flaw.message for flaw in self.container.flaws]
-        notes += [] if self.config else _peft_alpha(self.container, self.changes)
+        if not self.config:
+            notes += _peft_alpha(self.container, self.changes)
         return replace(plan, container=container, weights=weights).with_notes(notes)
 
 
@@ -72,7 +77,7 @@ def open_lora(path: PathLike, strength: float) -> Lora:
 
 
 def refuse_lora(plan: Plan) -> None:
-    """Raise if what was given as a model is a LoRA."""
+    """Raise an error if the file that was given as a model is really a LoRA."""
     if is_lora(plan.weights):
         raise WeightpressError(
             "it is a LoRA, not a model.",
@@ -84,15 +89,17 @@ def refuse_lora(plan: Plan) -> None:
 
 def _check_matched(changes: Sequence[Change], modules: Modules, lora: Path, model: Path) -> None:
     names = dict.fromkeys(change.module for change in changes)
-    lost = [name for name in names if not modules.find(name)]
-    if not lost:
+    unmatched = [name for name in names if not modules.find(name)]
+    if not unmatched:
         return
-    cause = f"{len(lost)} of its {counted(len(names), 'layer')} match nothing in {model.name}"
-    if len(lost) < len(names) and all(map(for_text_encoder, lost)):
+    cause = f"{len(unmatched)} of its {counted(len(names), 'layer')} match nothing in {model.name}"
+    if len(unmatched) < len(names) and all(map(for_text_encoder, unmatched)):
         cause += ", being for a text encoder that is not in that file"
-        raise WeightpressError(f"{cause}: {some(lost)}.", _IN_THE_GRAPH, lora)
-    remedy = _OTHER_MODEL + f" {_IN_THE_GRAPH}" * (len(lost) < len(names))
-    raise WeightpressError(f"{cause}: {some(lost)}.", remedy, lora)
+        raise WeightpressError(f"{cause}: {some(unmatched)}.", _IN_THE_GRAPH, lora)
+    remedy = _OTHER_MODEL
+    if len(unmatched) < len(names):
+        remedy += f" {_IN_THE_GRAPH}"
+    raise WeightpressError(f"{cause}: {some(unmatched)}.", remedy, lora)
 
 
 def _patches(
@@ -101,7 +108,8 @@ def _patches(
     def misfit(cause: str) -> WeightpressError:
         return WeightpressError(cause, _OTHER_MODEL, change.matrix.path, change.key)
 
-    pieces, patches = modules.find(change.module), []
+    pieces = modules.find(change.module)
+    patches = []
     for piece in pieces:
         name = piece.bias if change.bias else piece.weight
         if name not in weights or not weights[name].floating or 0 in weights[name].shape:
@@ -128,7 +136,7 @@ def _patched(weight: Weight, patches: Sequence[Patch]) -> Patched:
 
 
 def _peft_alpha(lora: Container, changes: Sequence[Change]) -> list[Message]:
-    """PEFT keeps alpha in the metadata, where ComfyUI does not look."""
+    """A warning if PEFT's metadata has an alpha that is ignored here, as it is in ComfyUI."""
     with suppress(KeyError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError):
         config = json.loads(lora.members[0].metadata["lora_adapter_metadata"])
         key = next((key for key in config if key.endswith("lora_alpha")), "lora_alpha")

@@ -1,4 +1,4 @@
-"""Reading a LoRA's header: which of its tensors make up each change, and by what arithmetic."""
+"""Reading a LoRA's header: which tensors make up each change, and how they are combined."""
 
 from __future__ import annotations
 
@@ -45,26 +45,28 @@ _DAMAGED = "Download the LoRA again."
 
 
 class Change(NamedTuple):
+    """What a LoRA adds to one weight or bias: ``factor`` times ``matrix``."""
+
     module: str
-    """As the LoRA spells it."""
+    """The layer's name as the LoRA spells it."""
     bias: bool
     matrix: Matrix
     factor: float
     key: str
-    """A tensor to name in an error."""
+    """The name of one of its tensors, for error messages."""
 
 
 def is_lora(names: Collection[str]) -> bool:
-    """Whether most of these tensors are a LoRA's. A model with adapters inside it is not one."""
-    ours = others = 0
+    """Whether these are the tensors of a LoRA. A model that contains adapters does not count."""
+    lora_tensors = others = 0
     for name in names:
         if _KEY.fullmatch(name):
-            ours += 1
+            lora_tensors += 1
         elif not _refused(name):
             others += 1
             if name.endswith(".weight"):
                 return False
-    return ours > others and not all(name.endswith(".alpha") for name in names)
+    return lora_tensors > others and not all(name.endswith(".alpha") for name in names)
 
 
 def read_changes(lora: Container) -> list[Change]:
@@ -87,6 +89,7 @@ def read_changes(lora: Container) -> list[Change]:
 
 
 def _refused(name: str) -> str | None:
+    """The kind of adapter that this tensor belongs to, if it is one that cannot be merged."""
     return next((kind for kind, pattern in _REFUSED.items() if pattern.search(name)), None)
 
 
@@ -105,32 +108,34 @@ def _check_kinds(names: Collection[str], lora: Container) -> None:
 
 
 class _Module:
-    """The tensors for one layer, by role. Each is taken once, and none may be left over."""
+    """A LoRA's tensors for one layer, by role. Each must be used exactly once."""
 
     def __init__(self, name: str, tensors: dict[str, Stored], reader: Reader) -> None:
-        self._name, self._left = name, dict(tensors)
-        alpha = self._left.pop("alpha", None)
-        self._example = next(iter((self._left or tensors).values()))
-        if not self._left:
+        self._name = name
+        self._unused = dict(tensors)
+        alpha = self._unused.pop("alpha", None)
+        self._example = next(iter((self._unused or tensors).values()))
+        if not self._unused:
             raise self._error("it is an alpha with no matrices to scale.")
         self._alpha = self._number(alpha.tensors["weight"], reader) if alpha else None
 
     def changes(self) -> Iterator[Change]:
         for start, read in (("up", self._lora), ("hada", self._loha), ("lokr", self._lokr)):
-            if any(role.startswith(start) for role in self._left):
+            if any(role.startswith(start) for role in self._unused):
                 matrix, rank = read()
                 factor = self._alpha / rank if rank and self._alpha is not None else 1.0
                 yield Change(self._name, False, matrix, factor, self._example.name)
         for role in ("diff", "diff_b"):
-            if role in self._left:
-                key = self._left[role].name
+            if role in self._unused:
+                key = self._unused[role].name
                 yield Change(self._name, role == "diff_b", self._take(role), 1.0, key)
-        if self._left:
+        if self._unused:
+            # Only "down" or "mid" can be left, so this raises the error that "up" is missing.
             self._take("up")
 
     def _lora(self) -> tuple[Matrix, int]:
         down = self._take("down")
-        if "mid" in self._left:
+        if "mid" in self._unused:
             middle = self._take("mid")
             if middle.shape[1] % down.shape[0]:
                 raise self._error("its middle and down matrices have different ranks.")
@@ -145,9 +150,12 @@ class _Module:
         return Hadamard(first.shape, first.path, first, second), first.down.shape[0]
 
     def _lokr(self) -> tuple[Matrix, int]:
-        """With no low-rank factor there is no rank, and alpha does not count."""
+        """Return the matrix and its rank.
+
+        If neither factor is a low-rank product, the rank is 0 and alpha is ignored.
+        """
         outer, inner = (
-            self._take(role) if role in self._left else self._pair(role)
+            self._take(role) if role in self._unused else self._pair(role)
             for role in ("lokr_w1", "lokr_w2")
         )
         rank = next((m.down.shape[0] for m in (inner, outer) if isinstance(m, Product)), 0)
@@ -163,9 +171,9 @@ class _Module:
         return Product((up.shape[0], down.shape[1]), up.path, up, down)
 
     def _take(self, role: str) -> Matrix:
-        if role not in self._left:
+        if role not in self._unused:
             raise self._error(f"the '{role}' matrix that goes with it is missing.")
-        return Dense.of(self._left.pop(role))
+        return Dense.of(self._unused.pop(role))
 
     def _number(self, tensor: Tensor, reader: Reader) -> float:
         value = math.nan

@@ -1,4 +1,4 @@
-"""What a LoRA adds to a tensor, as a matrix of a row per output channel, made by runs of rows."""
+"""The change that a LoRA adds to a tensor, as a lazy matrix with one row per output channel."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..model.weights import Weight
 from ..model.workers import Worker
 
 _TILE = 32
-"""Products are made in fixed tiles of rows: BLAS rounds differently with the size of a call."""
+"""Products are computed in fixed tiles of rows, because BLAS's rounding depends on the size."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def rows(self, rows: range, worker: Worker) -> Array:
-        """Those rows in float32, borrowed from ``worker``. The caller may change them."""
+        """The rows in float32. The array is borrowed from ``worker``, and may be modified."""
 
     def whole(self, worker: Worker) -> Array:
         return self.rows(range(self.shape[0]), worker)
@@ -33,6 +33,8 @@ class Matrix(ABC):
 
 @dataclass(frozen=True)
 class Dense(Matrix):
+    """A stored tensor, with all axes after the first flattened into columns."""
+
     weight: Weight
 
     @classmethod
@@ -41,8 +43,10 @@ class Dense(Matrix):
         return cls((shape[0], math.prod(shape[1:])), weight.path, weight)
 
     def rows(self, rows: range, worker: Worker) -> Array:
-        each = self.weight.matrix[0] // self.shape[0]
-        values = self.weight.float32(range(rows.start * each, rows.stop * each), worker)
+        rows_per_channel = self.weight.matrix[0] // self.shape[0]
+        values = self.weight.float32(
+            range(rows.start * rows_per_channel, rows.stop * rows_per_channel), worker
+        )
         if not np.isfinite(values).all():
             remedy = "The LoRA is damaged: download or train it again."
             raise WeightpressError("it holds NaN or infinity.", remedy, self.path, self.weight.name)
@@ -51,6 +55,8 @@ class Dense(Matrix):
 
 @dataclass(frozen=True)
 class Product(Matrix):
+    """The low-rank product ``up @ down`` of a plain LoRA."""
+
     up: Matrix
     down: Matrix
 
@@ -60,8 +66,8 @@ class Product(Matrix):
         out = worker.empty((len(tiles), self.shape[1]), "f4")
         with worker.borrowing():
             up, down = self.up.rows(tiles, worker), self.down.whole(worker)
-            for at in range(0, len(tiles), _TILE):
-                np.matmul(up[at : at + _TILE], down, out=out[at : at + _TILE])
+            for start in range(0, len(tiles), _TILE):
+                np.matmul(up[start : start + _TILE], down, out=out[start : start + _TILE])
         return out[skipped:][: len(rows)]
 
 
@@ -74,7 +80,7 @@ class Transposed(Matrix):
     @classmethod
     def of(cls, matrix: Matrix) -> Matrix:
         shape = matrix.shape[1], matrix.shape[0]
-        if isinstance(matrix, Product):  # Its factors are small, and the product is not.
+        if isinstance(matrix, Product):  # Transpose the small factors, not the large product.
             return Product(shape, matrix.path, cls.of(matrix.down), cls.of(matrix.up))
         return cls(shape, matrix.path, matrix)
 
@@ -84,7 +90,7 @@ class Transposed(Matrix):
 
 @dataclass(frozen=True)
 class Kernel(Matrix):
-    """A convolution of ``rank`` channels after a 1x1 one that goes down to them, as one."""
+    """A 1x1 convolution ``down`` followed by the convolution ``middle``, combined into one."""
 
     middle: Matrix
     down: Matrix
@@ -97,6 +103,8 @@ class Kernel(Matrix):
 
 @dataclass(frozen=True)
 class Hadamard(Matrix):
+    """The elementwise product of two matrices, as in a LoHa."""
+
     first: Matrix
     second: Matrix
 
@@ -109,6 +117,8 @@ class Hadamard(Matrix):
 
 @dataclass(frozen=True)
 class Kronecker(Matrix):
+    """The Kronecker product of two matrices, as in a LoKr."""
+
     outer: Matrix
     inner: Matrix
 

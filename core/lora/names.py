@@ -1,6 +1,6 @@
-"""Finding the layer that a LoRA means, whichever trainer named it and whatever the file's prefix.
+"""Finding the layer that a LoRA's module name refers to, for any trainer and any prefix.
 
-Names are compared with ``_`` for every dot, since kohya's names have lost the difference.
+Names are compared with every dot replaced by ``_``, because kohya's names do not distinguish them.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from ..model.weights import Weight
 from .aliases import Piece, Place, aliases
 
 _MODEL = ""
+"""The key of a file's main model. Its text encoders have keys such as ``clip_l``."""
 _MODEL_PREFIX = re.compile(
     r"lora_(?:prior_)?unet_+|(?:lora_transformer|lycoris|base_model_model|transformer|unet"
     r"|(?:model_)?diffusion_model)_"
@@ -51,35 +52,40 @@ def for_text_encoder(module: str) -> bool:
 
 
 class Modules:
-    """A checkpoint's layers, under every name that a LoRA may give them."""
+    """An index of a checkpoint's layers by every name that a LoRA may use for them."""
 
     def __init__(self, weights: Mapping[str, Weight], lora: Path) -> None:
         self._lora = lora
         self._index: dict[str, dict[str, set[Place]]] = defaultdict(lambda: defaultdict(set))
         for part, root, names in _parts(list(weights)):
-            own = dict(_layer(name, root, weights[name]) for name in names)
-            places: dict[str, Place] = {module: (piece,) for module, piece in own.items()}
-            for module, place in (dict(aliases(own, weights)) | places).items():
+            layers = dict(_layer(name, root, weights[name]) for name in names)
+            places: dict[str, Place] = {module: (piece,) for module, piece in layers.items()}
+            for module, place in (dict(aliases(layers, weights)) | places).items():
                 self._index[part][_flat(module)].add(place)
 
     def find(self, module: str) -> Place:
-        """The rows of the tensors that it stands for; none if there is no such layer."""
+        """The channels that a LoRA's module name refers to. Empty if there is no such layer."""
         for part, name in self._readings(module):
             places = self._index.get(part, {}).get(name, ())
             if len(places) > 1:
                 cause = f"it could mean {some(sorted(place[0].weight for place in places))}."
                 raise WeightpressError(cause, "Use a file with one model.", self._lora, module)
-            for place in places:
-                return place
+            if places:
+                return next(iter(places))
         return ()
 
     def _readings(self, module: str) -> Iterator[tuple[str, str]]:
+        """Each (model in the file, flattened layer name) that the name could mean, best first."""
         encoders = [part for part in self._index if part != _MODEL]
         if named := _NAMED.fullmatch(module):
-            parts, rest = [named[1]] if named[1] else encoders, named[2]
+            parts = [named[1]] if named[1] else encoders
+            rest = named[2]
         elif numbered := _NUMBERED.fullmatch(module):
-            number, rest = numbered[1] or numbered[2] or "1", numbered[3]
-            parts = [*_ENCODERS[number], *(encoders if number == "1" else ())]
+            number = numbered[1] or numbered[2] or "1"
+            parts = list(_ENCODERS[number])
+            if number == "1":
+                parts += encoders
+            rest = numbered[3]
         else:
             name = _flat(module)
             yield _MODEL, name
@@ -87,7 +93,9 @@ class Modules:
                 name = name[prefix.end() :]
                 yield _MODEL, name
             return
-        for part in parts if encoders else [_MODEL]:  # The file may be one text encoder.
+        if not encoders:  # The file's main model may itself be a text encoder.
+            parts = [_MODEL]
+        for part in parts:
             yield part, _flat(rest)
 
 
@@ -99,7 +107,7 @@ def _flat(module: str) -> str:
 
 
 def _parts(names: list[str]) -> Iterator[tuple[str, str, list[str]]]:
-    """Each model in the file, with a prefix that a LoRA may leave out and the names under it."""
+    """Yield (model in the file, prefix that a LoRA may leave out, names with that prefix)."""
     roots = dict(_BUNDLED)
     for name in names:
         if (named := _NAMED.fullmatch(name)) and named[1]:
@@ -108,11 +116,11 @@ def _parts(names: list[str]) -> Iterator[tuple[str, str, list[str]]]:
     words = zip(*(name.split(".")[:-1] for name in model if "." in name), strict=False)
     shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, words)]
     outer = ["".join(f"{word}." for word in shared[:n]) for n in range(len(shared) + 1)]
-    found = [
+    candidates = [
         (part, root + inner, names) for root, part in roots.items() for inner in ("", "model.")
     ]
-    found += [(_MODEL, root, model) for root in dict.fromkeys([*outer, *PREFIXES, "model."])]
-    for part, root, among in found:
+    candidates += [(_MODEL, root, model) for root in dict.fromkeys([*outer, *PREFIXES, "model."])]
+    for part, root, among in candidates:
         if under := [name for name in among if name.startswith(root)]:
             yield part, root, under
 
@@ -120,4 +128,5 @@ def _parts(names: list[str]) -> Iterator[tuple[str, str, list[str]]]:
 def _layer(name: str, root: str, weight: Weight) -> tuple[str, Piece]:
     stem = re.sub(r"\.weight$|(?<=norm)\.scale$|(?<=in_proj)_weight$", "", name)
     bias = stem + ("_bias" if name.endswith("in_proj_weight") else ".bias")
-    return stem.removeprefix(root), Piece(name, bias, range((*weight.shape, 1)[0]))
+    channels = weight.shape[0] if weight.shape else 1
+    return stem.removeprefix(root), Piece(name, bias, range(channels))

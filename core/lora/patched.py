@@ -18,12 +18,14 @@ from .matrices import Matrix
 
 
 class Patch(NamedTuple):
+    """Rows of ``matrix`` times ``factor``, to add to some output channels of a weight."""
+
     matrix: Matrix
     factor: float
     channels: range
-    """Where it goes, along the weight's first axis."""
+    """The indexes to change along the weight's first axis."""
     first: int
-    """The row of ``matrix`` for the first of those."""
+    """The row of ``matrix`` that is added to the first of those channels."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,17 +59,17 @@ class Patched(Computed):
 
     def float32(self, rows: range, worker: Worker) -> Array:
         out = self.source.float32(rows, worker)
-        each = math.prod(self.shape[1:-1])  # A convolution has several rows for each channel.
+        rows_per_channel = math.prod(self.shape[1:-1])  # This is above 1 only for a convolution.
         for matrix, factor, channels, first in self.patches:
-            start = max(rows.start, channels.start * each)
-            stop = min(rows.stop, channels.stop * each)
+            start = max(rows.start, channels.start * rows_per_channel)
+            stop = min(rows.stop, channels.stop * rows_per_channel)
             if start >= stop:
                 continue
             shift = first - channels.start
-            wanted = range(start // each + shift, -(-stop // each) + shift)
-            with worker.borrowing(), np.errstate(all="ignore"):  # Encoding names what overflowed.
+            wanted = range(start // rows_per_channel + shift, -(-stop // rows_per_channel) + shift)
+            with worker.borrowing(), np.errstate(all="ignore"):  # Encoding reports any overflow.
                 change = matrix.rows(wanted, worker).reshape(-1, self.matrix[1])
-                change = change[start % each :][: stop - start]
+                change = change[start % rows_per_channel :][: stop - start]
                 change *= np.float32(factor)
                 out[start - rows.start : stop - rows.start] += change
         return out

@@ -1,4 +1,4 @@
-"""PEFT's ``adapter_config.json``, which says how strongly each layer's change counts."""
+"""PEFT's ``adapter_config.json``, which sets the scaling factor of each layer's change."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from .matrices import Transposed
 _ALPHA_KEYS = {"LORA": "lora_alpha", "LOHA": "alpha", "LOKR": "alpha"}
 _DEFAULT = 8
 """PEFT's rank and alpha, where the config gives none."""
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-"""The other ways to start an adapter, such as PiSSA, change the base model's weights too."""
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+"""Other initializations, such as PiSSA, also change the base model's weights."""
 _ACCOUNTED_FOR = {
     "peft_type", "r", "lora_alpha", "alpha", "rank_pattern", "alpha_pattern", "use_rslora",
     "fan_in_fan_out", "init_lora_weights",
-    # The adapter's tensors show what these did.
+    # The effect of these is already in the adapter's tensors.
     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias",
     "modules_to_save", "lora_bias", "decompose_both", "decompose_factor", "use_effective_conv2d",
     "ensure_weight_tying",
@@ -50,7 +50,7 @@ class AdapterConfig(NamedTuple):
         alpha_key = _ALPHA_KEYS[options.get("peft_type", "LORA")]
         alphas = _by_layer(options, alpha_key, "alpha_pattern", layers, self.path)
         ranks = _by_layer(options, "r", "rank_pattern", layers, self.path)
-        # PEFT settles fan_in_fan_out for each layer, and saves only the last layer's value.
+        # The config's fan_in_fan_out is unreliable: PEFT sets it per layer but saves only the last.
         has_conv1d = any(
             name.endswith("c_fc.weight") and weight.matrix[0] < weight.matrix[1]
             for name, weight in weights.items()
@@ -65,7 +65,10 @@ class AdapterConfig(NamedTuple):
 
 
 def config_of(lora: Container) -> AdapterConfig | None:
-    """In a folder of many LoRAs, the config belongs only to the file that PEFT named."""
+    """The PEFT config beside a LoRA, if there is one.
+
+    In a folder with several LoRAs, it belongs only to the file called ``adapter_model``.
+    """
     main = lora.members[0].file.path
     path = main.with_name("adapter_config.json")
     if not path.is_file():
@@ -81,7 +84,7 @@ def _check_options(config: Mapping[str, Any], path: Path) -> None:
     unknown = [key for key, value in config.items() if value and key not in _ACCOUNTED_FOR]
     if config.get("peft_type", "LORA") not in list(_ALPHA_KEYS):
         unknown.insert(0, f"peft_type = {config['peft_type']}")
-    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+    if config.get("init_lora_weights", True) not in _PLAIN_INITIALIZATIONS:
         unknown.insert(0, f"init_lora_weights = {config['init_lora_weights']}")
     if unknown:
         cause = f"the adapter uses PEFT's {brief(unknown[0])}, which cannot be merged here."
@@ -91,7 +94,10 @@ def _check_options(config: Mapping[str, Any], path: Path) -> None:
 def _by_layer(
     config: Mapping[str, Any], key: str, patterns_key: str, layers: Sequence[str], path: Path
 ) -> dict[str, float]:
-    """A pattern is a regular expression for the last parts of a layer's name. The first wins."""
+    """Each layer's value of the option ``key``, unless a pattern in ``patterns_key`` overrides it.
+
+    A pattern is a regular expression for the last segments of a layer's name. The first match wins.
+    """
     patterns = config.get(patterns_key) or {}
     if not isinstance(patterns, dict):
         raise WeightpressError(f"its {patterns_key} is not a JSON object.", "Correct it.", path)
@@ -100,5 +106,5 @@ def _by_layer(
         if type(value) not in (int, float) or not abs(value) < 1e30 or (key == "r" and value < 1):
             raise WeightpressError(f"{brief(value)} is not a valid {key}.", "Correct it.", path)
     expressions = [compiled(text, path, r"(?:.*\.)?(?:{})$") for text in patterns]
-    found = first_matches(expressions, layers, path)
-    return {layer: values[found.get(layer, -1)] for layer in layers}
+    pattern_numbers = first_matches(expressions, layers, path)
+    return {layer: values[pattern_numbers.get(layer, -1)] for layer in layers}

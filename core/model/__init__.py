@@ -1,1 +1,1 @@
-"""A model as lazy weights that give any range of rows, and the threads that compute them."""
+"""Lazy weights that can produce any range of their rows, and the threads that compute them."""

@@ -1,4 +1,4 @@
-"""Weights that are worked out in float32, such as a layer plus a LoRA, and rounded only once."""
+"""Weights that are computed in float32, such as a layer plus a LoRA, and rounded only once."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from .workers import Worker
 
 @dataclass(frozen=True)
 class Decoded(Plain):
-    """What a quantized layer becomes once it has new values, until a later step gives it a format.
+    """The format of a layer that was quantized and now has new values, as after a LoRA.
 
-    It remembers the range of the layer's input scale, so that this can carry over.
+    A later step may quantize it again. ``was`` is the name of the old format. ``input_range`` is
+    that of the old format, and lets the layer's input scale be converted to a new one.
     """
 
     was: str
@@ -28,7 +29,10 @@ class Decoded(Plain):
 
 
 def plain_after(format: Format) -> Plain:
-    """The format of new values for a tensor: its own float dtype, or BF16 if it was quantized."""
+    """The format for a tensor whose values change.
+
+    BF16, FP16 and FP32 stay as they are, and FP64 becomes FP32. Any other format becomes BF16.
+    """
     if isinstance(format, Plain) and format.dtype in (*COMPUTE.values(), "F64"):
         return Plain("F32") if format.dtype == "F64" else format
     return Decoded("BF16", format.name, format.input_range)
@@ -36,19 +40,22 @@ def plain_after(format: Format) -> Plain:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Computed(Weight):
-    """Later steps get its float32 values. Its format counts only if it is saved as it is."""
+    """A weight that is computed in float32.
+
+    Later steps read the float32 values. It is rounded to its own format only if no step follows.
+    """
 
     @property
     @abstractmethod
     def patched(self) -> bool:
-        """Whether a LoRA or a merge changed it."""
+        """Whether a LoRA or a model merge changed the weight."""
 
     @abstractmethod
     def float32(self, rows: range, worker: Worker) -> Array: ...
 
     @abstractmethod
     def unpatched(self, rows: range, worker: Worker) -> Array:
-        """Those rows in float32, without the LoRAs and merges."""
+        """The rows in float32, without the LoRAs and merges."""
 
     def values(self, rows: range, worker: Worker) -> Array:
         return self.float32(rows, worker)
@@ -64,6 +71,7 @@ class Computed(Weight):
 
 
 def unpatched(weight: Weight, rows: range, worker: Worker) -> Array:
+    """Rows of any weight in float32, without its LoRAs and merges."""
     original = weight.original
     if isinstance(original, Computed) and original.patched:
         return original.unpatched(rows, worker)
@@ -75,7 +83,10 @@ def is_patched(weight: Weight) -> bool:
 
 
 def rounded(weight: Weight) -> Weight:
-    """The weight as a file can hold it: with its rounding, if that is still to come, as a step."""
+    """The weight in a form that can be written.
+
+    A computed weight is wrapped in an ``Encoded``, so that its rounding error is measured.
+    """
     if not isinstance(weight, Computed):
         return weight
     plain = Plain(weight.layout["weight"].dtype)

@@ -22,20 +22,21 @@ from .workers import Worker
 _SAMPLE_ELEMENTS = 1 << 16
 _LARGEST_FP16 = 65504.0
 _SAFE_IN_FP16 = 65280.0
-"""This leaves room for a decoder that rounds its scales to float16."""
+"""A little below FP16's maximum, to leave room for a decoder that rounds its scales to FP16."""
 _CLIPPING_ATTEMPTS = 20
 _GPTQ_ROWS = 128
-"""Guided rounding has its vectors across the rows, so it needs many at once."""
+"""GPTQ is vectorized across rows, so each chunk needs many rows."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Encoded(Weight):
-    """Another weight's values in another format, computed whenever rows are asked for."""
+    """Another weight's values in a new format. Rows are encoded each time that they are read."""
 
     source: Weight
     amax: float | None = None
-    """Sets the scale, in place of the measured one."""
+    """If this is set, the scale comes from it and not from the weight's measured amax."""
     best: bool = False
+    """Whether to search for the scales with the least error."""
     gptq: Gptq | None = None
 
     @property
@@ -52,7 +53,7 @@ class Encoded(Weight):
 
     @property
     def fingerprint(self) -> object:
-        gptq = self.gptq and (self.gptq.input.identity, self.gptq.compensate)
+        gptq = (self.gptq.input.identity, self.gptq.compensate) if self.gptq else None
         return self.format, self.amax, self.best, gptq, self.source.fingerprint
 
     @property
@@ -65,7 +66,7 @@ class Encoded(Weight):
         return self.encode(rows, worker)[0]
 
     def encode(self, rows: range, worker: Worker) -> tuple[Arrays, Loss]:
-        """Those rows in stored form, and what this step lost."""
+        """Return the rows in stored form, and the loss against the source's values."""
         parts = {}
         for role, part in self.layout.items():
             start, stop, stripes = part.span(rows, self.matrix[0])
@@ -75,21 +76,28 @@ class Encoded(Weight):
                 loss = self.source.decode_into(parts["weight"], rows, worker)
             else:
                 loss = self._quantize(rows, parts, worker)
-            return parts, loss if loss.finite else self._explain(rows, parts, worker)
+            return parts, loss if loss.finite else self._diagnose_loss(rows, parts, worker)
 
     def _quantize(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
-        # A layer in one chunk is measured where it is read, which saves a tenth on many small ones.
-        needs_amax, whole = self.format.needs_amax, len(rows) == self.matrix[0]
-        amax = self.measured_amax(worker) if needs_amax and not whole else None
+        # If the layer is one chunk, its amax comes from the values that are read anyway. Skipping
+        # the separate pass saves a tenth of the time on a model with many small layers.
+        is_whole_layer = len(rows) == self.matrix[0]
+        amax = None
+        if self.format.needs_amax and not is_whole_layer:
+            amax = self.measured_amax(worker)
         codebook = self._codebook(worker) if self.best and self.format.fits_codebook else None
         values = self.source.values(rows, worker)
-        amax = self._peak(values, rows, worker) if needs_amax and whole else amax
-        amax = self.amax or amax
-        amax = _SAFE_IN_FP16 if amax and _SAFE_IN_FP16 < amax <= _LARGEST_FP16 else amax
+        if self.format.needs_amax and is_whole_layer:
+            amax = self._amax_of(values, rows, worker)
+        if self.amax:
+            amax = self.amax
+        if amax and _SAFE_IN_FP16 < amax <= _LARGEST_FP16:
+            amax = _SAFE_IN_FP16
         settings = LayerSettings(self.best, amax, codebook, self.gptq)
-        with np.errstate(all="ignore"):  # The loss shows it, and the error names the place.
+        with np.errstate(all="ignore"):  # An overflow shows in the loss, and is reported later.
             loss = self.format.encode(values, settings, parts, worker.backend)
-            loss = self._distance(values, parts, worker) if self.gptq else loss
+            if self.gptq:  # GPTQ changes the values, so measure against the original ones.
+                loss = self._distance(values, parts, worker)
             if loss.finite and loss.signal > (_LARGEST_FP16 / 2) ** 2:
                 return self._keep_within_fp16(values, settings, parts, worker) or loss
             return loss
@@ -97,11 +105,13 @@ class Encoded(Weight):
     def _keep_within_fp16(
         self, values: Array, settings: LayerSettings, parts: Arrays, worker: Worker
     ) -> Loss | None:
-        """Encode again if rounding took a row beyond float16, in which ComfyUI may decode it.
+        """Encode again if rounding pushed a row beyond FP16, the dtype that ComfyUI may decode to.
 
-        Such rows are clipped a little more each time, until they fit. None means that all did.
+        Such rows are clipped a little more on each attempt, until they fit. Returns the new loss,
+        or None if no row had to be clipped.
         """
-        clipped, rounded = widen(values), worker.empty(values.shape, "f4")
+        clipped = widen(values)
+        rounded = worker.empty(values.shape, "f4")
         fitted = np.abs(clipped).max(1) <= _LARGEST_FP16
         for attempt in range(_CLIPPING_ATTEMPTS):
             self.format.decode(parts, rounded, worker.backend)
@@ -114,13 +124,15 @@ class Encoded(Weight):
         return self._distance(values, parts, worker) if attempt else None
 
     def measured_amax(self, worker: Worker) -> float:
-        def peak(rows: range) -> float:
-            return self._peak(self.source.values(rows, worker), rows, worker)
+        """The amax of the whole source. It is measured once per job, by all threads together."""
+
+        def chunk_amax(rows: range) -> float:
+            return self._amax_of(self.source.values(rows, worker), rows, worker)
 
         elements = worker.backend.chunk_elements
-        return worker.scan(self.source, lambda: self.source.chunks(elements), peak, max)
+        return worker.scan(self.source, lambda: self.source.chunks(elements), chunk_amax, max)
 
-    def _peak(self, values: Array, rows: range, worker: Worker) -> float:
+    def _amax_of(self, values: Array, rows: range, worker: Worker) -> float:
         amax = float(worker.backend.block_amax(values, (values.shape[0], values.shape[1]))[0, 0])
         if not math.isfinite(amax):
             self._check_source(widen(values), rows)
@@ -133,6 +145,8 @@ class Encoded(Weight):
         return worker.backend.distance(exact, rounded)
 
     def _codebook(self, worker: Worker) -> Array | None:
+        """A codebook fitted to the layer's middle rows, or None to use the default one."""
+
         def layer() -> Iterator[Array]:
             for rows in self.source.chunks(worker.backend.chunk_elements):
                 with worker.borrowing():
@@ -149,14 +163,18 @@ class Encoded(Weight):
 
         return worker.scan((self, "codebook"), middle, fit, lambda fitted: fitted[0])
 
-    def _explain(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
-        """Name the value that made the loss infinite, or sum huge ones again in float64."""
+    def _diagnose_loss(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
+        """Handle a loss that is not finite, by raising an error that names the value at fault.
+
+        If no value is at fault, the float32 sums overflowed, and the loss is computed again in
+        float64.
+        """
         exact = self.source.float32(rows, worker)
         rounded = worker.empty(exact.shape, "f4")
         with np.errstate(all="ignore"):
             self.format.decode(parts, rounded, worker.backend)
         if not self.format.quantized and self.source.format.id in COMPUTE:
-            masked = np.isinf(exact)  # A mask's infinities survive a plain cast.
+            masked = np.isinf(exact)  # A plain cast may keep infinities, as in an attention mask.
             exact[masked] = rounded[masked] = 0
         self._check_source(exact, rows)
         if not np.isfinite(rounded).all():
@@ -171,17 +189,18 @@ class Encoded(Weight):
             place = np.unravel_index(rows.start * self.matrix[1] + int(bad[0]), self.shape or (1,))
             what = "NaN" if np.isnan(values.flat[bad[0]]) else "infinity"
             step = "quantizing" if self.format.quantized else "converting"
-            raise WeightpressError(
-                f"found {what} at {[int(i) for i in place]} while {step} to {self.format.name}.",
-                "The model is damaged: download or export it again."
-                + (" To copy the tensor as it is, name it in {keep}." * self.format.quantized),
-                self.path,
-                self.name,
-            )
+            cause = f"found {what} at {[int(i) for i in place]} while {step} to {self.format.name}."
+            remedy = "The model is damaged: download or export it again."
+            if self.format.quantized:
+                remedy += " To copy the tensor as it is, name it in {keep}."
+            raise WeightpressError(cause, remedy, self.path, self.name)
 
 
 def unquantized(weight: Weight, dtype: str | None) -> Weight:
-    """In ``dtype``, a key of ``COMPUTE``. With none, BF16 if it is quantized and else unchanged."""
+    """The weight cast to ``dtype``, which is a key of ``COMPUTE``. Integer tensors are not cast.
+
+    If ``dtype`` is None, a quantized weight is decoded to BF16 and any other is left unchanged.
+    """
     plain = Plain(COMPUTE[dtype or "bf16"])
     if weight.format.quantized or (dtype and weight.floating and weight.format != plain):
         return Encoded(name=weight.name, shape=weight.shape, format=plain, source=weight)
@@ -189,13 +208,16 @@ def unquantized(weight: Weight, dtype: str | None) -> Weight:
 
 
 def mostly_searching(weights: Iterable[Weight]) -> bool:
-    """Whether a GPU would win. Plain encoding waits for the disk, and a gptq for the CPU."""
+    """Whether the job is mainly a search for scales below 8 bits, at which a GPU is faster.
+
+    Other encoding is limited by the disk, and GPTQ by the CPU.
+    """
     encoded = [weight for weight in weights if isinstance(weight, Encoded)]
     return any(w.best and w.format.packed for w in encoded) and not any(w.gptq for w in encoded)
 
 
 def exact_loss(reference: Array, other: Array) -> Loss:
-    """The slow way, for values whose squares overflow float32."""
+    """The loss computed in float64. This is slow, but handles squares that overflow float32."""
     wide = reference.astype(np.float64)
     with np.errstate(invalid="ignore"):
         return Loss(float(np.square(other - wide).sum()), float(np.square(wide).sum()))

@@ -18,6 +18,10 @@ from .workers import Worker
 
 
 def stacked(pieces: Sequence[tuple[Weight, range]]) -> Weight:
+    """One weight made of the given rows of each piece, in order.
+
+    Stored pieces with the same plain dtype are joined as bytes. Any others are decoded first.
+    """
     first = pieces[0][0]
     shape = (sum(len(rows) for _, rows in pieces), *first.shape[1:])
     stored = [(w.tensors["weight"], rows) for w, rows in pieces if isinstance(w, Stored)]
@@ -34,17 +38,22 @@ def stacked(pieces: Sequence[tuple[Weight, range]]) -> Weight:
 
 
 def _overlaps(spans: Sequence[range], start: int, stop: int) -> list[tuple[int, range]]:
-    """Which part of which span lies at ``start:stop`` when they are laid end to end."""
-    found = []
+    """The parts of ``spans`` that fall in ``start:stop`` if the spans are laid end to end.
+
+    Each part comes with the index of its span.
+    """
+    overlaps = []
     for number, span in enumerate(spans):
         if part := span[max(start, 0) : max(stop, 0)]:
-            found.append((number, part))
+            overlaps.append((number, part))
         start, stop = start - len(span), stop - len(span)
-    return found
+    return overlaps
 
 
 @dataclass(frozen=True)
 class _JoinedTensor(Tensor):
+    """A tensor made of byte ranges of other tensors."""
+
     spans: tuple[tuple[Tensor, range], ...]
 
     @property
@@ -63,7 +72,7 @@ class _JoinedTensor(Tensor):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _JoinedWeight(Computed):
-    """Rows of weights that have to be decoded first."""
+    """A weight made of rows of other weights, which are decoded to float32 first."""
 
     pieces: Sequence[tuple[Weight, range]]
 
@@ -93,7 +102,9 @@ class _JoinedWeight(Computed):
         read = []
         for number, part in _overlaps([span for _, span in self.pieces], rows.start, rows.stop):
             weight = self.pieces[number][0]
-            skipped, extra = part.start % weight.row_multiple, -part.stop % weight.row_multiple
+            # A read must start and end at multiples of row_multiple, so read more and trim it.
+            skipped = part.start % weight.row_multiple
+            extra = -part.stop % weight.row_multiple
             aligned = range(part.start - skipped, min(part.stop + extra, weight.matrix[0]))
             read.append(values(weight, aligned)[skipped:][: len(part)])
         return np.concatenate(read)

@@ -18,24 +18,27 @@ from .weights import Weight
 
 
 class Goal(NamedTuple):
-    """What the last step that changes formats was asked for."""
+    """What the user asked for in the last step that changes formats."""
 
     format: str | None = None
-    """The id of a format, or the name of a dtype. None leaves it to a recipe or another file."""
+    """The id of a format or the name of a dtype. None if the user named no format."""
     has_budget: bool = False
     size: int | None = None
-    """The most bytes that the output may take."""
+    """The maximum size of the output, in bytes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """It holds no values and no open file. The plan of a file that was just opened copies it."""
+    """Every tensor of a model in its output format. It holds no tensor data and no open file.
+
+    The plan of a newly opened file leaves every tensor as it is stored.
+    """
 
     container: Container
     weights: Mapping[str, Weight]
     metadata: Mapping[str, str]
     reasons: Mapping[str, str] = field(default_factory=dict)
-    """Why a weight was kept, or was given another format than the one asked for."""
+    """For each weight that did not get the requested format, the reason."""
     notes: tuple[Message, ...] = ()
     unscaled: Mapping[str, Message] = field(default_factory=dict)
     """The weights whose scale is missing, each with the error to raise if it is used."""
@@ -48,6 +51,7 @@ class Plan:
         return replace(self, notes=(*self.notes, *notes))
 
     def check_scales(self) -> None:
+        """Raise an error if any weight's scale is missing."""
         if self.unscaled:
             raise WeightpressError.of(next(iter(self.unscaled.values())))
 
@@ -57,7 +61,7 @@ class Plan:
 
     @property
     def label(self) -> str:
-        """What the output holds, as a word for its default name."""
+        """A word that describes the output, such as ``fp8_scaled``, for its default file name."""
         if self.goal is None:
             return "converted"
         quantized, plain = Counter[str](), Counter[str]()
@@ -68,13 +72,11 @@ class Plan:
         if quantized and (self.goal.has_budget or decoded):
             return "mixed"
         held = quantized or plain
-        # The format that was asked for names the file even if most layers had to fall back.
-        main = (
-            self.goal.format
-            if self.goal.format in held
-            else max(held, key=held.__getitem__, default="")
-        )
-        if main not in (*FORMATS, *COMPUTE) or not main:
+        # The file is named after the requested format, even if most layers had to use a fallback.
+        main = self.goal.format
+        if main not in held:
+            main = max(held, key=held.__getitem__, default=None)
+        if main is None or main not in (*FORMATS, *COMPUTE):
             return "converted"
         word = main.replace("-", "_")
         return f"{word}_scaled" if main.startswith("fp8") else word

@@ -1,4 +1,4 @@
-"""A checkpoint's entries: each a tensor as the model sees it, in some format, read by rows."""
+"""The weights of a checkpoint: tensors as the model sees them, in any format, read by rows."""
 
 from __future__ import annotations
 
@@ -21,21 +21,26 @@ from .workers import Worker
 
 @lru_cache(maxsize=1024)
 def _layout(format: Format, shape: Shape) -> Mapping[str, Part]:
-    """Thousands of weights share a few."""
+    """The layout is cached, because thousands of weights share a few formats and shapes."""
     return format.layout(shape)
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """How the loader is to treat a quantized layer's input."""
+    """How ComfyUI should treat a quantized layer's input: its scale, and which matmul to use."""
 
     scale: float | None = None
     native_matmul: bool | None = None
-    """None leaves the choice to the writer, which turns it off where inputs could clip."""
+    """If this is None, the native matmul is used unless it would clip the inputs."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Weight(ABC):
+    """One tensor of a model.
+
+    If it is quantized, it is stored as several, such as codes and scales.
+    """
+
     name: str
     shape: Shape
     format: Format
@@ -47,6 +52,10 @@ class Weight(ABC):
 
     @cached_property
     def matrix(self) -> tuple[int, int]:
+        """The shape as (rows, columns), with the last axis as the columns.
+
+        A vector is one column.
+        """
         return matrix_shape(self.shape)
 
     @property
@@ -59,12 +68,12 @@ class Weight(ABC):
 
     @property
     def row_multiple(self) -> int:
-        """Runs of rows start at multiples of this."""
+        """A range of rows that is read must start at a multiple of this."""
         return math.lcm(*(part.stripe or 1 for part in self.layout.values()))
 
     @property
     def original(self) -> Weight:
-        """The weight as it was opened, before any step."""
+        """The weight before any change of format. It includes any LoRAs that were merged."""
         return self
 
     @property
@@ -73,7 +82,7 @@ class Weight(ABC):
 
     @property
     def extents(self) -> list[Extent]:
-        """What to read ahead for it."""
+        """The byte ranges of the input files that this weight reads, for reading ahead."""
         return []
 
     @property
@@ -83,10 +92,10 @@ class Weight(ABC):
 
     @abstractmethod
     def parts(self, rows: range, worker: Worker) -> Arrays:
-        """Those rows in stored form, borrowed from ``worker``."""
+        """The rows in stored form. The arrays are borrowed from ``worker``."""
 
     def values(self, rows: range, worker: Worker) -> Array:
-        """Those rows as values that a backend reads: as they are stored, or else float32."""
+        """The rows in a dtype that backends read: as stored if BF16, FP16 or FP32, else float32."""
         if isinstance(self.format, Plain) and self.format.dtype in COMPUTE.values():
             return self.parts(rows, worker)["weight"]
         return self.float32(rows, worker)
@@ -101,6 +110,7 @@ class Weight(ABC):
             return self.format.decode(self.parts(rows, worker), out, worker.backend)
 
     def chunks(self, elements: int, row_multiple: int = 1) -> list[range]:
+        """Divide the rows into ranges of about ``elements`` values each."""
         height, width = self.matrix
         if not width:
             return []
@@ -112,7 +122,7 @@ class Weight(ABC):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Stored(Weight):
-    """A weight whose bytes exist: one tensor for each role of its format's layout."""
+    """A weight that exists as stored bytes: one tensor for each role of its format's layout."""
 
     tensors: Mapping[str, Tensor]
 

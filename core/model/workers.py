@@ -1,4 +1,4 @@
-"""Running chunks of work on several threads, in order."""
+"""The thread pool that runs a job's tasks, starting them in order."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..disk.reader import InputFile, Reader
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
-"""Called on the caller's thread with the bytes done and in all. To cancel, raise from it."""
+"""Called on the caller's thread with the bytes done and the total. Raising cancels the job."""
 
 _TICK_SECONDS = 0.1
 
@@ -31,6 +31,8 @@ class _AbandonedError(Exception):
 
 
 class _Scan:
+    """The shared state of one ``Worker.scan``."""
+
     def __init__(self, chunks: Sequence[range]) -> None:
         self.pending = enumerate(chunks)
         self.results: list[Any] = [None] * len(chunks)
@@ -40,7 +42,7 @@ class _Scan:
 
 
 class Worker(Reader):
-    """What a task works with: its thread's buffers, the backend, and the other threads."""
+    """What a task works with: its thread's files and buffers, and the pool's backend."""
 
     def __init__(self, pool: Pool) -> None:
         super().__init__()
@@ -51,7 +53,10 @@ class Worker(Reader):
         return self._pool.backend
 
     def attempt(self, work: Callable[[Any], T], argument: object) -> T:
-        """Work that may be done twice: if it fills the GPU, the job goes on with the CPU."""
+        """Call ``work(argument)``. If the GPU runs out of memory, switch to the CPU and retry.
+
+        ``work`` must therefore be safe to run twice.
+        """
         backend = self.backend
         try:
             with self.borrowing():
@@ -73,16 +78,25 @@ class Worker(Reader):
         measure: Callable[[range], Any],
         combine: Callable[[list[Any]], T],
     ) -> T:
-        """A pass over a whole layer, made once; every thread that needs it takes a share."""
+        """Measure every chunk of a layer, and return the combined result.
+
+        This is done once per job for each ``key``. All threads that ask for it share the chunks,
+        and each waits for the result.
+        """
         pool = self._pool
         with pool.changed:
-            scan = pool.scans.get(key) or pool.scans.setdefault(key, _Scan(chunks()))
+            if key not in pool.scans:
+                pool.scans[key] = _Scan(chunks())
+            scan = pool.scans[key]
         while (item := pool.take(scan.pending)) is not None:
-            scan.results[item[0]] = self.attempt(measure, item[1])
+            index, rows = item
+            scan.results[index] = self.attempt(measure, rows)
             with pool.changed:
                 scan.missing -= 1
                 if not scan.missing:
-                    scan.value, scan.done, scan.results = combine(scan.results), True, []
+                    scan.value = combine(scan.results)
+                    scan.done = True
+                    scan.results = []
                     pool.changed.notify_all()
         with pool.changed:
             pool.changed.wait_for(lambda: scan.done or pool.failure is not None)
@@ -93,7 +107,7 @@ class Worker(Reader):
 
 
 class Pool:
-    """The threads of one job. They take tasks in order, so the disk sees nearly one stream."""
+    """The threads of one job. They take tasks in order, so disk access is nearly sequential."""
 
     def __init__(
         self,
@@ -114,7 +128,9 @@ class Pool:
         self.scans: dict[Hashable, _Scan] = {}
         self.failure: BaseException | None = None
         self.opened: set[InputFile] = set()
-        self._total, self._done, self._progress = total, 0, progress
+        self._total = total
+        self._done = 0
+        self._progress = progress
 
     def run(self, tasks: Iterable[Task]) -> None:
         pending = iter(tasks)
@@ -129,7 +145,7 @@ class Pool:
                 while thread.is_alive():
                     thread.join(_TICK_SECONDS)
                     self.tick()
-        except BaseException as error:  # Ctrl-C and ComfyUI's Cancel are no Exception.
+        except BaseException as error:  # Ctrl-C and ComfyUI's Cancel do not derive from Exception.
             self._fail(error)
             raise
         finally:
@@ -139,11 +155,15 @@ class Pool:
             raise self.failure
 
     def check_unchanged(self) -> None:
-        """Every file that was read, a LoRA's too."""
+        """Raise an error if any file that the tasks read, including a LoRA, has changed since."""
         for file in self.opened:
             file.check_unchanged()
 
     def leave_gpu(self) -> None:
+        """Switch to the CPU because the GPU is full.
+
+        Raises if the user chose the backend by name.
+        """
         with self.changed:
             if self.backend.device == "cpu":
                 return
@@ -155,13 +175,16 @@ class Pool:
             )
 
     def skip(self, size: int) -> None:
+        """Count ``size`` bytes as done without running a task."""
         self._done += size
 
     def tick(self) -> None:
+        """Report the progress so far."""
         if self._progress is not None:
             self._progress(self._done, self._total)
 
     def take(self, pending: Iterator[T]) -> T | None:
+        """The next item of an iterator that the threads share, or None at its end."""
         with self.changed:
             if self.failure is not None:
                 raise _AbandonedError
