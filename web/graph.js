@@ -8,7 +8,7 @@
 const MUTED = 2;
 const BYPASSED = 4;
 const MOST_HOPS = 1000;
-// The frontend changes these by itself as soon as a run is queued.
+// Signatures ignore these widgets, because the frontend changes them as soon as a run is queued.
 const SEEDS = ["seed", "noise_seed"];
 
 export function placesIn(graph, hosts = []) {
@@ -31,7 +31,7 @@ function linkInto(node, slot) {
   return slot < 0 ? null : LGraphNode.prototype.getInputLink.call(node, slot);
 }
 
-/** The input that a bypassed node hands on: the one opposite the output, or the first that fits. */
+/** The input that a bypassed node passes to an output: the one in that slot, or the first that fits. */
 function bypassSlot(node, output) {
   const fits = (input) => input && LiteGraph.isValidConnection(input.type, node.outputs[output].type);
   return fits(node.inputs[output]) ? output : node.inputs.findIndex(fits);
@@ -58,14 +58,14 @@ function fromLink(link, graph, hosts, hops) {
     const [inner] = node.subgraph.outputs[output]?.getLinks() ?? [];
     return inner ? fromLink(inner, node.subgraph, [...hosts, node], hops + 1) : null;
   }
-  // A virtual node, such as Reroute, exists only in the browser and hands on another link.
+  // A virtual node, such as Reroute, exists only in the browser and passes another link through.
   const passed = node.isVirtualNode && node.getInputLink(output);
   return passed ? fromLink(passed, graph, hosts, hops + 1) : { node, hosts, output };
 }
 
 /**
- * What feeds an input, beyond Reroutes, bypassed nodes and the edges of subgraphs: a place with the
- * number of its `output`, a place with the `widget` that holds the value, or null.
+ * Finds what feeds an input, following Reroutes, bypassed nodes and subgraph boundaries. Returns a
+ * place with the number of its `output`, a place with the `widget` that holds the value, or null.
  */
 export function sourceOf(place, slot) {
   return fromInput(place, slot, 0);

@@ -6,8 +6,8 @@ const QUANTIZERS = ["QuantizeFP8Scaled", "WeightpressQuantize"];
 const ON_THE_WAY = [...QUANTIZERS, "DequantizeToBF16"];
 
 /**
- * Gives `lists`, the widgets that hold the keep text, or else an `obstacle` to show to the user.
- * If the wire has several quantize nodes, a layer keeps its values only if all of them leave it.
+ * Returns `lists`, the widgets that hold the keep text, or else an `obstacle` to show to the user.
+ * If the wire has several quantize nodes, a layer stays unquantized only if all of them keep it.
  */
 function keepLists(place) {
   const wire = place.node.comfyClass === "WeightpressCompare" ? "b" : "checkpoint";
@@ -59,7 +59,7 @@ function addLayer(place, name, allNames) {
     widget.callback?.(widget.value);
     node.setDirtyCanvas(true, true);
   }
-  // This records the edit for Undo. Older frontends have only the second name.
+  // This records the edit for Undo. Older frontends call the method `checkState`.
   const tracker = app.extensionManager.workflow.activeWorkflow?.changeTracker;
   (tracker?.captureCanvasState ?? tracker?.checkState)?.call(tracker);
 }
@@ -68,7 +68,7 @@ function textOf(widget) {
   return String(widget.value ?? "");
 }
 
-/** The state of the keep buttons as the wiring is now, in the form that `drawTable` takes. */
+/** The state of the keep buttons for the current wiring, as the table's `setKeeping` takes it. */
 export function keepingAt(place) {
   const { lists = [], obstacle } = keepLists(place);
   return {

@@ -1,4 +1,4 @@
-// The latest result of each node in each workflow, and what is known about its age.
+// The latest result of each node in each workflow, and whether it may be out of date.
 //
 // A workflow is named by the path of its tab, because two tabs can hold graphs with the same id.
 // A node is named by a string that is unique within a workflow.
@@ -24,7 +24,7 @@ async function restore(entry, key, legacyKey) {
 }
 
 /**
- * A node's entry. If it has no result, a stored one is filled in a moment after the first call.
+ * Returns a node's entry. If it has no result, the first call starts loading one from storage.
  * `legacyKey` is the key under which version 0.1.0 stored the node's result.
  */
 export function lookUp(workflow, node, legacyKey) {
@@ -44,7 +44,7 @@ export function markFailed(workflow, node) {
   entryOf(workflow, node).failed = true;
 }
 
-/** The server has a cached result for these inputs, so a result for the same inputs is current. */
+/** Marks the node's result as current if it came from the inputs that the server has cached. */
 export function markCached(workflow, node, signature) {
   const entry = entryOf(workflow, node);
   if (entry.result?.signature === signature) Object.assign(entry, { restored: false, failed: false });

@@ -1,4 +1,4 @@
-// Follows each queued prompt, and files its results under the workflow that queued it.
+// Follows each queued prompt, and stores its results under the workflow that queued it.
 //
 // The frontend's `node.onExecuted` cannot do that. Depending on the version, it is skipped if the
 // result arrives before the reply to POST /prompt, and after a change of tabs it is skipped or is
@@ -10,14 +10,14 @@ const SAVED_RUNS = "weightpress.runs";
 
 /**
  * The unfinished runs, by prompt id. A run has its `workflow`'s path, whether it has `started`, and
- * the `nodes` that still owe a result: `{ node, signature }` by execution id.
+ * the `nodes` with no result yet: `{ node, signature }` by execution id.
  */
 const runs = new Map();
 const ownPrompts = new Set();
 const otherPrompts = new Set();
 let lastTask = Promise.resolve();
 
-/** Runs the tasks one at a time, so that a message waits for the reply that names its prompt. */
+/** Runs the tasks one at a time, so that a message is handled only after its prompt's id is known. */
 function inOrder(task) {
   lastTask = lastTask.then(task).then(saveRuns).catch(console.error);
 }
@@ -82,7 +82,7 @@ function watchQueueing(describeWorkflow) {
       const owed = Object.fromEntries(Object.entries(nodes).filter(([id]) => ids.has(id)));
       inOrder(async () => follow({ workflow: await path, nodes: owed }, request));
     } catch (error) {
-      console.error(error); // A fault here must not make a queued prompt look refused.
+      console.error(error); // An error here must not make a queued prompt look rejected.
     }
     return request;
   };
@@ -125,7 +125,7 @@ async function historyOf(promptId) {
   return (await getJson(`/history/${encodeURIComponent(promptId)}`))[promptId];
 }
 
-/** Ends the runs whose messages never came: the page was away, or they were taken off the queue. */
+/** Ends the runs whose messages never arrived, because of a disconnect or removal from the queue. */
 async function recoverRuns() {
   if (!runs.size) return;
   const queue = await getJson("/queue");
@@ -141,7 +141,7 @@ async function recoverRuns() {
 
 /**
  * Takes the results of prompts that were queued some other way, such as by a queue manager, if they
- * carry the id of the workflow on the canvas. What their inputs were is not known.
+ * carry the id of the workflow on the canvas. Their inputs are unknown, so they get no signature.
  */
 async function adoptOtherPrompts(describeWorkflow) {
   for (const promptId of otherPrompts) {
@@ -157,8 +157,8 @@ async function adoptOtherPrompts(describeWorkflow) {
 }
 
 /**
- * `describeWorkflow` gives, for the workflow on the canvas, a promise of its `path`, its `graphId`,
- * and its `nodes` in the form that a run holds them.
+ * Starts following runs. `describeWorkflow` describes the workflow on the canvas: it returns a
+ * promise of its `path`, its `graphId`, and its `nodes` in the same form as a run's `nodes`.
  */
 export function watchRuns(describeWorkflow) {
   for (const [promptId, run] of savedRuns()) {
@@ -176,7 +176,7 @@ export function watchRuns(describeWorkflow) {
   inOrder(recoverRuns);
 }
 
-/** Whether an unfinished run is still to give this node a result. */
+/** Whether this node is still waiting for a result from an unfinished run. */
 export function isAwaited(workflow, node) {
   return [...runs.values()].some((run) => {
     return run.workflow === workflow && Object.values(run.nodes).some((owed) => owed.node === node && !owed.cached);

@@ -7,7 +7,7 @@ function addHost(node, isPanel) {
   const least = isPanel ? 200 : 64;
   const host = document.createElement("div");
   const frame = document.createElement("div");
-  // The content is taken out of the flow, so that the node sets the size and not the reverse.
+  // The content is positioned absolutely, so that it takes the node's size and cannot enlarge it.
   host.className = "weightpress-view";
   host.style.cssText = "position: absolute; inset: 0; overflow: auto; border-radius: 6px";
   frame.style.cssText = `position: relative; min-height: ${least - 20}px; height: 100%`;
@@ -17,7 +17,7 @@ function addHost(node, isPanel) {
   host.addEventListener("wheel", (event) => {
     if (!event.ctrlKey && host.scrollHeight > host.clientHeight) event.stopPropagation();
   });
-  // The canvas would take a click for a drag, and typing for its shortcuts.
+  // Otherwise the canvas would treat a click as the start of a drag, and typing as its shortcuts.
   for (const kind of ["pointerdown", "keydown"]) {
     host.addEventListener(kind, (event) => {
       if (event.composedPath()[0].closest?.("input, button, .cell")) event.stopPropagation();
@@ -29,7 +29,7 @@ function addHost(node, isPanel) {
 }
 
 /**
- * Adds the widget, and gives a function that updates it. That function redraws only what changed,
+ * Adds the widget, and returns a function that updates it. That function redraws only what changed,
  * so the table keeps its filter, order and scroll position.
  */
 export function addView(node, isPanel) {

@@ -1,4 +1,4 @@
-// The extension: it gives the nodes their views, and keeps each view in step with its workflow.
+// The extension's entry point. It adds a view to each node that shows a result, and keeps it current.
 import { app } from "../../scripts/app.js";
 import { executionId, placesIn, signatureOf } from "./graph.js";
 import { keepingAt } from "./keep.js";
@@ -54,7 +54,7 @@ function describeWorkflow() {
   return { path: pathOfGraph(), graphId: app.graph.id, nodes: Object.fromEntries(nodes) };
 }
 
-/** Saving a new workflow, or renaming one, changes the path under which its results are filed. */
+/** Saving a new workflow, or renaming one, changes the path under which its results are stored. */
 function followRenames() {
   for (const tab of app.extensionManager.workflow.openWorkflows.filter(Boolean)) {
     const before = tabPaths.get(tab) ?? tab.path;
@@ -66,7 +66,7 @@ function followRenames() {
   }
 }
 
-/** A node in a subgraph that is used twice has one view, which shows the use that was opened. */
+/** A node in a subgraph that is used twice has one view. It shows the instance that was opened last. */
 function shownPlaces() {
   const chosen = new Map();
   for (const place of placesWithViews()) {

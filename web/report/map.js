@@ -1,7 +1,8 @@
 // The map: a row for each kind of layer and a column for each block.
 import { button, element, percent, printable, sizeText } from "./text.js";
 
-// Beyond these, cells stand for several tensors, so that any model draws at once.
+// These limits keep any model quick to draw. Beyond them, a cell stands for several tensors, or
+// the smallest groups are left out.
 const MOST_STACKS = 6;
 const MOST_KINDS = 32;
 const MOST_COLUMNS = 64;
@@ -59,7 +60,7 @@ function formatColour(format) {
   return Object.hasOwn(FORMAT_COLOURS, base) ? FORMAT_COLOURS[base] : "#a5794f";
 }
 
-/** Errors that are nearly equal get nearly one colour: the scale always starts at 0. */
+/** The colour scale always starts at 0, so that nearly equal errors get nearly equal colours. */
 function errorColour(error, worst) {
   if (error == null) return UNQUANTIZED;
   const share = worst ? error / worst : 0;

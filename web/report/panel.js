@@ -1,4 +1,4 @@
-// The view of a report's JSON, the same on a node and in an HTML file.
+// Draws a report's JSON. The same code runs on a node and in an HTML file.
 import { drawMap } from "./map.js";
 import { STYLE } from "./style.js";
 import { summaryOf } from "./summary.js";
@@ -40,7 +40,7 @@ export function markOld(host, reason) {
   host.shadowRoot.prepend(notice);
 }
 
-/** Gives the table's `setKeeping`. */
+/** Draws a report in `host`, and returns the `setKeeping` function of its table. */
 export function showReport(host, data) {
   const { title, subtitle, figures, facts, layers } = summaryOf(data);
   const table = drawTable(layers);

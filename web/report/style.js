@@ -1,4 +1,4 @@
-// Every colour is mixed from the page's own two, so the panel follows any theme.
+// The neutral colours are mixed from the page's text and background colours, to follow any theme.
 export const STYLE = `
 :host {
   --ink: var(--input-text, CanvasText);

@@ -1,4 +1,4 @@
-// What the top of the panel says of each kind of document.
+// The title and the main figures at the top of the panel, for each kind of report.
 import { counted, percent, sizeText } from "./text.js";
 
 const SOME = 5;

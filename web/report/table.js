@@ -1,4 +1,4 @@
-// The list of layers, worst first. Only the rows that are asked for are drawn.
+// The table of layers, largest error first. It draws a few rows, and more on request.
 import { button, counted, element, percent, printable, sizeText } from "./text.js";
 
 const FIRST_ROWS = 10;
@@ -14,9 +14,9 @@ function layerRow(layer) {
 }
 
 /**
- * Gives the table's `section`, a way to `find` a layer, and `setKeeping`, which adds or updates the
- * keep buttons. Its argument has `has(name, allNames)`, `add(name, allNames)` and perhaps an
- * `obstacle`, which says why no layer can be kept.
+ * Returns the table's `section` element, a function to `find` a layer, and `setKeeping`, which adds
+ * or updates the keep buttons. The argument of `setKeeping` has `has(name, allNames)`,
+ * `add(name, allNames)` and optionally an `obstacle`, which says why no layer can be kept.
  */
 export function drawTable(layers) {
   const filter = Object.assign(element("input"), { type: "search", placeholder: "Filter" });
@@ -71,7 +71,7 @@ export function drawTable(layers) {
     descending = key === order ? !descending : DESCENDING.includes(key);
     order = key;
     const sign = descending ? -1 : 1;
-    const valueOf = (layer) => layer[key] ?? sign * Infinity; // What has none comes last.
+    const valueOf = (layer) => layer[key] ?? sign * Infinity; // Layers with no value come last.
     sorted.sort((a, b) => sign * ((valueOf(a) > valueOf(b)) - (valueOf(a) < valueOf(b))));
     Object.keys(COLUMNS).forEach((column, at) => {
       heads[at].ariaSort = column !== key ? null : descending ? "descending" : "ascending";

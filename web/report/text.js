@@ -1,4 +1,4 @@
-// Elements, and numbers as text. Nothing from a file ever becomes markup.
+// Helpers that make elements and format numbers. Text from a file is never parsed as HTML.
 
 /** Control and direction characters are spelled out, so that a name cannot disguise itself. */
 export function printable(text) {
