@@ -36,13 +36,23 @@ def _triton() -> Backend:
 
 
 BACKENDS: dict[str, Callable[[], Backend]] = {"torch": _torch, "numba": _numba, "triton": _triton}
+"""Each backend is imported only when it is created, since numba and torch are slow to import."""
 
 
 def choose_backend(name: str, searching: bool = False) -> tuple[Backend, list[str]]:
-    """The named backend, or for ``auto`` the first that runs and why those before it did not."""
-    order = ["triton"] * (searching and gpu_is_started()) + ["numba", "torch"]
+    """Return the named backend, or for ``auto`` the first one that runs here.
+
+    The second result says why each backend that was tried before it failed. ``auto`` tries Triton
+    only if the job is ``searching`` for scales, since the GPU gains little on other work.
+    """
+    if name != "auto":
+        order = [name]
+    elif searching and gpu_is_started():
+        order = ["triton", "numba", "torch"]
+    else:
+        order = ["numba", "torch"]
     failures: list[str] = []
-    for candidate in order if name == "auto" else [name]:
+    for candidate in order:
         try:
             return BACKENDS[candidate](), failures
         except Exception as error:  # A broken install raises anything, not only ImportError.
@@ -52,6 +62,9 @@ def choose_backend(name: str, searching: bool = False) -> tuple[Backend, list[st
 
 
 def gpu_is_started() -> bool:
-    """Starting torch and CUDA takes longer than the GPU saves; in ComfyUI that is done already."""
+    """Whether torch is already imported and has a GPU, as in ComfyUI.
+
+    Starting torch and CUDA only for one job takes longer than the GPU saves.
+    """
     torch = sys.modules.get("torch")
     return torch is not None and torch.cuda.is_available()

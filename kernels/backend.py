@@ -1,4 +1,8 @@
-"""The operations from which every format is built."""
+"""The interface of a backend: the operations from which every format is built.
+
+A *code* is the stored form of one value. A *group* is a run of columns in one row that share a
+scale. A *pick* is the byte that selects a group's scale, such as an E4M3 code.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from numpy.typing import DTypeLike
 from .numbers import Array, Block, Element, Loss, Packing
 
 Values = Any
-"""A numpy array of values, or what the same backend's ``resident`` returned for one."""
+"""A numpy array of values, or the result of the same backend's ``resident`` or ``rotate``."""
 
 
 class Scales(NamedTuple):
@@ -27,11 +31,12 @@ class Scales(NamedTuple):
 
 
 class Levels(NamedTuple):
-    """Codes whose values are INT8 levels, with one set of levels for each group of columns.
+    """A lookup table for rounding to uneven INT8 levels, as W4A8 and W6A8 do.
 
-    Midpoints between integers are multiples of a half, so floor(2 * value / row scale), cut to
-    -256..255, settles the nearest level. Each row of ``table`` holds, for those 512 cases in order,
-    level * 256 + code as int16. ``picks`` (uint8) says which row each group takes.
+    Each group has its own set of levels, and its entry in ``picks`` (uint8) selects the row of
+    ``table`` for that set. Midpoints between integers are multiples of 1/2, so the nearest level
+    depends only on floor(2 * value / row scale), clamped to -256..255. A row of ``table`` has an
+    int16 for each of those 512 cases, in order: level * 256 + code.
     """
 
     row_scales: Array
@@ -40,29 +45,31 @@ class Levels(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """The scales that each group of columns may have. The first is the plain one."""
+    """The scales that a search tries for each group. The first candidate is the default scale."""
 
     picks: Array
-    """uint8, with one grid for each candidate."""
+    """The picks to try, as uint8 of shape [candidate, row, group]."""
     scales: Array
     """The scale that each pick stands for."""
     element: Element
     table: Array | None = None
-    """As in ``Levels``, for a row scale of 1; it stands in for ``scales`` and ``element``.
+    """A table as in ``Levels``. If it is given, ``scales`` and ``element`` are ignored.
 
-    With one, a group's picks are less than 8 apart.
+    The picks of one group must then differ by less than 8.
     """
 
 
 class ErrorFeedback(NamedTuple):
+    """How GPTQ passes rounding errors on within one block of columns."""
+
     feed: Array
-    """What share of column i's error (value - rounded) is taken from each later column j."""
+    """``feed[i, j]`` times column i's error (value - rounded) is subtracted from column j > i."""
     weights: Array
-    """What each column's squared error costs."""
+    """The weight of each column's squared error, when candidates are compared."""
 
 
 class _Spare(threading.local):
-    """It goes with its thread, and so with the job."""
+    """A thread's unused scratch memory, by size. It is freed when the job's threads end."""
 
     def __init__(self) -> None:
         self.memory: dict[int, list[bytearray]] = defaultdict(list)
@@ -90,23 +97,24 @@ class Backend(ABC):
         return self.name if self.device == "cpu" else f"{self.name} on {self.device}"
 
     def buffer(self, count: int) -> Array:
-        """Bytes that a thread reads into and writes from, again and again."""
+        """Allocate ``count`` bytes that a thread reuses for reading and writing files."""
         return np.empty(count, np.uint8)
 
     def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """An array whose memory is used again once it is dropped.
+        """Return an uninitialized array whose memory is reused after the array is dropped.
 
-        The system clears fresh memory a page at a time, which takes longer than a kernel's pass.
+        The system zeroes fresh memory page by page, which takes longer than a kernel's pass.
         """
-        size, spare = math.prod(shape) * np.dtype(dtype).itemsize, _SPARE.memory
-        size = 1 << (size - 1).bit_length()  # So that few sizes serve all layers.
+        spare = _SPARE.memory
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        size = 1 << (size - 1).bit_length()  # Round up, so that a few sizes serve all layers.
         memory = spare[size].pop() if spare[size] else bytearray(size)
         array: Array = np.ndarray(shape, dtype, memory)
         weakref.finalize(array, spare[size].append, memory)
         return array
 
     def on_thread(self) -> AbstractContextManager[object]:
-        """Entered by each thread that works with this backend."""
+        """Return a context that each thread enters before it uses this backend."""
         return nullcontext()
 
     def is_full(self, error: Exception) -> bool:
@@ -114,12 +122,12 @@ class Backend(ABC):
         return False
 
     def resident(self, values: Array) -> Values:
-        """``values`` where this backend computes, so that several calls share one upload."""
+        """Move ``values`` to this backend's device, so that several calls share one upload."""
         return values
 
     @abstractmethod
     def block_amax(self, values: Values, block: Block) -> Array:
-        """The largest magnitude in each block, as float32; NaN where the block holds one."""
+        """Return each block's largest magnitude as float32, or NaN if the block holds a NaN."""
 
     @abstractmethod
     def encode(
@@ -129,34 +137,39 @@ class Backend(ABC):
 
     @abstractmethod
     def errors(self, values: Values, scales: Scales, element: Element) -> Array:
-        """The squared error that ``encode`` would make in each row, with one scale a row."""
+        """Return the squared error that ``encode`` would make in each row, with a scale per row."""
 
     @abstractmethod
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
-        """Write the code of the nearest level, one a byte."""
+        """Write the code of each value's nearest level, one code per byte."""
 
     @abstractmethod
     def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
-        """For each group of 16 or 32 columns, the first of the picks with the least error."""
+        """Return the pick with the least error for each group of 16 or 32 columns.
+
+        The values are divided by ``row_scales`` first. On a tie, the earlier candidate wins.
+        """
 
     @abstractmethod
     def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
-        """Round one column after another, in place, and give each group's cheapest pick.
+        """Round the columns in order and in place, passing each one's error on to the later ones.
 
-        Everything is transposed: ``columns`` is [column, row] and the picks [group, row].
+        Returns each group's pick with the least weighted error. All arrays are transposed:
+        ``columns`` is [column, row], and the picks are [group, row].
         """
 
     @abstractmethod
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
-        """Write ``table[byte] * scale``; the loss is that of rounding to ``out``'s dtype."""
+        """Write ``table[byte] * scale``, and return the loss of rounding it to ``out``'s dtype."""
 
     @abstractmethod
     def rotate(self, values: Values, group: int) -> Values:
-        """Each run of ``group`` columns times the regular Hadamard matrix, as resident float32.
+        """Multiply each run of ``group`` columns by the normalized regular Hadamard matrix.
 
-        ``group`` is a power of 4. There is one pass for each base-4 digit of a column's place,
-        lowest first: (a, b, c, d) becomes (a+b) + (c-d), (a+b) - (c-d), (c+d) + (a-b) and
-        (c+d) - (a-b), each halved. The rotation is its own inverse.
+        The result is float32 on the backend's device. ``group`` is a power of 4. There is one pass
+        for each base-4 digit of a column's index, lowest first: (a, b, c, d) becomes (a+b) + (c-d),
+        (a+b) - (c-d), (c+d) + (a-b) and (c+d) - (a-b), each halved. The rotation is its own
+        inverse.
         """
 
     @abstractmethod
@@ -165,4 +178,4 @@ class Backend(ABC):
 
     @abstractmethod
     def distance(self, reference: Array, other: Array) -> Loss:
-        """How far ``other`` is from ``reference``; both are float32."""
+        """Return the loss of ``other`` relative to ``reference``. Both are float32."""

@@ -1,7 +1,7 @@
 """The number types that every backend shares.
 
-Values are 2-D numpy arrays of float32, float16 or BF16. numpy has no BF16, so it travels as its
-bits, in ``uint16``.
+Values are 2-D numpy arrays of float32, float16 or BF16. numpy has no BF16, so a ``uint16`` array
+holds its bits.
 """
 
 from __future__ import annotations
@@ -16,16 +16,16 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Block = tuple[int, int]
-"""Rows and columns that share one scale. Blocks at the lower and right edges may be smaller."""
+"""The height and width of a block with one scale. The last blocks of a matrix may be smaller."""
 Packing = Literal["byte", "high_first", "low_first"]
-"""One code a byte, or two with the even column in the high or the low half."""
+"""One code per byte, or two per byte with the even column in the high or the low nibble."""
 
 BF16 = np.dtype(np.uint16)
 
 
 @dataclass(frozen=True)
 class Loss:
-    """Sums of squares: of the error, and of the values it was measured on."""
+    """The sum of the squared errors, and the sum of the squared original values (``signal``)."""
 
     error: float = 0.0
     signal: float = 0.0
@@ -35,18 +35,18 @@ class Loss:
 
     @property
     def finite(self) -> bool:
-        """False after a NaN or an infinity, or a square too large for float32."""
+        """False if a value was NaN or infinite, or if a square overflowed float32."""
         return math.isfinite(self.error + self.signal)
 
     @property
     def relative(self) -> float:
-        """The relative L2 error. Against all zeros, any error counts as 100%."""
+        """The relative L2 error. If the original is all zeros, any error counts as 100%."""
         return math.sqrt(self.error / self.signal) if self.signal else float(self.error > 0)
 
 
 @dataclass(frozen=True)
 class SmallFloat:
-    """A sign bit, an exponent and a mantissa, with subnormals."""
+    """A narrow float type with a sign bit, an exponent, a mantissa and subnormals."""
 
     bits: int
     mantissa_bits: int
@@ -70,10 +70,10 @@ class SmallFloat:
 
 @dataclass(frozen=True)
 class Integer:
-    """Two's complement. Encoding is symmetric: it leaves out the most negative value."""
+    """A two's complement integer type. Encoding is symmetric and never uses the lowest value."""
 
     bits: int
-    # Rounding treats it as the subnormals of a float whose steps are 1.
+    # The kernels round integers as if they were the subnormals of a float with a step of 1.
     mantissa_bits = 7
     smallest_normal_bits = (127 + 7) << 23
 
@@ -96,7 +96,7 @@ E2M1 = SmallFloat(bits=4, mantissa_bits=1, bias=1, largest=6.0)
 
 
 def byte_table(values: Array, packing: Packing = "byte") -> Array:
-    """The values that each byte holds, in column order: [256, 1] or [256, 2]."""
+    """Return the one or two values that each byte decodes to, as [256, 1] or [256, 2]."""
     if packing == "byte":
         return values.reshape(256, 1)
     high, low = np.divmod(np.arange(256), 16)
@@ -109,7 +109,7 @@ def grid_shape(shape: tuple[int, ...], block: Block) -> tuple[int, int]:
 
 
 def widen(values: Array) -> Array:
-    """Values as float32, exactly. For small arrays; backends have ``cast`` for large ones."""
+    """Convert a small array to float32. For a large one, use a backend's ``cast``."""
     if values.dtype == BF16:
         return (values.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return values.astype(np.float32)

@@ -1,4 +1,4 @@
-"""The plain torch backend: the definition that the others are tested against."""
+"""The plain torch backend. It is the reference that the other backends are tested against."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class TorchBackend(Backend):
         return torch.empty(count, dtype=torch.uint8, pin_memory=self.device != "cpu").numpy()
 
     def on_thread(self) -> AbstractContextManager[object]:
-        """With a stream each, one thread's copies overlap another's kernels."""
+        """Give each thread its own CUDA stream, so that its copies overlap another's kernels."""
         return torch.cuda.stream(None if self.device == "cpu" else torch.cuda.Stream(self.device))
 
     def is_full(self, error: Exception) -> bool:
@@ -84,26 +84,28 @@ class TorchBackend(Backend):
         x, tried = self.resident(values).float(), self.resident(candidates.picks)
         x = (x / self.resident(row_scales)).unflatten(1, (tried.shape[2], -1))
         errors = [
-            (_on_grid(x, picks.int()[..., None], candidates) - x).square().sum(2) for picks in tried
+            (_round_with_picks(x, picks.int()[..., None], candidates) - x).square().sum(2)
+            for picks in tried
         ]
         return tried.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0].cpu().numpy()
 
     def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
-        # Thousands of tiny steps: a GPU would only wait for their launches.
+        # This stays on the CPU: it has thousands of tiny steps, and GPU launches would dominate.
         x, feed, weights, tried = map(shared_tensor, (columns, *feedback, candidates.picks))
-        size, picks = len(x) // tried.shape[1], []
-        for group, first in enumerate(range(0, len(x), size)):
-            span = slice(first, first + size)
+        group_size = len(x) // tried.shape[1]
+        picks = []
+        for group, first in enumerate(range(0, len(x), group_size)):
+            span = slice(first, first + group_size)
             trials = x[span, None].repeat(1, len(tried), 1)
             errors = torch.empty_like(trials)
-            for turn, shares in enumerate(feed[span, span]):
-                rounded = _on_grid(trials[turn], tried[:, group].int(), candidates)
-                errors[turn], trials[turn] = trials[turn] - rounded, rounded
-                trials[turn + 1 :] -= shares[turn + 1 :, None, None] * errors[turn]
+            for column, shares in enumerate(feed[span, span]):
+                rounded = _round_with_picks(trials[column], tried[:, group].int(), candidates)
+                errors[column], trials[column] = trials[column] - rounded, rounded
+                trials[column + 1 :] -= shares[column + 1 :, None, None] * errors[column]
             best = (weights[span, None, None] * errors * errors).sum(0).argmin(0)
             rows = torch.arange(x.shape[1])
             x[span] = trials[:, best, rows]
-            x[first + size :] -= feed[span, first + size :].T @ errors[:, best, rows]
+            x[first + group_size :] -= feed[span, first + group_size :].T @ errors[:, best, rows]
             picks.append(tried[best, group, rows])
         return torch.stack(picks).numpy()
 
@@ -129,7 +131,7 @@ class TorchBackend(Backend):
         return _loss(self.resident(reference), self.resident(other))
 
     def _round(self, x: Tensor, scales: Scales, element: Element) -> tuple[Tensor, Tensor]:
-        """The codes, and the values that they stand for."""
+        """Return the nearest codes, and the values that they decode to."""
         scale = self._spread(scales, x.shape)
         quotient = torch.where(scale > 0, x.abs() / scale, 0)
         quotient = quotient.nan_to_num(element.largest).clamp(max=element.largest)
@@ -157,7 +159,7 @@ class TorchBackend(Backend):
         return torch.where(below % 2 == 0, below, above).to(torch.uint8)
 
     def _spread(self, scales: Scales, shape: torch.Size) -> Tensor:
-        """The scales, in a shape that broadcasts over the values."""
+        """Repeat the scales, so that they broadcast over values of this shape."""
         grid = self.resident(scales.grid)
         for axis, size in enumerate(scales.block):
             if grid.shape[axis] > 1:
@@ -166,14 +168,15 @@ class TorchBackend(Backend):
 
 
 def shared_tensor(array: Array) -> Tensor:
-    """A tensor on ``array``'s memory (on a copy, if that is read-only)."""
+    """Return a tensor that shares ``array``'s memory, or a copy if the array is read-only."""
     array = np.require(array, requirements="W")
     if array.dtype == BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def _on_grid(x: Tensor, picks: Tensor, candidates: Candidates) -> Tensor:
+def _round_with_picks(x: Tensor, picks: Tensor, candidates: Candidates) -> Tensor:
+    """Return the values that ``x`` rounds to with the scales or levels that ``picks`` select."""
     if candidates.table is not None:
         halves = (x * 2).nan_to_num(255).clamp(-256, 255).floor().int()
         return (shared_tensor(candidates.table).to(x.device)[picks, halves + 256] >> 8).float()

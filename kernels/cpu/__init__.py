@@ -1,4 +1,4 @@
-"""The numba backend: allocates, and hands arrays to the kernels."""
+"""The numba backend. It allocates the arrays and calls the kernels."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from . import elementwise, searches
 from .dsl import jit
 
 _MOST_THREADS = 16
-"""More would add memory and no speed: the disk is the limit long before."""
+"""More threads would use more memory and gain no speed, because the disk is the limit."""
 
 
 class NumbaBackend(Backend):
@@ -22,7 +22,7 @@ class NumbaBackend(Backend):
     def __init__(self) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.threads = min(cores or 1, _MOST_THREADS)
-        # numba can import and still not compile our kernels: find that out before a job starts.
+        # numba may import and still fail to compile our kernels, so try one before a job starts.
         jit.check_enabled()
         values = np.array([[3, 4]], np.float32)
         if self.distance(values, 2 * values) != Loss(25, 25):
@@ -30,8 +30,8 @@ class NumbaBackend(Backend):
 
     def block_amax(self, values: Values, block: Block) -> Array:
         grid = np.zeros(grid_shape(values.shape, block), np.float32)
-        short = block[1] if block[1] in (16, 32) and not values.shape[1] % block[1] else 0
-        elementwise.block_amax(values, *block, grid.view(np.int32), short=short)
+        fixed_width = block[1] if block[1] in (16, 32) and not values.shape[1] % block[1] else 0
+        elementwise.block_amax(values, *block, grid.view(np.int32), fixed_width=fixed_width)
         return grid
 
     def encode(
@@ -39,7 +39,11 @@ class NumbaBackend(Backend):
     ) -> Loss:
         arguments = values, scales.grid, scales.block[0], out
         return _loss(
-            elementwise.encode, *arguments, run=_run(scales), element=element, packing=packing
+            elementwise.encode,
+            *arguments,
+            block_width=_block_width(scales),
+            element=element,
+            packing=packing,
         )
 
     def errors(self, values: Values, scales: Scales, element: Element) -> Array:
@@ -48,38 +52,46 @@ class NumbaBackend(Backend):
         return out
 
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
-        places = np.empty(values.shape[1], np.int32)
-        arguments = values, levels.row_scales, levels.picks, levels.table, places, out
-        return _loss(elementwise.levels, *arguments, run=values.shape[1] // levels.picks.shape[1])
+        indexes = np.empty(values.shape[1], np.int32)
+        arguments = values, levels.row_scales, levels.picks, levels.table, indexes, out
+        return _loss(
+            elementwise.levels, *arguments, block_width=values.shape[1] // levels.picks.shape[1]
+        )
 
     def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
         tried, scales, element, table = candidates
         arguments = values, np.resize(row_scales, len(values)), tried
-        size = values.shape[1] // tried.shape[2]
+        group_size = values.shape[1] // tried.shape[2]
         if table is None:
             picks = tried[0].copy()
-            searches.search(*arguments, scales, picks, size=size, element=element)
+            searches.search(*arguments, scales, picks, group_size=group_size, element=element)
             return picks
-        picks, work = tried.min(0), np.empty((2, values.shape[1]), np.float32)
+        picks = tried.min(0)
+        work = np.empty((2, values.shape[1]), np.float32)
         if (tried.max(0) - picks).max() >= searches.WINDOW:  # The kernel checks no bounds.
             raise ValueError("a group's picks lie too far apart")
         levels = np.zeros((table.shape[1], len(table) + searches.WINDOW), np.int8)
         levels[:, : len(table)] = table.T >> 8
-        searches.search_levels(*arguments, levels, work, picks, size=size, tries=len(tried))
+        searches.search_levels(
+            *arguments, levels, work, picks, group_size=group_size, tries=len(tried)
+        )
         return picks
 
     def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
         tried, scales, element, table = candidates
-        picks, (height, width) = tried[0].copy(), columns.shape
-        scratch = (np.empty((count, width), np.float32) for count in (height // len(picks), 4))
-        arguments = columns, tried, *feedback, scales if table is None else table, *scratch, picks
+        picks = tried[0].copy()
+        height, width = columns.shape
+        trial = np.empty((height // len(picks), width), np.float32)
+        work = np.empty((4, width), np.float32)
+        lookup = scales if table is None else table
+        arguments = columns, tried, *feedback, lookup, trial, work, picks
         searches.gptq_round(*arguments, element=element if table is None else None)
         return picks
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         words = table.view(f"u{4 * table.shape[1]}")
         arguments = codes, scales.grid, scales.block[0], words, out
-        return _loss(elementwise.decode, *arguments, run=_run(scales))
+        return _loss(elementwise.decode, *arguments, block_width=_block_width(scales))
 
     def rotate(self, values: Values, group: int) -> Array:
         if values.shape[1] % group:  # The kernel checks no bounds.
@@ -96,9 +108,12 @@ class NumbaBackend(Backend):
 
 
 def _loss(kernel: Callable[..., None], *arguments: Array | int, **constants: object) -> Loss:
-    kernel(*arguments, sums := np.zeros(2), **constants)
+    """Call a kernel whose last argument receives the two sums of a ``Loss``."""
+    sums = np.zeros(2)
+    kernel(*arguments, sums, **constants)
     return Loss(*sums.tolist())
 
 
-def _run(scales: Scales) -> int:
+def _block_width(scales: Scales) -> int:
+    """Return the block width as the kernels take it, where 0 means a whole row."""
     return scales.block[1] if scales.grid.shape[1] > 1 else 0

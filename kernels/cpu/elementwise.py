@@ -1,6 +1,7 @@
 """The kernels that make one pass over their values.
 
-A block of scales is ``down`` rows high and ``run`` columns wide, where 0 is the whole row.
+A block of ``block_height`` x ``block_width`` values shares a scale. A width of 0 means a whole row.
+``sums`` receives the two sums of a ``Loss``.
 """
 
 from __future__ import annotations
@@ -15,34 +16,37 @@ from ..numbers import Element, Integer, Packing
 from .dsl.jit import kernel
 from .dsl.memory import Buffer, Lanes, Variable, span, vectors
 from .dsl.values import LANES, Value, constant, maximum, minimum, where
-from .floats import level_place, narrow, nearest, widen
+from .floats import level_index, narrow, nearest, widen
 
 _PIECE = 4096
-"""How many values of a flat array are taken as a row."""
+"""A flat array is summed in pieces of this many values, to keep the float32 sums accurate."""
 
 
 @contextmanager
 def _squares(sums: Buffer) -> Iterator[Callable[[Lanes, Value, Value], None]]:
-    """Adds the errors and the values of one row to ``sums``, in float32 along the row."""
+    """Yield ``add(lanes, error, value)``, which sums the squares of both in float32.
+
+    At the end of the block, which covers one row, the two totals are added to ``sums`` in float64.
+    """
     totals = Variable(0, f32), Variable(0, f32)
 
-    def add(at: Lanes, *values: Value) -> None:
+    def add(lanes: Lanes, *values: Value) -> None:
         for total, value in zip(totals, values, strict=True):
-            total.value += at.masked(value * value)
+            total.value += lanes.masked(value * value)
 
     yield add
     for number, total in enumerate(totals):
         sums[number] += total.value.reduce(Value.__add__).astype(float64)
 
 
-def _by_column(line: Buffer, run: int) -> Callable[[Lanes], Value]:
-    """What a row with one number for each block holds for some columns."""
-    if not run:
+def _block_lookup(line: Buffer, block_width: int) -> Callable[[Lanes], Value]:
+    """Return a function from columns to their blocks' entries in ``line``, a row of the grid."""
+    if not block_width:
         only = line[0]
-        return lambda at: only
-    if not run % LANES:
-        return lambda at: line[at.start // run]
-    return lambda at: line[[column // run for column in at.each()]]
+        return lambda lanes: only
+    if not block_width % LANES:
+        return lambda lanes: line[lanes.start // block_width]
+    return lambda lanes: line[[column // block_width for column in lanes.each()]]
 
 
 def _pieces(flat: Buffer) -> Iterator[Iterator[Lanes]]:
@@ -51,26 +55,31 @@ def _pieces(flat: Buffer) -> Iterator[Iterator[Lanes]]:
 
 
 def _rounded(value: Value, scale: Value, element: Element) -> tuple[Value, Value]:
-    """The code of the magnitude, and the error."""
+    """Round ``abs(value) / scale``. Return its code and the error in the decoded magnitude."""
     limit = where(scale > 0, constant(element.largest, f32), 0)
     code, rounded = nearest(minimum(abs(value) / abs(scale), limit), element)
     return code, rounded * scale - abs(value)
 
 
 @kernel
-def block_amax(values: Buffer, down: Value, across: Value, out: Buffer, *, short: int) -> None:
-    """``out`` is the zeroed grid as int32, and ``short`` is ``across`` if all blocks are so wide.
+def block_amax(
+    values: Buffer, block_height: Value, block_width: Value, out: Buffer, *, fixed_width: int
+) -> None:
+    """Write each block's amax to ``out``, which is a zeroed float32 grid viewed as int32.
 
-    Magnitudes order as their bits do, with NaN above infinity. A shift drops the sign.
+    ``fixed_width`` is the block width if all blocks have it and it is to be compiled in, else 0.
+    Magnitudes are compared by their bits, so NaN ranks above infinity. A left shift drops the sign.
     """
     bits = f"u{values.dtype.itemsize}"
     for row in span(values.shape[0]):
-        line, grid = values.row(row), out.row(row // down)
+        line, grid = values.row(row), out.row(row // block_height)
         for block in span(grid.shape[0]):
-            start, peak = block * (short or across), Variable(0, bits)
-            for at in vectors(short or minimum(line.shape[0] - start, across), start=start):
-                peak.value = maximum(peak.value, line[at].view(bits) << 1)
-            largest = (peak.value.reduce(maximum) >> 1).view(values.dtype)
+            start = block * (fixed_width or block_width)
+            amax = Variable(0, bits)
+            count = fixed_width or minimum(line.shape[0] - start, block_width)
+            for lanes in vectors(count, start=start):
+                amax.value = maximum(amax.value, line[lanes].view(bits) << 1)
+            largest = (amax.value.reduce(maximum) >> 1).view(values.dtype)
             grid[block] = maximum(grid[block], widen(largest).view(int32))
 
 
@@ -78,27 +87,28 @@ def block_amax(values: Buffer, down: Value, across: Value, out: Buffer, *, short
 def encode(
     values: Buffer,
     grid: Buffer,
-    down: Value,
+    block_height: Value,
     out: Buffer,
     sums: Buffer,
     *,
-    run: int,
+    block_width: int,
     element: Element,
     packing: Packing,
 ) -> None:
     for row in span(values.shape[0]):
-        line, target, scale = values.row(row), out.row(row), _by_column(grid.row(row // down), run)
+        line, target = values.row(row), out.row(row)
+        scale = _block_lookup(grid.row(row // block_height), block_width)
         with _squares(sums) as add:
-            for at in vectors(line.shape[0]):
-                value = widen(line[at])
-                code, error = _rounded(value, scale(at), element)
-                add(at, error, value)
+            for lanes in vectors(line.shape[0]):
+                value = widen(line[lanes])
+                code, error = _rounded(value, scale(lanes), element)
+                add(lanes, error, value)
                 negative = value.view(int32) >> 31
                 if isinstance(element, Integer):
                     code = ((code ^ negative) - negative) & (2**element.bits - 1)
                 else:
                     code |= negative & (1 << (element.bits - 1))
-                target[at if packing == "byte" else at.halved()] = _packed(code, packing)
+                target[lanes if packing == "byte" else lanes.halved()] = _packed(code, packing)
 
 
 def _packed(codes: Value, packing: Packing) -> Value:
@@ -112,9 +122,10 @@ def _packed(codes: Value, packing: Packing) -> Value:
 @kernel
 def errors(values: Buffer, scales: Buffer, out: Buffer, *, element: Element) -> None:
     for row in span(values.shape[0]):
-        line, scale, total = values.row(row), scales[row], Variable(0, f32)
-        for at in vectors(line.shape[0]):
-            _, error = _rounded(widen(line[at]), scale, element)
+        line, scale = values.row(row), scales[row]
+        total = Variable(0, f32)
+        for lanes in vectors(line.shape[0]):
+            _, error = _rounded(widen(line[lanes]), scale, element)
             total.value += error * error
         out[row] = total.value.reduce(Value.__add__)
 
@@ -125,89 +136,108 @@ def levels(
     scales: Buffer,
     picks: Buffer,
     table: Buffer,
-    places: Buffer,
+    indexes: Buffer,
     out: Buffer,
     sums: Buffer,
     *,
-    run: int,
+    block_width: int,
 ) -> None:
-    """A row's ``places`` in the table go through memory: taking them out of a vector is slower."""
+    """Write the code of each value's nearest level: see ``Levels``.
+
+    A row's table indexes are first stored in the scratch array ``indexes``, because loading them
+    from memory is faster than extracting them from a vector.
+    """
     for row in span(values.shape[0]):
-        line, scale, pick = values.row(row), scales[row], _by_column(picks.row(row), run)
-        for at in vectors(line.shape[0]):
-            places[at] = level_place(widen(line[at]) / scale, pick(at))
+        line, scale = values.row(row), scales[row]
+        pick = _block_lookup(picks.row(row), block_width)
+        for lanes in vectors(line.shape[0]):
+            indexes[lanes] = level_index(widen(line[lanes]) / scale, pick(lanes))
         with _squares(sums) as add:
-            for at in vectors(line.shape[0]):
-                value, words = widen(line[at]), table.lookup(places, at)
-                out.row(row)[at] = words.astype(uint8)
-                add(at, (words >> 8).astype(f32) * scale - value, value)
+            for lanes in vectors(line.shape[0]):
+                value, words = widen(line[lanes]), table.lookup(indexes, lanes)
+                out.row(row)[lanes] = words.astype(uint8)
+                add(lanes, (words >> 8).astype(f32) * scale - value, value)
 
 
 @kernel
 def decode(
-    codes: Buffer, grid: Buffer, down: Value, table: Buffer, out: Buffer, sums: Buffer, *, run: int
+    codes: Buffer,
+    grid: Buffer,
+    block_height: Value,
+    table: Buffer,
+    out: Buffer,
+    sums: Buffer,
+    *,
+    block_width: int,
 ) -> None:
-    """``table`` has one integer for each byte, as wide as the float32 values that it holds."""
+    """Each integer in ``table`` holds the bits of the one or two float32 values of a code byte."""
     for row in span(codes.shape[0]):
-        line, target, scale = codes.row(row), out.row(row), _by_column(grid.row(row // down), run)
+        line, target = codes.row(row), out.row(row)
+        scale = _block_lookup(grid.row(row // block_height), block_width)
         with _squares(sums) as add:
-            for at in vectors(target.shape[0]):
-                words = table.lookup(line, at if table.dtype.itemsize == 4 else at.halved())
-                value = words.view(f32) * scale(at)
-                target[at] = stored = narrow(value, out.dtype)
-                add(at, widen(stored) - value, value)
+            for lanes in vectors(target.shape[0]):
+                words = table.lookup(line, lanes if table.dtype.itemsize == 4 else lanes.halved())
+                value = words.view(f32) * scale(lanes)
+                target[lanes] = stored = narrow(value, out.dtype)
+                add(lanes, widen(stored) - value, value)
 
 
 @kernel
 def cast(values: Buffer, out: Buffer, sums: Buffer) -> None:
     for piece in _pieces(values):
         with _squares(sums) as add:
-            for at in piece:
-                value = widen(values[at])
-                out[at] = stored = narrow(value, out.dtype)
-                add(at, widen(stored) - value, value)
+            for lanes in piece:
+                value = widen(values[lanes])
+                out[lanes] = stored = narrow(value, out.dtype)
+                add(lanes, widen(stored) - value, value)
 
 
 @kernel
 def distance(reference: Buffer, other: Buffer, sums: Buffer) -> None:
     for piece in _pieces(reference):
         with _squares(sums) as add:
-            for at in piece:
-                add(at, other[at] - reference[at], reference[at])
+            for lanes in piece:
+                add(lanes, other[lanes] - reference[lanes], reference[lanes])
 
 
 @kernel
 def rotate(values: Buffer, out: Buffer, *, group: int) -> None:
-    """Both are flat, and whole runs of ``group``.
+    """Rotate as ``Backend.rotate`` describes. Both arrays are flat, and hold whole groups.
 
-    ``Backend.rotate`` gives the passes. Those that mix columns 1 and 4 apart stay within a vector,
-    and the later ones mix four vectors that lie 16, 64 and so on apart.
+    The passes that mix columns 1 and 4 apart work within one vector. The later passes mix four
+    vectors that lie 16, 64 or more columns apart.
     """
 
-    def within(at: Lanes) -> Value:
-        x = _mixed_within(widen(values[at]), 1)
-        return _mixed_within(x, 4) if group > 4 else x
+    def within(lanes: Lanes) -> Value:
+        x = _hadamard4_within(widen(values[lanes]), 1)
+        return _hadamard4_within(x, 4) if group > 4 else x
 
     if group <= LANES:
-        for at in vectors(values.shape[0]):
-            out[at] = within(at)
+        for lanes in vectors(values.shape[0]):
+            out[lanes] = within(lanes)
         return
     for first in span(0, values.shape[0], group):
         for stride in (4**digit for digit in range(2, group.bit_length() // 2)):
             for start in span(first, first + group, 4 * stride):
-                for at in vectors(stride, start=start):
-                    places = [Lanes(at.start + n * stride) for n in range(4)]
-                    four = [within(place) if stride == LANES else out[place] for place in places]
-                    for place, result in zip(places, _mixed(*four), strict=True):
-                        out[place] = result * 0.5
+                for lanes in vectors(stride, start=start):
+                    quarters = [Lanes(lanes.start + n * stride) for n in range(4)]
+                    if stride == LANES:
+                        four = [within(quarter) for quarter in quarters]
+                    else:
+                        four = [out[quarter] for quarter in quarters]
+                    for quarter, result in zip(quarters, _hadamard4(*four), strict=True):
+                        out[quarter] = result * 0.5
 
 
-def _mixed(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, ...]:
+def _hadamard4(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, ...]:
     return a + b + (c - d), a + b - (c - d), c + d + (a - b), c + d - (a - b)
 
 
-def _mixed_within(x: Value, stride: int) -> Value:
-    """(a, b, c, d) to (a+b, a-b, c+d, c-d), and from those the four results."""
+def _hadamard4_within(x: Value, stride: int) -> Value:
+    """Do one pass of the rotation on lanes that are ``stride`` apart in one vector.
+
+    It first turns (a, b, c, d) into (a+b, a-b, c+d, c-d), and then combines those.
+    """
     digits = [lane // stride % 4 for lane in range(LANES)]
     signs = constant([-1.0 if digit % 2 else 1.0 for digit in digits], f32)
 

@@ -1,6 +1,6 @@
-"""Widening and rounding, by bit arithmetic.
+"""Converting between float32 and narrower floats inside a kernel, by bit arithmetic.
 
-numba has no 16-bit floats on the CPU: BF16 arrives as ``uint16`` and float16 as ``int16``.
+numba has no 16-bit floats on the CPU, so BF16 arrives as ``uint16`` and float16 as ``int16``.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ def widen(stored: Value) -> Value:
 
 
 def narrow(value: Value, dtype: np.dtype[np.generic]) -> Value:
+    """Round float32 to ``dtype``, to nearest with ties to even."""
     _check(dtype)
     if dtype == f32:
         return value
@@ -40,7 +41,7 @@ def narrow(value: Value, dtype: np.dtype[np.generic]) -> Value:
     if dtype == BF16:
         to_even = bits + 0x7FFF + ((bits >> 16) & 1)
         return (where(is_number, to_even, 0x7FC00000) >> 16).astype(dtype)
-    code, _ = nearest(minimum(abs(value), 65536), _FLOAT16)  # That has the code of infinity.
+    code, _ = nearest(minimum(abs(value), 65536), _FLOAT16)  # 65536 gets the code of infinity.
     return (where(is_number, code, 0x7E00) | ((bits >> 16) & 0x8000)).astype(dtype)
 
 
@@ -50,12 +51,13 @@ def _check(dtype: np.dtype[np.generic]) -> None:
 
 
 def nearest(magnitude: Value, element: Element) -> tuple[Value, Value]:
-    """The code and the value.
+    """Round a non-negative float32 to ``element``, and return the code and the rounded value.
 
-    Adding a power of two whose last bit is one step of the small float makes the processor round,
-    ties to even, and leaves the number of steps in the sum's low bits.
+    It adds a power of two that is so large that the sum's last bit is one step of ``element``. The
+    processor then does the rounding, with ties to even, and the sum's low bits count the steps.
     """
-    dropped, exponent = 23 - element.mantissa_bits, constant(element.smallest_normal_bits, i32)
+    dropped = 23 - element.mantissa_bits
+    exponent = constant(element.smallest_normal_bits, i32)
     if not isinstance(element, Integer):
         exponent = maximum(magnitude.view(i32) & _EXPONENT, exponent)
     power = exponent + (dropped << 23)
@@ -65,10 +67,10 @@ def nearest(magnitude: Value, element: Element) -> tuple[Value, Value]:
 
 
 def level_case(value: Value) -> Value:
-    """The column of a table of ``Levels`` that has the level nearest to ``value``."""
+    """Return the column of a ``Levels`` table that holds the level nearest to ``value``."""
     return maximum(minimum(value * 2, 255), -256).floor().astype(i32) + 256
 
 
-def level_place(value: Value, pick: Value) -> Value:
-    """Likewise, its place in the whole table."""
+def level_index(value: Value, pick: Value) -> Value:
+    """Return the flat index of ``value``'s nearest level in a ``Levels`` table, in row ``pick``."""
     return pick.astype(i32) * 512 + level_case(value)

@@ -1,4 +1,4 @@
-"""The kernels that choose among scales."""
+"""The kernels that choose each group's scale among candidates."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..numbers import Element
 from .dsl.jit import kernel
 from .dsl.memory import Buffer, Lanes, Variable, span, vectors, when
 from .dsl.values import LANES, Value, constant, minimum, where
-from .floats import SIGN, level_case, level_place, nearest, widen
+from .floats import SIGN, level_case, level_index, nearest, widen
 
 WINDOW = 8
 """How many neighbouring picks ``search_levels`` tries at once."""
@@ -24,31 +24,35 @@ def search(
     scales: Buffer,
     picks: Buffer,
     *,
-    size: int,
+    group_size: int,
     element: Element,
 ) -> None:
-    """Each lane is another group of ``size`` columns.
+    """Choose each group's pick for a float ``element``. Each lane works on a different group.
 
-    It multiplies by inverses. That can move only a near tie, where the error is the same.
+    It multiplies by reciprocals instead of dividing. That changes the rounding only near a tie,
+    where both results have almost the same error.
     """
-    turned, one = Buffer.zeros(size * LANES, f32), constant(1, f32)
+    transposed = Buffer.zeros(group_size * LANES, f32)
+    one = constant(1, f32)
     for row in span(values.shape[0]):
         line, row_inverse = values.row(row), one / row_scales[row]
-        for at in vectors(picks.shape[1]):
-            firsts = [group * size for group in at.each()]
-            for turn in span(size):
-                stored = line[[first + turn for first in firsts]]
-                turned[Lanes(turn * LANES)] = abs(widen(stored) * row_inverse)
-            least, chosen = Variable(np.inf, f32), Variable(picks.row(row)[at], np.uint8)
+        for lanes in vectors(picks.shape[1]):
+            firsts = [group * group_size for group in lanes.each()]
+            for offset in span(group_size):
+                stored = line[[first + offset for first in firsts]]
+                transposed[Lanes(offset * LANES)] = abs(widen(stored) * row_inverse)
+            least, chosen = Variable(np.inf, f32), Variable(picks.row(row)[lanes], np.uint8)
             for number in span(candidates.shape[0]):
                 tried, cost = candidates.row(number).row(row), Variable(0, f32)
-                inverse = one / (scale := scales.lookup(tried, at))
-                for x in (turned[place] for place in vectors(size * LANES)):
+                scale = scales.lookup(tried, lanes)
+                inverse = one / scale
+                for column in vectors(group_size * LANES):
+                    x = transposed[column]
                     error = nearest(minimum(x * inverse, element.largest), element)[1] * scale - x
                     cost.value += error * error
-                chosen.value = where(cost.value < least.value, tried[at], chosen.value)
+                chosen.value = where(cost.value < least.value, tried[lanes], chosen.value)
                 least.value = minimum(cost.value, least.value)
-            picks.row(row)[at] = chosen.value
+            picks.row(row)[lanes] = chosen.value
 
 
 @kernel
@@ -60,22 +64,25 @@ def search_levels(
     work: Buffer,
     picks: Buffer,
     *,
-    size: int,
+    group_size: int,
     tries: int,
 ) -> None:
-    """Each lane is another pick, from the lowest one that ``picks`` holds at first.
+    """Choose each group's pick for a table of levels. Each lane tries a different pick.
 
-    ``table`` is the levels as [case, pick], so one load has a value's level under all of them.
+    On entry, ``picks`` holds each group's lowest candidate, and the lanes try the ``WINDOW`` picks
+    from there on. ``table`` holds the levels as [case, pick], so one load gives a value's level for
+    all of those picks.
     """
-    scaled, cases, costs = work.row(0), work.row(1).view(i32), Buffer.zeros(WINDOW, f32)
+    scaled, cases = work.row(0), work.row(1).view(i32)
+    costs = Buffer.zeros(WINDOW, f32)
     for row in span(values.shape[0]):
         inverse = constant(1, f32) / row_scales[row]
-        for at in vectors(values.shape[1]):
-            scaled[at] = x = widen(values.row(row)[at]) * inverse
-            cases[at] = level_case(x) * table.shape[1].astype(i32)
+        for lanes in vectors(values.shape[1]):
+            scaled[lanes] = x = widen(values.row(row)[lanes]) * inverse
+            cases[lanes] = level_case(x) * table.shape[1].astype(i32)
         for group in span(picks.shape[1]):
             lowest, cost = picks.row(row)[group], constant([0] * WINDOW, f32)
-            for column in (group * size + turn for turn in range(size)):
+            for column in (group * group_size + offset for offset in range(group_size)):
                 window = Lanes(cases[column].astype(np.intp) + lowest.astype(np.intp), None, WINDOW)
                 error = table[window].astype(f32) - scaled[column]
                 cost += error * error
@@ -101,52 +108,58 @@ def gptq_round(
     *,
     element: Element | None,
 ) -> None:
-    """Each lane is another row. ``trial`` has room for the columns of one group.
+    """Round as ``Backend.gptq_round`` describes. Each lane works on a different row.
 
-    ``table`` is each pick's scale, or with no ``element`` that of ``Levels``.
+    ``trial`` is scratch space for the columns of one group. ``table`` holds each pick's scale, or
+    is the table of ``Levels`` if ``element`` is None.
     """
-    size, width = trial.shape
+    group_size, width = trial.shape
     scales, errors, cost, least = (work.row(number) for number in range(4))
 
-    def rounded(x: Value, tried: Buffer, at: Lanes) -> Value:
+    def rounded(x: Value, tried: Buffer, lanes: Lanes) -> Value:
         if element is None:
-            places = level_place(x, tried[at]).view(np.uint32)
-            return (table[[places.lane(lane) for lane in range(LANES)]] >> 8).astype(f32)
-        magnitude = nearest(minimum(abs(x) / scales[at], element.largest), element)[1] * scales[at]
+            indexes = level_index(x, tried[lanes]).view(np.uint32)
+            return (table[[indexes.lane(lane) for lane in range(LANES)]] >> 8).astype(f32)
+        scale = scales[lanes]
+        magnitude = nearest(minimum(abs(x) / scale, element.largest), element)[1] * scale
         return (abs(magnitude).view(i32) | (x.view(i32) & SIGN)).view(f32)
 
     def sweep(lines: Buffer, skipped: Value | int, first: Value, tried: Buffer) -> None:
-        """Round the group from column ``first``, and pass its errors to the rest of ``lines``.
+        """Round the group that starts at column ``first``, and pass its errors to later columns.
 
-        Those lack the first ``skipped`` columns.
+        ``lines`` holds the columns from index ``skipped`` on.
         """
-        for at in vectors(width):
-            cost[at], scales[at] = 0, table.lookup(tried, at) if element else 0
-        for column in span(first, first + size):
+        for lanes in vectors(width):
+            scales[lanes] = table.lookup(tried, lanes) if element else 0
+            cost[lanes] = 0
+        for column in span(first, first + group_size):
             line, weight = lines.row(column - skipped), weights[column]
-            for at in vectors(width):
-                line[at] = result = rounded(x := line[at], tried, at)
-                errors[at] = error = x - result
-                cost[at] += weight * error * error
+            for lanes in vectors(width):
+                x = line[lanes]
+                line[lanes] = result = rounded(x, tried, lanes)
+                errors[lanes] = error = x - result
+                cost[lanes] += weight * error * error
             for later in span(column + 1, lines.shape[0] + skipped):
                 share, line = feed.row(column)[later], lines.row(later - skipped)
                 with when(abs(share) > 0):
-                    for at in vectors(width):
-                        line[at] -= share * errors[at]
+                    for lanes in vectors(width):
+                        line[lanes] -= share * errors[lanes]
 
     def choose(group: Value, first: Value, chosen: Buffer) -> None:
-        for at in vectors(width):
-            least[at] = np.inf
+        """Round a copy of the group with each candidate, and put the best picks in ``chosen``."""
+        for lanes in vectors(width):
+            least[lanes] = np.inf
         for number in span(candidates.shape[0]):
-            for turn in span(size):
-                for at in vectors(width):
-                    trial.row(turn)[at] = columns.row(first + turn)[at]
-            sweep(trial, first, first, tried := candidates.row(number).row(group))
-            for at in vectors(width):
-                chosen[at] = where(cost[at] < least[at], tried[at], chosen[at])
-                least[at] = minimum(cost[at], least[at])
+            for offset in span(group_size):
+                for lanes in vectors(width):
+                    trial.row(offset)[lanes] = columns.row(first + offset)[lanes]
+            tried = candidates.row(number).row(group)
+            sweep(trial, first, first, tried)
+            for lanes in vectors(width):
+                chosen[lanes] = where(cost[lanes] < least[lanes], tried[lanes], chosen[lanes])
+                least[lanes] = minimum(cost[lanes], least[lanes])
 
     for group in span(picks.shape[0]):
         with when(candidates.shape[0] > 1):
-            choose(group, group * size, picks.row(group))
-        sweep(columns, 0, group * size, picks.row(group))
+            choose(group, group * group_size, picks.row(group))
+        sweep(columns, 0, group * group_size, picks.row(group))

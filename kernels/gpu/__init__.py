@@ -1,6 +1,6 @@
-"""The Triton backend: moves arrays to the GPU and launches the kernels.
+"""The Triton backend. It moves arrays to the GPU and launches the kernels.
 
-Reductions and casts are inherited, and run in torch on the GPU.
+Reductions and casts are inherited from the torch backend, and run on the GPU too.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ Constants = dict[str, Any]
 TILE = 4096
 OPTIONS = {"enable_fp_fusion": False, "num_warps": 16}
 
-# The interpreter keeps its state in globals, and a first launch compiles.
+# One launch at a time: Triton's interpreter keeps its state in globals, and first launches compile.
 _LAUNCH = threading.Lock()
 
 
@@ -36,7 +36,7 @@ class TritonBackend(TorchBackend):
         if not interpreted and not torch.cuda.is_available():
             raise RuntimeError("torch sees no GPU")
         super().__init__("cpu" if interpreted else None)
-        # Triton can import and still lack a C compiler or support for this GPU: find out now.
+        # Triton may import and still lack a C compiler or support for this GPU, so try it now.
         if not interpreted and _rehearsal(self) != _rehearsal(TorchBackend("cpu")):
             raise RuntimeError("its kernels give wrong numbers on this GPU")
 
@@ -61,7 +61,8 @@ class TritonBackend(TorchBackend):
         lookup = candidates.scales if candidates.table is None else candidates.table
         arrays = values, np.resize(row_scales, len(values)), candidates.picks, lookup
         source, rows, tried, table = map(self.resident, arrays)
-        out, rounding = torch.empty_like(tried[0]), _rounding(candidates.element).values()
+        out = torch.empty_like(tried[0])
+        rounding = _rounding(candidates.element).values()
         sizes = out.numel(), out.shape[1], len(tried), *rounding, source.numel() // out.numel()
         with _LAUNCH, torch.cuda.device_of(source):
             launch = programs.search[(-(-source.numel() // TILE),)]
@@ -76,7 +77,8 @@ class TritonBackend(TorchBackend):
         return self._fill(out, programs.decode, codes, scales, constants)
 
     def rotate(self, values: Values, group: int) -> Tensor:
-        source, tile = self.resident(values), max(TILE, group)
+        source = self.resident(values)
+        tile = max(TILE, group)
         out = torch.empty_like(source, dtype=torch.float32)
         with _LAUNCH, torch.cuda.device_of(source):
             launch = programs.rotate[(-(-out.numel() // tile),)]
@@ -99,31 +101,33 @@ class TritonBackend(TorchBackend):
     def launch(
         self, program: Any, source: Tensor, scales: Scales, out: Tensor, constants: Constants
     ) -> Tensor:
-        """Gives each tile's sums of squares."""
+        """Run an encoding or decoding kernel, and return each tile's sums for a ``Loss``."""
         tiles = -(-out.numel() // TILE)
         sums = torch.empty((tiles, 2), dtype=torch.float32, device=self.device)
         arrays = _raw(source), self.resident(scales.grid), _raw(out), sums
-        (down, across), width = scales.block, max(source.shape[1], out.shape[1])
-        short = down == 1 and across in (16, 32) and not width % across
-        sizes = (
-            out.numel(),
-            width,
-            down,
-            across,
-            0 if scales.grid.shape == (1, 1) else across if short else -1,
-        )
+        block_rows, block_columns = scales.block
+        columns = max(source.shape[1], out.shape[1])
+        # ``programs._scales`` explains the values of ``run``.
+        if scales.grid.shape == (1, 1):
+            run = 0
+        elif block_rows == 1 and block_columns in (16, 32) and not columns % block_columns:
+            run = block_columns
+        else:
+            run = -1
+        sizes = out.numel(), columns, block_rows, block_columns, run
         with _LAUNCH, torch.cuda.device_of(source):
             program[(tiles,)](*arrays, *sizes, **constants, TILE=TILE, **OPTIONS)
         return sums
 
 
 def _rehearsal(backend: Backend) -> bytes:
-    """What a backend makes of a small search, and of encoding with each way to find a scale."""
+    """Return the bytes of a small search and of encoding per block, per row and per tensor."""
     values = np.random.default_rng(0).standard_normal((16, 64), np.float32)
     tried = np.broadcast_to(np.array([[[0x28]], [[0x2C]], [[0x30]]], "u1"), (3, 16, 4)).copy()
     one = np.ones((1, 1), np.float32)
     picks = backend.search(values, one, Candidates(tried, E4M3.values, E2M1))
-    grid, codes = E4M3.values[picks], np.empty((3, 16, 32), np.uint8)
+    grid = E4M3.values[picks]
+    codes = np.empty((3, 16, 32), np.uint8)
     kinds = Scales(grid, (1, 16)), Scales(grid[:, :1].copy(), (1, 64)), Scales(one / 3, (16, 64))
     for scales, out in zip(kinds, codes, strict=True):
         backend.encode(values, scales, E2M1, "high_first", out)
@@ -148,4 +152,5 @@ def encode_constants(element: Element, packing: Packing) -> Constants:
 
 
 def _raw(tensor: Tensor) -> Tensor:
+    """View BF16 as int16, which is how the kernels take it."""
     return tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor

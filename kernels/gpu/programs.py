@@ -1,7 +1,7 @@
-"""The Triton kernels. Each program takes one run of ``TILE`` elements of the output.
+"""The Triton kernels. Each program handles ``TILE`` consecutive elements.
 
-Rounding is bit arithmetic throughout: Triton's own FP8 cast does not compile below SM 8.9, and
-its interpreter truncates float32 to BF16. BF16 therefore arrives and leaves as int16.
+Rounding to FP8, FP4 and BF16 uses bit arithmetic, because Triton's own FP8 cast does not compile
+below SM 8.9, and its interpreter truncates float32 to BF16. BF16 is therefore passed as int16.
 """
 
 import triton
@@ -11,32 +11,36 @@ _SIZES = ["columns", "block_rows", "block_columns"]
 
 
 @triton.jit
-def _places(TILE: tl.constexpr) -> tl.tensor:
+def _offsets(TILE: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
 
 
 @triton.jit
 def _scales(
     grid: tl.tensor,
-    places: tl.tensor,
+    offsets: tl.tensor,
     inside: tl.tensor,
     columns: tl.tensor,
     block_rows: tl.tensor,
     block_columns: tl.tensor,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """``RUN`` is how many values in a row share a scale: 0 for all, and -1 for any other block."""
+    """Load the scale of the value at each offset.
+
+    ``RUN`` is 0 if the tensor has one scale. If it is positive, every ``RUN`` consecutive values
+    share a scale. It is -1 for any other block size.
+    """
     if RUN == 0:
-        scale = tl.load(grid) + tl.zeros(places.shape, tl.float32)
+        scale = tl.load(grid) + tl.zeros(offsets.shape, tl.float32)
     elif RUN > 0:
-        scale = tl.load(grid + places // RUN, mask=inside, other=0.0)
-    else:  # Dividing in 64 bits is slow, so only the tile's first place is.
-        first_row = tl.min(places) // columns
-        along = (places - first_row * columns).to(tl.int32)
+        scale = tl.load(grid + offsets // RUN, mask=inside, other=0.0)
+    else:  # 64-bit division is slow, so it is used only for the tile's first offset.
+        first_row = tl.min(offsets) // columns
+        along = (offsets - first_row * columns).to(tl.int32)
         row, column = first_row.to(tl.int32) + along // columns, along % columns
         across = (columns + block_columns - 1) // block_columns
-        place = (row // block_rows).to(tl.int64) * across + column // block_columns
-        scale = tl.load(grid + place, mask=inside, other=0.0)
+        index = (row // block_rows).to(tl.int64) * across + column // block_columns
+        scale = tl.load(grid + index, mask=inside, other=0.0)
     return scale
 
 
@@ -53,10 +57,10 @@ def _widen(stored: tl.tensor) -> tl.tensor:
 def _nearest(
     magnitude: tl.tensor, DROPPED_BITS: tl.constexpr, SMALLEST_NORMAL: tl.constexpr
 ) -> tl.tensor:
-    """The code and the value.
+    """Round a non-negative float32 to a narrow type, and return the code and the rounded value.
 
-    Adding a power of two whose last bit is one step of the small float rounds, ties to even, and
-    leaves the number of steps in the sum's low bits.
+    It adds a power of two that is so large that the sum's last bit is one step of the narrow type.
+    The GPU then does the rounding, with ties to even, and the sum's low bits count the steps.
     """
     exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) & 0x7F800000, SMALLEST_NORMAL)
     power = exponent + (DROPPED_BITS << 23)
@@ -68,8 +72,9 @@ def _nearest(
 
 @triton.jit
 def _level_word(value: tl.tensor, pick: tl.tensor, levels: tl.tensor) -> tl.tensor:
+    """Load level * 256 + code for the level nearest to ``value``: see ``Levels``."""
     halves = tl.maximum(tl.where(value * 2 < 255, value * 2, 255.0), -256.0)
-    whole = halves.to(tl.int32)  # A GPU's floor may take a negative subnormal for zero.
+    whole = halves.to(tl.int32)  # Not tl.floor: a GPU may flush a negative subnormal to zero.
     whole -= (whole.to(tl.float32) > halves).to(tl.int32)
     return tl.load(levels + pick.to(tl.int32) * 512 + whole + 256).to(tl.int32)
 
@@ -100,13 +105,13 @@ def encode(
     FIRST_SHIFT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    places = _places(TILE)
-    inside = places < count
+    offsets = _offsets(TILE)
+    inside = offsets < count
     byte = tl.zeros([TILE], tl.int32)
     error = tl.zeros([TILE], tl.float32)
     signal = tl.zeros([TILE], tl.float32)
     for half in tl.static_range(PER_BYTE):
-        sources = places * PER_BYTE + half
+        sources = offsets * PER_BYTE + half
         value = _widen(tl.load(values + sources, mask=inside, other=0))
         scale = _scales(grid, sources, inside, columns, block_rows, block_columns, RUN)
         # The ordinary "/" is approximate on a GPU.
@@ -122,10 +127,10 @@ def encode(
         difference = rounded * scale - tl.abs(value)
         error += difference * difference
         signal += value * value
-    if out.dtype.element_ty == tl.float32:  # A search wants the errors, and not the codes.
-        tl.store(out + places, error, mask=inside)
+    if out.dtype.element_ty == tl.float32:  # A float32 output asks for errors, not codes.
+        tl.store(out + offsets, error, mask=inside)
     else:
-        tl.store(out + places, byte.to(tl.uint8), mask=inside)
+        tl.store(out + offsets, byte.to(tl.uint8), mask=inside)
     _store_sums(sums, error, signal)
 
 
@@ -144,18 +149,18 @@ def decode(
     PER_BYTE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    places = _places(TILE)
-    inside = places < count
-    byte = tl.load(codes + places // PER_BYTE, mask=inside, other=0)
-    value = tl.load(table + byte.to(tl.int32) * PER_BYTE + places % PER_BYTE, mask=inside, other=0)
-    value *= _scales(grid, places, inside, columns, block_rows, block_columns, RUN)
+    offsets = _offsets(TILE)
+    inside = offsets < count
+    byte = tl.load(codes + offsets // PER_BYTE, mask=inside, other=0)
+    value = tl.load(table + byte.to(tl.int32) * PER_BYTE + offsets % PER_BYTE, mask=inside, other=0)
+    value *= _scales(grid, offsets, inside, columns, block_rows, block_columns, RUN)
     if out.dtype.element_ty == tl.int16:
         bits = value.to(tl.int32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         stored = tl.where(value == value, rounded, 0x7FC0).to(tl.int16)
     else:
         stored = value.to(out.dtype.element_ty)
-    tl.store(out + places, stored, mask=inside)
+    tl.store(out + offsets, stored, mask=inside)
     difference = _widen(stored) - value
     _store_sums(sums, difference * difference, value * value)
 
@@ -165,17 +170,17 @@ def rotate(
     values: tl.tensor, out: tl.tensor, count: tl.int64, PASSES: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     QUARTER: tl.constexpr = 1 << (2 * PASSES - 2)
-    places = _places(TILE)
-    x = _widen(tl.load(values + places, mask=places < count, other=0))
+    offsets = _offsets(TILE)
+    x = _widen(tl.load(values + offsets, mask=offsets < count, other=0))
     for _ in tl.static_range(PASSES):
         even, odd = tl.split(tl.reshape(x, [TILE // (4 * QUARTER), QUARTER, 2, 2]))
         a, c = tl.split(even)
         b, d = tl.split(odd)
         even = tl.join(a + b + (c - d), c + d + (a - b))
         odd = tl.join(a + b - (c - d), c + d - (a - b))
-        # The digit that was mixed moves to the top, so that the next is lowest.
+        # Make the base-4 digit of this pass the highest one, so that the next pass's is the lowest.
         x = tl.reshape(tl.permute(tl.join(even, odd), [0, 2, 3, 1]), [TILE]) * 0.5
-    tl.store(out + places, x, mask=places < count)
+    tl.store(out + offsets, x, mask=offsets < count)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -194,14 +199,14 @@ def encode_levels(
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    places = _places(TILE)
-    inside = places < count
-    value = _widen(tl.load(values + places, mask=inside, other=0))
-    scale = _scales(grid, places, inside, columns, block_rows, block_columns, RUN)
-    pick = tl.load(picks + places // GROUP, mask=inside, other=0)
+    offsets = _offsets(TILE)
+    inside = offsets < count
+    value = _widen(tl.load(values + offsets, mask=inside, other=0))
+    scale = _scales(grid, offsets, inside, columns, block_rows, block_columns, RUN)
+    pick = tl.load(picks + offsets // GROUP, mask=inside, other=0)
     word = _level_word(tl.div_rn(value, tl.where(inside, scale, 1.0)), pick, levels)
     difference = (word >> 8).to(tl.float32) * scale - value
-    tl.store(out + places, (word & 0xFF).to(tl.uint8), mask=inside)
+    tl.store(out + offsets, (word & 0xFF).to(tl.uint8), mask=inside)
     _store_sums(sums, difference * difference, value * value)
 
 
@@ -221,11 +226,11 @@ def search(
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """``lookup`` is each pick's scale, or an int16 table of levels."""
-    groups = _places(TILE // GROUP)
+    """Choose each group's pick. ``lookup`` is each pick's scale, or an int16 table of levels."""
+    groups = _offsets(TILE // GROUP)
     inside = groups < count
-    places = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    x = _widen(tl.load(values + places, mask=inside[:, None], other=0))
+    offsets = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    x = _widen(tl.load(values + offsets, mask=inside[:, None], other=0))
     x = x / tl.load(row_scales + groups // across, mask=inside, other=1.0)[:, None]
     chosen = tl.load(candidates + groups, mask=inside, other=0)
     least = tl.full([TILE // GROUP], float("inf"), tl.float32)

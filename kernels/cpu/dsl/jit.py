@@ -1,8 +1,9 @@
-"""How a kernel is compiled and cached.
+"""Compiling and caching the CPU kernels.
 
-A kernel runs in Python only once, on stand-ins for its arguments, and so writes LLVM's vector
-instructions itself. That compiles several times as fast as a loop that numba has to type and LLVM
-to vectorize, and runs faster too. numba does the rest: machine code, its cache, and the call.
+A kernel's Python function runs only at compile time, with stand-ins for its arguments, and each
+operation on them emits an LLVM vector instruction. That compiles several times faster than a loop
+that numba must type and LLVM must vectorize, and it runs faster too. numba does the rest: it
+generates the machine code, caches it and calls it.
 """
 
 from __future__ import annotations
@@ -27,17 +28,20 @@ from .values import BUILDER, Value
 
 _OPTIONS = {"nogil": True, "_nrt": False, "no_cfunc_wrapper": True}
 
-# numba's cache holds the name of the module, which differs between the node pack and the command
-# line, and notices edits only to this file. So both go into the cache file's name.
+# numba's cache stores the module's name, which differs between the node pack and the command line.
+# It also notices edits to this file only. So the module's name and all the kernels' sources are
+# hashed into the name of each cache file.
 _SOURCES = [Path(numbers.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]
 _EDITION = ascii((__name__, numba.__version__)).encode() + b"".join(map(Path.read_bytes, _SOURCES))
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Takes arrays and integers, and by keyword the constants that it is compiled for.
+    """Make a function a kernel, which is compiled on its first call.
 
-    Each set of dtypes has a name of its own too. numba numbers the files of one name, and two
-    processes that compile at once can give one number to different code.
+    Its positional arguments are arrays and integers. Its keyword arguments are compile-time
+    constants. Each combination of constants and dtypes is cached under its own name. With a shared
+    name, numba would number the cache files, and two processes that compile at the same time could
+    give the same number to different code.
     """
     variants: dict[tuple[object, ...], Any] = {}
 
@@ -73,7 +77,7 @@ def _compiled(function: Callable[..., None], name: str) -> Any:
         function(*(_stand_in(context, type, code) for type, code in given))
         return context.get_dummy_value()
 
-    # The body is a global of the shell's own copy: numba's cache misses on a closure.
+    # Each kernel gets a copy of _shell with ``body`` as a global. A closure would miss the cache.
     body = intrinsic(lambda typing_context, arguments: (numba.none(arguments), emit))
     shell = FunctionType(_shell.__code__, {"__name__": __name__, "body": body})
     shell.__qualname__ = name
@@ -99,19 +103,18 @@ def _stand_in(context: Any, type: Any, code: Any) -> Buffer | Value:
 def _harden_cache(cache: Any) -> None:
     """Make numba's cache faster to load, and harmless when it is damaged or cannot be written.
 
-    numba imports its whole compiler before it looks in its cache, which doubles the start-up. The
-    kernels use none of its run-time library, so their machine code loads without that.
+    numba imports its whole compiler before it looks in its cache, which doubles the start-up time.
+    The kernels do not use numba's run-time library, so their machine code loads without it.
     """
-    usual_load, bare_load, usual_save = (
-        cache.load_overload,
-        cache._load_overload,
-        cache.save_overload,
-    )
+    usual_load = cache.load_overload
+    bare_load = cache._load_overload
+    usual_save = cache.save_overload
 
     def load(signature: Any, context: Any) -> Any:
         with suppress(Exception):
-            if (found := bare_load(signature, context)) is not None:
-                return found
+            cached = bare_load(signature, context)
+            if cached is not None:
+                return cached
         try:
             return usual_load(signature, context)
         except Exception:  # A crash can leave a cache file empty or cut short.
@@ -127,7 +130,7 @@ def _harden_cache(cache: Any) -> None:
 
 
 def check_enabled() -> None:
-    """Some node packs switch numba off for the whole process."""
+    """Raise if numba's compiler is switched off, which some node packs do for the whole process."""
     numba.core.config.reload_config()
     if numba.config.DISABLE_JIT:
         raise RuntimeError("NUMBA_DISABLE_JIT is set")

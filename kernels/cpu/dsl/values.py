@@ -1,7 +1,7 @@
-"""Numbers as a kernel sees them: each operator writes an LLVM instruction, in numpy's words.
+"""Numbers for use inside a kernel. Their operations have numpy's names and emit LLVM code.
 
-LLVM fits its vectors to any processor. No instruction has a fast-math flag, so all processors give
-the same results.
+LLVM adapts the vectors to any processor. No instruction has a fast-math flag, so all processors
+give the same results.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 LANES = 16
 BUILDER: ContextVar[Any] = ContextVar("BUILDER")
-"""Where the instructions go, while a kernel is compiled."""
+"""The LLVM builder that receives the instructions while a kernel is compiled."""
 
 
 def llvm_type(dtype: DTypeLike, lanes: int | None = None) -> Any:
@@ -30,7 +30,7 @@ def llvm_type(dtype: DTypeLike, lanes: int | None = None) -> Any:
 
 
 def _operator(**instructions: str) -> Callable[[Value, Operand], Value]:
-    """Takes the instruction for each kind of dtype: float, signed or unsigned."""
+    """Build a binary operator from its instruction for each dtype kind: ``f``, ``i`` or ``u``."""
 
     def apply(self: Value, other: Operand) -> Value:
         emit = getattr(BUILDER.get(), instructions[self.dtype.kind])
@@ -40,7 +40,7 @@ def _operator(**instructions: str) -> Callable[[Value, Operand], Value]:
 
 
 def _comparison(sign: str) -> Callable[[Value, Operand], Value]:
-    """False for a NaN."""
+    """Build a comparison operator. Its result is false if either operand is NaN."""
 
     def apply(self: Value, other: Operand) -> Value:
         name = {"f": "fcmp_ordered", "i": "icmp_signed", "u": "icmp_unsigned"}[self.dtype.kind]
@@ -50,7 +50,7 @@ def _comparison(sign: str) -> Callable[[Value, Operand], Value]:
 
 
 class Value:
-    """One number, or a vector of them. Unlike in numpy, two dtypes never mix by themselves."""
+    """One number, or a vector of them. Unlike in numpy, dtypes are never converted implicitly."""
 
     def __init__(self, code: Any, dtype: DTypeLike) -> None:
         self.code, self.dtype = code, np.dtype(dtype)
@@ -60,7 +60,7 @@ class Value:
     __sub__ = _operator(f="fsub", i="sub", u="sub")
     __mul__ = _operator(f="fmul", i="mul", u="mul")
     __truediv__ = _operator(f="fdiv")
-    __floordiv__ = _operator(i="udiv")  # Of places, which are never negative.
+    __floordiv__ = _operator(i="udiv")  # Only used on indexes, which are never negative.
     __and__ = _operator(i="and_", u="and_")
     __or__ = _operator(i="or_", u="or_")
     __xor__ = _operator(i="xor", u="xor")
@@ -81,15 +81,17 @@ class Value:
         return self._call("floor")
 
     def view(self, dtype: DTypeLike) -> Value:
-        lanes = self.lanes and self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize
+        lanes = self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize if self.lanes else None
         return Value(BUILDER.get().bitcast(self.code, llvm_type(dtype, lanes)), dtype)
 
     def astype(self, dtype: DTypeLike) -> Value:
         old, new = self.dtype, np.dtype(dtype)
         if "f" in (old.kind, new.kind):
             name = {"ff": "fpext", "if": "sitofp", "fi": "fptosi"}[old.kind + new.kind]
+        elif new.itemsize < old.itemsize:
+            name = "trunc"
         else:
-            name = "trunc" if new.itemsize < old.itemsize else "sext" if old.kind == "i" else "zext"
+            name = "sext" if old.kind == "i" else "zext"
         return Value(getattr(BUILDER.get(), name)(self.code, llvm_type(new, self.lanes)), new)
 
     def take(self, lanes: Iterable[int]) -> Value:
@@ -97,6 +99,7 @@ class Value:
         return Value(BUILDER.get().shuffle_vector(self.code, self.code, order), self.dtype)
 
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine all lanes into one number, by combining the vector's two halves repeatedly."""
         assert self.lanes
         if half := self.lanes // 2:
             return combine(self.take(range(half)), self.take(range(half, 2 * half))).reduce(combine)
@@ -137,6 +140,7 @@ def broadcast(value: Operand, dtype: DTypeLike, lanes: int | None) -> Value:
 
 
 def _alike(*operands: Operand, lanes: int | None = None) -> list[Any]:
+    """Return the operands' LLVM values, broadcast to one dtype and one number of lanes."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     lanes = lanes or next((value.lanes for value in values if value.lanes), None)
     return [broadcast(operand, values[0].dtype, lanes).code for operand in operands]
@@ -148,7 +152,7 @@ def where(condition: Value, then: Value, otherwise: Operand) -> Value:
 
 
 def minimum(value: Value, limit: Operand) -> Value:
-    """``limit``, for a NaN."""
+    """Return the smaller of the two, or ``limit`` if ``value`` is NaN."""
     return where(value < limit, value, limit)
 
 
