@@ -1,4 +1,4 @@
-"""The dtypes of safetensors, which also name dtypes everywhere in the core."""
+"""Dtypes, under the names that safetensors gives them. The whole core uses these names."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 NUMPY = {
     "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "u2", "I16": "i2", "U32": "u4", "I32": "i4",
     "U64": "u8", "I64": "i8", "F16": "f2", "F32": "f4", "F64": "f8", "C64": "c8",
-    # numpy lacks these, so they travel as their bits.
+    # numpy lacks these dtypes, so an unsigned integer holds their bits.
     "BF16": "u2", "F8_E4M3": "u1", "F8_E5M2": "u1", "F8_E4M3FNUZ": "u1", "F8_E5M2FNUZ": "u1",
     "F8_E8M0": "u1",
 }  # fmt: skip
@@ -28,10 +28,11 @@ TORCH_NAMES = {
 }  # fmt: skip
 
 COMPUTE = {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
-"""The dtypes that the backends read and write, by the names that users give them."""
+"""The dtypes that the backends read and write, keyed by the names that users type."""
 
 
 def _without_negative_zero(element: SmallFloat) -> Array:
+    """The value of each code in an FNUZ dtype, where the code of negative zero means NaN."""
     values = element.values.copy()
     values[0x80] = np.nan
     return values
@@ -46,8 +47,9 @@ FP8_VALUES = {
 BYTE_VALUES = FP8_VALUES | {
     "F8_E8M0": np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 }
+"""For each one-byte float dtype, the float32 values of its 256 codes."""
 CODE_VALUES = FP8_VALUES | {"I8": INT8.values}
-"""The dtypes that a scale can turn into weights."""
+"""The same for the dtypes in which a quantized weight can store one code per byte."""
 WIDE_FLOATS = {"F64", *COMPUTE.values()}
 FLOATS = {*WIDE_FLOATS, *FP8_VALUES}
 
@@ -57,7 +59,7 @@ def byte_count(dtype: str, shape: tuple[int, ...]) -> int:
 
 
 def to_float32(stored: Array, dtype: str) -> Array:
-    """The bytes of a small floating-point tensor as a flat float32 array."""
+    """Convert the bytes of a small floating-point tensor to a flat float32 array."""
     typed = stored.ravel().view(NUMPY[dtype])
     with np.errstate(over="ignore"):
         return BYTE_VALUES[dtype][typed] if dtype in BYTE_VALUES else widen(typed)

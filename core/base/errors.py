@@ -1,4 +1,4 @@
-"""Errors and warnings, with remedies that each front end words in its own terms."""
+"""Errors and warnings. Their remedies name an option as the user's front end calls it."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ PathLike = str | os.PathLike[str]
 
 
 class Term(NamedTuple):
+    """What one option or action is called on the command line, in the nodes and in Python."""
+
     cli: str
     graph: str
     python: str
@@ -64,9 +66,10 @@ FROM_ORIGINAL = "Convert from the original model."
 
 @dataclass(frozen=True)
 class Message:
-    """What is wrong, where, and what to do.
+    """An error, warning or note: what is wrong, where, and what to do about it.
 
-    ``remedy`` is a template over ``TERMS``, so it must hold no text from a file or a user.
+    ``remedy`` is a format string whose fields are keys of ``TERMS``, such as ``{keep}``. It must
+    therefore never contain text that comes from a file or from the user.
     """
 
     cause: str
@@ -74,31 +77,35 @@ class Message:
     file: PathLike | None = None
     tensor: str | None = None
     command: tuple[str, ...] = ()
-    """The arguments of a ``weightpress`` command that would put it right."""
+    """The arguments of a ``weightpress`` command that would fix the problem."""
     advice: bool = False
-    """Part of the summary, not a warning."""
+    """True if the message is shown as a note and not as a warning."""
 
     def without_folder(self) -> Message:
-        return replace(self, file=self.file and os.path.basename(self.file))
+        return replace(self, file=os.path.basename(self.file)) if self.file else self
 
     def text(self, audience: Audience = "python") -> str:
         return " ".join(filter(None, self._sentences(audience)))
 
     def to_dict(self, audience: Audience) -> dict[str, object]:
-        """With no folder and no command, so that it can be shared."""
+        """The message for a JSON report. It has no folder or command, so it can be shared."""
         cause, remedy = replace(self.without_folder(), command=())._sentences(audience)
         return {"warning": not self.advice, "cause": cause, "remedy": remedy}
 
     def _sentences(self, audience: Audience) -> tuple[str, str]:
-        place = [] if self.file is None else [os.fspath(self.file)]
-        place += [] if self.tensor is None else [f"tensor '{self.tensor}'"]
+        """Return the cause, preceded by its file and tensor, and the remedy."""
+        place = []
+        if self.file is not None:
+            place.append(os.fspath(self.file))
+        if self.tensor is not None:
+            place.append(f"tensor '{self.tensor}'")
         remedy = self.remedy.format_map({key: getattr(t, audience) for key, t in TERMS.items()})
         run = f"Run: {command_line(self.command)}" if self.command and audience == "cli" else ""
         return printable(": ".join([*place, self.cause])), printable(f"{remedy} {run}".strip())
 
 
 class WeightpressError(Exception):
-    """Bad input, or a failed read or write. Nothing was left half written."""
+    """The input is bad, or a read or a write failed. No partly written output is left behind."""
 
     def __init__(
         self, cause: str, remedy: str = "", file: PathLike | None = None, tensor: str | None = None
@@ -118,7 +125,7 @@ class WeightpressError(Exception):
 
 @contextmanager
 def explained(action: Literal["read", "written"], file: PathLike) -> Iterator[None]:
-    """Turn an error of the operating system into ours."""
+    """Turn an ``OSError`` in the block into a ``WeightpressError`` with the file and a remedy."""
     try:
         yield
     except OSError as error:
@@ -126,7 +133,8 @@ def explained(action: Literal["read", "written"], file: PathLike) -> Iterator[No
             remedy = "Free some space, or choose another disk with {output}: FAT32 stops at 4 GB."
         elif isinstance(error, PermissionError) or error.errno == errno.EROFS:
             remedy = "Check its permissions, and close any program that has it open."
-            remedy += " Or choose another folder with {output}." * (action == "written")
+            if action == "written":
+                remedy += " Or choose another folder with {output}."
         else:
             remedy = "Check the path and the disk."
         cause = f"it cannot be {action}: {error.strerror or error}."

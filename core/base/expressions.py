@@ -1,4 +1,4 @@
-"""The regular expressions of a config, matched at a bounded cost."""
+"""Matching the regular expressions of a config, with limits on their size and their run time."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ class Expression(NamedTuple):
     text: str
     compiled: Any
     literals: list[str]
-    """Pieces of plain text that every match contains."""
+    """Substrings that every match contains. They rule out most names without running the match."""
 
 
 def compiled(text: Any, file: PathLike | None, template: str = "{}") -> Expression:
-    """Compile ``text``, in Python's syntax, inside ``template``.
+    """Check that ``text`` is a Python regular expression, and compile ``template.format(text)``.
 
-    This uses the ``regex`` package, because its matching can be given a time limit.
+    This uses the ``regex`` package because, unlike ``re``, it accepts a time limit for a match.
     """
     import regex
 
@@ -46,7 +46,7 @@ def compiled(text: Any, file: PathLike | None, template: str = "{}") -> Expressi
 
 
 def _literals(pattern: str) -> list[str]:
-    """The runs of letters and digits outside brackets, if the pattern is simple enough to tell."""
+    """Return words that every match must contain, or none if the pattern is too complex to tell."""
     outside = re.sub(r"\([\w.|]*\)|\[[\w-]+\]|\\[.dw]", ".", pattern)
     if not re.fullmatch(r"[\w.*+?^$-]*", outside):
         return []
@@ -56,17 +56,21 @@ def _literals(pattern: str) -> list[str]:
 def first_matches(
     expressions: Sequence[Expression], names: Collection[str], file: PathLike | None
 ) -> dict[str, int]:
-    """For each name that any expression matches from its start, the first expression that does."""
-    candidates = possible_matches([one.literals for one in expressions], names, file)
-    allowed = limits.PATTERN_SECONDS + limits.SECONDS_A_TRIAL * sum(map(len, candidates))
-    deadline, found = time.thread_time() + allowed, dict[str, int]()
-    for number, (expression, tried) in enumerate(zip(expressions, candidates, strict=True)):
+    """Map each name to the index of the first expression that matches at the start of the name.
+
+    Names that no expression matches are left out.
+    """
+    candidates = possible_matches([item.literals for item in expressions], names, file)
+    allowed = limits.PATTERN_SECONDS + limits.SECONDS_PER_TRIAL * sum(map(len, candidates))
+    deadline = time.thread_time() + allowed
+    matches: dict[str, int] = {}
+    for number, (expression, names_to_try) in enumerate(zip(expressions, candidates, strict=True)):
         try:
-            for name in tried:
-                left = max(deadline - time.thread_time(), 0)
-                if name not in found and expression.compiled.match(name, timeout=left):
-                    found[name] = number
+            for name in names_to_try:
+                timeout = max(deadline - time.thread_time(), 0)
+                if name not in matches and expression.compiled.match(name, timeout=timeout):
+                    matches[name] = number
         except TimeoutError:
             cause = f"the config's pattern {brief(expression.text)} takes too long to match."
             raise WeightpressError(cause, "Write it with fewer repeats.", file) from None
-    return found
+    return matches

@@ -1,4 +1,4 @@
-"""Declaring a step's options once, for Python's keywords, the flags and the nodes' inputs."""
+"""Options that are declared once, and serve as Python keywords, CLI flags and node inputs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _KEY = "weightpress"
 
 
 class Kind(Enum):
-    """What sort of value an option takes. Each front end has one way to ask for each sort."""
+    """The type of an option's value. It decides which kind of flag or widget the option gets."""
 
     CHOICE = auto()
     SWITCH = auto()
@@ -28,30 +28,34 @@ class Kind(Enum):
 
 
 class Option(NamedTuple):
+    """The description of one option, from which its flag and its node input are built."""
+
     kind: Kind
     help: str
-    """Both the command line's help and the node's tooltip."""
+    """The text of both the command line's help and the node's tooltip."""
     choices: Collection[str] = ()
     unset: str = "none"
-    """What a node's list of choices shows for None."""
+    """The label that stands for None in a node's list of choices."""
     exclusive_group: str | None = None
     """At most one option of a group may be given."""
     default: Any = None
 
 
 def option(default: Any, kind: Kind, help: str, **details: Any) -> Any:
-    """A field of an ``Options`` class. A field that is declared otherwise is for Python only."""
+    """Declare a field of an ``Options`` class. Fields declared without this are for Python only."""
     return field(default=default, metadata={_KEY: Option(kind, help, default=default, **details)})
 
 
 def same_as(other: type[Options], name: str) -> Any:
-    """A field that means what it does in ``other``."""
+    """Declare a field as a copy of the option ``name`` of another ``Options`` class."""
     declared = other.declared()[name]
     return field(default=declared.default, metadata={_KEY: declared})
 
 
 @dataclass(frozen=True)
 class Options:
+    """The base class for a step's options. It checks choices and exclusive groups on creation."""
+
     @classmethod
     def declared(cls) -> dict[str, Option]:
         return {item.name: item.metadata[_KEY] for item in fields(cls) if _KEY in item.metadata}
@@ -74,14 +78,14 @@ def keywords_from(options: type[Options]) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         signature = inspect.signature(function)
-        *own, _keywords = signature.parameters.values()
-        named = {parameter.name for parameter in own}
+        *explicit, _keywords = signature.parameters.values()
+        named = {parameter.name for parameter in explicit}
         added = [
             parameter.replace(kind=parameter.KEYWORD_ONLY)
             for parameter in inspect.signature(options).parameters.values()
             if parameter.name not in named
         ]
-        vars(function)["__signature__"] = signature.replace(parameters=[*own, *added])
+        vars(function)["__signature__"] = signature.replace(parameters=[*explicit, *added])
         return function
 
     return decorate

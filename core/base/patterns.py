@@ -1,4 +1,4 @@
-"""Matching the names that users type against a checkpoint's."""
+"""Matching the patterns that users type against the tensor names of a checkpoint."""
 
 from __future__ import annotations
 
@@ -18,65 +18,74 @@ _MOST_CANDIDATES = 5000
 def matching(
     patterns: Sequence[str], names: Collection[str], old_names: OldNames, file: PathLike | None
 ) -> list[list[str]]:
-    """The names that each pattern matches. A tensor's whole name matches only that tensor."""
+    """Return, for each pattern, the names that it matches.
+
+    A pattern that is a tensor's full name matches only that tensor. Any other pattern matches the
+    tensors whose present or old name contains it, where ``*`` stands for any text.
+    """
     spellings = {old: name for name in names for old in old_names.get(name, ())}
     spellings |= {name: name for name in names}
-    loose = [pattern for pattern in patterns if pattern not in names]
-    candidates = possible_matches([pattern.split("*") for pattern in loose], spellings, file)
-    found = {
+    partial_names = [pattern for pattern in patterns if pattern not in names]
+    candidates = possible_matches(
+        [pattern.split("*") for pattern in partial_names], spellings, file
+    )
+    matches = {
         pattern: list(dict.fromkeys(spellings[n] for n in tried if _contains(n, pattern)))
-        for pattern, tried in zip(loose, candidates, strict=True)
+        for pattern, tried in zip(partial_names, candidates, strict=True)
     }
-    return [found.get(pattern, [pattern]) for pattern in patterns]
+    return [matches.get(pattern, [pattern]) for pattern in patterns]
 
 
 def possible_matches(
     literals: Sequence[Sequence[str]], names: Collection[str], file: PathLike | None
 ) -> list[Collection[str]]:
-    """For each list of literals, the names that contain all of them.
+    """Return, for each list of literal substrings, the names that contain all of them.
 
-    The names are searched once for all literals, so that one pattern a layer takes linear time.
+    The names are searched once for all the literals together, so the time stays linear even if
+    there is one pattern for each layer.
     """
-    holders = _holders({literal for some in literals for literal in some if literal}, names)
-    found: list[Collection[str]] = []
+    containing = _names_containing({text for group in literals for text in group if text}, names)
+    matches: list[Collection[str]] = []
     trials = 0
-    for some in literals:
-        rarest, *others = sorted((holders[text] for text in some if text), key=len) or [names]
-        trials += len(rarest)
+    for group in literals:
+        name_sets = sorted((containing[text] for text in group if text), key=len)
+        smallest, *others = name_sets if name_sets else [names]
+        trials += len(smallest)
         limits.check(trials, limits.PATTERN_TRIALS, "pairs of a pattern and a tensor", file)
-        found.append([name for name in rarest if all(name in other for other in others)])
-    return found
+        matches.append([name for name in smallest if all(name in other for other in others)])
+    return matches
 
 
-def _holders(literals: set[str], names: Collection[str]) -> dict[str, Collection[str]]:
-    """The names that contain each literal, in their given order."""
+def _names_containing(literals: set[str], names: Collection[str]) -> dict[str, Collection[str]]:
+    """Map each literal to the names that contain it, in the order of ``names``."""
     by_length: dict[int, set[str]] = defaultdict(set)
     for literal in literals:
         by_length[len(literal)].add(literal)
-    found: dict[str, dict[str, None]] = {literal: {} for literal in literals}
+    containing: dict[str, dict[str, None]] = {literal: {} for literal in literals}
     for length, group in by_length.items():
         for name in names:
             if len(group) < len(name):
                 contained = {literal for literal in group if literal in name}
             else:
-                contained = group & {name[at : at + length] for at in range(len(name))}
+                contained = group & {name[start : start + length] for start in range(len(name))}
             for literal in contained:
-                found[literal][name] = None
-    return dict(found)
+                containing[literal][name] = None
+    return dict(containing)
 
 
 def _contains(name: str, pattern: str) -> bool:
     """Whether ``name`` contains ``pattern``, in which ``*`` stands for any text."""
-    at = 0
+    position = 0
     for piece in pattern.split("*"):
-        if (at := name.find(piece, at)) < 0:
+        position = name.find(piece, position)
+        if position < 0:
             return False
-        at += len(piece)
+        position += len(piece)
     return True
 
 
 def nearest(wanted: str, names: Iterable[str]) -> str:
-    """A sentence that offers the names, or the pieces of names, most like ``wanted``."""
+    """Return a sentence that suggests the names, or parts of names, most similar to ``wanted``."""
     wanted = wanted.strip("*")[:200]
     length = wanted.count(".") + 1
     pieces = dict.fromkeys(

@@ -1,4 +1,4 @@
-"""Byte counts as people write them."""
+"""Parsing and formatting sizes such as ``5GB``."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re
 
 
 def parse_size(size: str | int) -> int:
-    """Bytes in ``5GB`` (10^9 each), ``5GiB`` (2^30 each) or a plain number."""
+    """Return the bytes in a size such as ``5GB`` (5 * 10^9), ``5GiB`` (5 * 2^30) or ``5000``."""
     count = 0
     if match := _SIZE.fullmatch(str(size)):
         number, prefix, binary = match.groups()
@@ -24,6 +24,7 @@ def parse_size(size: str | int) -> int:
 def format_size(count: int, round_up: bool = False) -> str:
     for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= size:
-            count += -count % (size // 100) if round_up else 0
+            if round_up:  # To the next hundredth of the unit.
+                count += -count % (size // 100)
             return f"{count / size:.2f} {unit}"
     return f"{count} B"

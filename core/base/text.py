@@ -13,7 +13,7 @@ _SHORT.maxlevel, _SHORT.maxstring = 3, 1000
 
 
 def command_line(arguments: Iterable[str]) -> str:
-    """Quoted for the shell of this system."""
+    """Return the ``weightpress`` command with these arguments, quoted for this system's shell."""
     words = ["weightpress", *arguments]
     if os.name != "nt":
         return shlex.join(words)
@@ -21,32 +21,34 @@ def command_line(arguments: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """``text`` with control characters spelled out, so that it cannot steer a terminal."""
-    return text if text.isprintable() else "".join(_spelled(character) for character in text)
+    """Escape the control characters in ``text``, so that a terminal does not act on them."""
+    return text if text.isprintable() else "".join(_escaped(character) for character in text)
 
 
-def _spelled(character: str) -> str:
+def _escaped(character: str) -> str:
     return character if character.isprintable() else ascii(character)[1:-1]
 
 
 def brief(value: object, limit: int = 80) -> str:
-    """A value from a file, cut to a length that suits a message."""
+    """Return the ``repr`` of a value from a file, shortened to fit in a message."""
     text = _SHORT.repr(value[: 2 * limit] if isinstance(value, str) else value)
     return text if len(text) <= limit else text[:limit] + "..."
 
 
 def some(names: Iterable[str], limit: int = 3) -> str:
+    """Join the first ``limit`` names and count the rest, as in ``a, b, c and 5 more``."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
 
 
 def counted(count: int, noun: str) -> str:
+    """Return the count with its noun, as in ``1 layer`` or ``2 layers``."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def table(rows: Sequence[tuple[str, str]]) -> str:
-    """Labelled lines for a terminal; a label that repeats is shown once."""
+    """Align (label, text) pairs in two columns. A label that equals the one above is left blank."""
     width = max(len(label) for label, _ in rows) + 2
     above = ["", *(label for label, _ in rows)]
     return "\n".join(

@@ -1,4 +1,4 @@
-"""A thread that lasts as long as a block."""
+"""Running a background thread for the duration of a ``with`` block."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def in_background(name: str, work: Callable[[], None], stop: Callable[[], None]) -> Iterator[None]:
-    """``stop`` makes ``work`` return. It is called even after Ctrl-C while the thread starts."""
+    """Run ``work`` on a thread during the block, then call ``stop`` and wait for the thread.
+
+    ``stop`` must make ``work`` return. It is called even if Ctrl-C arrives while the thread starts.
+    """
     thread = threading.Thread(target=work, name=f"weightpress-{name}")
     try:
         thread.start()

@@ -1,4 +1,4 @@
-"""Text and JSON files, in the encodings that editors on Windows save them in."""
+"""Reading text and JSON files, in any of the encodings that editors on Windows use."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ _WRONG_FILES = {
 
 
 def wrong_download(path: Path) -> str | None:
+    """Say what the file is if it looks like a failed download, such as a web page. Else None."""
     with explained("read", path), path.open("rb") as handle:
         text = handle.read(256).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     return next((cause for start, cause in _WRONG_FILES.items() if text.startswith(start)), None)
@@ -37,7 +38,8 @@ def wrong_download(path: Path) -> str | None:
 def read_text(path: Path) -> str:
     path = absolute(path)
     with explained("read", path), path.open("rb") as file:
-        limits.check(size := path.stat().st_size, limits.DOCUMENT_BYTES, "bytes", path)
+        size = path.stat().st_size
+        limits.check(size, limits.DOCUMENT_BYTES, "bytes", path)
         data = file.read(size or limits.DOCUMENT_BYTES)  # A pipe has no size.
     if size and (cause := wrong_download(path)):
         raise WeightpressError(cause, "Download it again.", path)
@@ -48,7 +50,7 @@ def read_text(path: Path) -> str:
 
 
 def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Parsers let the last of two equal keys win, without a word."""
+    """Build a dict, and raise on a repeated key. Parsers would silently keep the last value."""
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -57,21 +59,22 @@ def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def any_case(document: Mapping[str, Any], what: str, file: PathLike | None) -> dict[str, Any]:
-    """With its own keys in lower case, and with underscores between their words."""
-    spelled = ("_".join(key.lower().replace("-", " ").split()) for key in document)
+    """Normalize the top-level keys, so that ``Weight-Map`` becomes ``weight_map``."""
+    keys = ("_".join(key.lower().replace("-", " ").split()) for key in document)
     try:
-        return unique_keys(list(zip(spelled, document.values(), strict=True)))
+        return unique_keys(list(zip(keys, document.values(), strict=True)))
     except ValueError as error:
         raise WeightpressError(f"in {what}, {error}.", "Remove one.", file) from None
 
 
 def parse_json(
-    text: str | bytes, what: str, file: PathLike | None, tensor: str | None = None, **how: Any
+    text: str | bytes, what: str, file: PathLike | None, tensor: str | None = None, **options: Any
 ) -> dict[str, Any]:
+    """Parse a JSON object. ``what`` names it in errors, and ``options`` go to ``json.loads``."""
     if isinstance(text, str):
         _check_size(text, file)
     try:
-        document = json.loads(text, object_pairs_hook=unique_keys, **how)
+        document = json.loads(text, object_pairs_hook=unique_keys, **options)
     except (ValueError, RecursionError) as error:
         cause = f"{what} is not valid JSON: {_fault(error)}."
         raise WeightpressError(cause, _REMEDY, file, tensor) from None
@@ -81,19 +84,21 @@ def parse_json(
 
 
 def _fault(error: Exception) -> str:
+    """Say why JSON could not be parsed, and quote the text at that place."""
     if not isinstance(error, json.JSONDecodeError):
         return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-    if not (found := error.doc[error.pos : error.pos + 20].partition("\n")[0].rstrip("\r")):
+    excerpt = error.doc[error.pos : error.pos + 20].partition("\n")[0].rstrip("\r")
+    if not excerpt:
         return "it is empty or cut short"
-    comma = found[0] in "]}" and error.doc[: error.pos][-200:].rstrip().endswith(",")
-    why = (
-        "a comma must not come before" if comma else f"{error.msg.lower().removesuffix(' at')}, at"
-    )
-    return f"{why} {found!r} on line {error.lineno}"
+    if excerpt[0] in "]}" and error.doc[: error.pos][-200:].rstrip().endswith(","):
+        reason = "a comma must not come before"
+    else:
+        reason = f"{error.msg.lower().removesuffix(' at')}, at"
+    return f"{reason} {excerpt!r} on line {error.lineno}"
 
 
 def _check_size(text: str, file: PathLike | None) -> None:
-    """This comes before parsing, since each value takes twenty times its text in memory."""
+    """Limit the number of values before parsing, which can take 20 times the text's memory."""
     if len(text) <= limits.DOCUMENT_CONTAINERS:
         return
     text = _STRING.sub("", text)

@@ -18,10 +18,10 @@ class JobFiles(NamedTuple):
     """Every file and model folder that the result depends on."""
     writes: Sequence[Path]
     removes: Sequence[Path] = ()
-    """Existing files that go although nothing is written in their place, such as old shards."""
+    """Existing files that the job deletes without writing a replacement, such as old shards."""
 
     def check(self, overwrite: bool) -> None:
-        """Refuse a job that would harm an input, or without ``overwrite`` any other file."""
+        """Raise if the job would replace or delete an input, or any file without ``overwrite``."""
         self.check_not_read([*self.writes, *self.removes])
         self._check_distinct()
         for path in (*self.writes, *self.removes):
@@ -33,6 +33,7 @@ class JobFiles(NamedTuple):
                     raise WeightpressError("it exists already.", remedy, path)
 
     def check_not_read(self, paths: Collection[Path]) -> None:
+        """Raise if any of ``paths`` is an input of the job."""
         inputs = set(map(identity, self.reads))
         for path in paths:
             if os.path.exists(path) and identity(path) in inputs:
@@ -40,7 +41,7 @@ class JobFiles(NamedTuple):
                 raise WeightpressError(cause, _ANOTHER_NAME, path)
 
     def _check_distinct(self) -> None:
-        """No two outputs may be one file, and none may lie where another needs a folder."""
+        """Raise if two outputs are the same file, or if one path must be both file and folder."""
         folders = {folder for path in self.writes for folder in path.parents}
         for folder in folders:
             if os.path.exists(folder) and not os.path.isdir(folder):

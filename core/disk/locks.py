@@ -1,4 +1,4 @@
-"""A folder that one run owns. The system releases the lock when the process dies."""
+"""Locking a folder for one run. The operating system releases the lock if the process dies."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ _HELD = (errno.EAGAIN, errno.EACCES, errno.EDEADLK)
 
 
 class NoLocksError(OSError):
-    """The file system has none, as on some network drives."""
+    """The file system does not support locks, as on some network drives."""
 
 
 def acquire(folder: Path) -> io.FileIO | None:
-    """None while another run has the folder, or is removing it."""
+    """Lock the folder and return the open lock file, or None if another run holds or removes it."""
     try:
         handle = io.FileIO(folder / NAME, "a")
     except FileNotFoundError:
@@ -36,8 +36,10 @@ def acquire(folder: Path) -> io.FileIO | None:
 
 
 def release(folder: Path, handle: io.FileIO) -> None:
-    """And remove the folder, if nothing else is in it."""
-    if sys.platform == "win32":  # There no open file can go, which also keeps a new owner's.
+    """Release the lock, and remove the folder if nothing else is in it."""
+    # Windows cannot delete an open file, so close it first. For the same reason, the unlink
+    # cannot remove a lock file that another run has opened in the meantime.
+    if sys.platform == "win32":
         handle.close()
     with suppress(OSError):
         (folder / NAME).unlink()

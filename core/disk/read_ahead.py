@@ -1,7 +1,8 @@
-"""Bringing input into the page cache before it is needed.
+"""Reading the input into the page cache before it is needed.
 
-A layer's first pass only reads and its second only computes, so the disk and the cores would take
-turns. One thread that reads in order also spares a hard disk the seeks of many.
+The first pass over a layer mostly waits for the disk, and the second mostly computes. Without
+reading ahead, the disk and the cores would take turns being idle. One thread that reads in order
+also causes fewer seeks on a hard disk than many threads do.
 """
 
 from __future__ import annotations
@@ -15,18 +16,21 @@ from .background import in_background
 from .reader import Extent, Reader
 
 _LEAD = 512 << 20
-"""Room for the layer in hand and the next."""
+"""How many bytes to stay ahead of the job: enough for the current layer and the next one."""
 _PIECE = 1 << 20
 
 
 class ReadAhead:
+    """Reads ``extents`` in order on a background thread, and discards the bytes."""
+
     def __init__(self, extents: Sequence[Extent]) -> None:
         self._extents = extents
-        self._used, self._stopped = 0, False
+        self._used = 0
+        self._stopped = False
         self._changed = threading.Condition()
 
     def advance(self, count: int) -> None:
-        """So many more of the bytes have been used."""
+        """Report that the job has used ``count`` more bytes, so the thread may read on."""
         with self._changed:
             self._used += count
             self._changed.notify()
@@ -41,10 +45,13 @@ class ReadAhead:
 
     def _read(self) -> None:
         position = 0
-        # Whoever needs the bytes will meet the same error, and report it.
+        # Errors are ignored here. The thread that needs the bytes gets the same one and reports it.
         with closing(Reader()) as reader, suppress(WeightpressError):
             for file, offset, size in self._extents:
-                for start in range(0, size, _PIECE) if size >= _PIECE else ():
+                if size < _PIECE:  # Small tensors are not read ahead.
+                    position += size
+                    continue
+                for start in range(0, size, _PIECE):
                     if not self._wait_for(position + start):
                         return
                     if position + start >= self._used:
@@ -53,6 +60,7 @@ class ReadAhead:
                 position += size
 
     def _wait_for(self, position: int) -> bool:
+        """Wait until ``position`` is within the lead. Return False if the thread is to stop."""
         with self._changed:
             self._changed.wait_for(lambda: self._stopped or position < self._used + _LEAD)
             return not self._stopped

@@ -1,4 +1,4 @@
-"""Reading input files into reused buffers, with plain reads: no mapping."""
+"""Reading input files into reused buffers, with ordinary reads and no memory map."""
 
 from __future__ import annotations
 
@@ -17,11 +17,17 @@ from ..base.errors import PathLike, WeightpressError, explained
 
 _OPEN_FILES = 4
 _LONG_PATH = 180
-"""Windows stops at 260 characters unless a path is in extended form, and names get added."""
+"""Paths longer than this get Windows' extended form, which lifts its limit of 260 characters.
+
+The margin leaves room for the file names that are appended later.
+"""
 
 
 def absolute(given: PathLike) -> Path:
-    """Links stay unresolved: in Hugging Face's cache, only they have the files' names."""
+    """Make a path absolute without resolving links.
+
+    In Hugging Face's cache only the links have the real file names; their targets are hashes.
+    """
     path = os.path.abspath(given)
     if os.name == "nt" and len(path) > _LONG_PATH and not path.startswith(("\\\\?", "\\\\.")):
         path = "\\\\?\\" + ("UNC" + path[1:] if path.startswith("\\\\") else path)
@@ -29,10 +35,11 @@ def absolute(given: PathLike) -> Path:
 
 
 def identity(given: PathLike) -> object:
-    """Equal for any two paths to one file, through links too, whether or not it exists yet."""
+    """Return a key that is equal for all paths and links to one file, even if it does not exist."""
     path = absolute(given)
     with suppress(OSError):
-        if (status := path.stat()).st_ino:  # Some network drives number every file 0.
+        status = path.stat()
+        if status.st_ino:  # Some network drives give every file the inode number 0.
             return status.st_dev, status.st_ino
     with suppress(OSError):
         path = Path(os.path.realpath(path))
@@ -40,7 +47,7 @@ def identity(given: PathLike) -> object:
 
 
 class InputFile(NamedTuple):
-    """A file as it was when its header was read."""
+    """A file's path, with the size and modification time that it had when it was opened."""
 
     path: Path
     size: int
@@ -65,6 +72,8 @@ class InputFile(NamedTuple):
 
 
 class Extent(NamedTuple):
+    """A range of bytes in an input file."""
+
     file: InputFile
     offset: int
     size: int
@@ -79,7 +88,7 @@ class Reader:
         self._taken = 0
         self.opened: set[InputFile] = set()
         self.held: object = None
-        """Something that was costly to read, kept alive while this thread may need it again."""
+        """Keeps alive the band of a ``StridedTensor`` that this thread read last."""
 
     def close(self) -> None:
         self.held = None
@@ -88,7 +97,7 @@ class Reader:
 
     @contextmanager
     def borrowing(self) -> Iterator[None]:
-        """Arrays that ``empty`` and ``read`` give inside this block are reused after it."""
+        """Arrays from ``empty`` and ``read`` are valid until this block ends, and then reused."""
         taken = self._taken
         try:
             yield
@@ -96,6 +105,7 @@ class Reader:
             self._taken = taken
 
     def empty(self, shape: tuple[int, ...], dtype: str = "u1") -> Array:
+        """Return an uninitialized array in a reused buffer: see ``borrowing``."""
         count = math.prod(shape) * np.dtype(dtype).itemsize
         if self._taken == len(self._buffers):
             self._buffers.append(self._buffer(count))
@@ -110,16 +120,17 @@ class Reader:
         return out
 
     def read_runs(self, file: InputFile, offsets: Iterable[int], runs: Iterable[Array]) -> None:
-        """Fill each array of bytes from its own place in the file."""
+        """Fill each byte array in ``runs`` from the corresponding offset in the file."""
         with explained("read", file.path):
             handle = self._handle(file)
             for offset, run in zip(offsets, runs, strict=True):
                 handle.seek(offset)
                 rest = run.data
                 while rest:
-                    if not (got := handle.readinto(rest)):
+                    count = handle.readinto(rest)
+                    if not count:
                         raise file.changed()
-                    rest = rest[got:]
+                    rest = rest[count:]
 
     def _buffer(self, count: int) -> Array:
         return np.empty(count, np.uint8)

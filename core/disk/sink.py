@@ -47,7 +47,7 @@ class Sink:
 
     @contextmanager
     def flushing(self) -> Iterator[None]:
-        """Keep the disk busy while the block computes, and end with everything on it."""
+        """Flush in the background during the block, and at its end wait for the last bytes."""
         with in_background("flush", self._flush_behind, self._finish):
             yield
         if self._flush_error:
@@ -60,7 +60,7 @@ class Sink:
 
     def _flush_behind(self) -> None:
         try:
-            # A handle of its own: on Windows, a flush holds its handle's lock.
+            # Use a second handle, because on Windows a flush blocks writes through the same one.
             with io.FileIO(self._handle.name, "r+") as handle:
                 while self._flush_wanted.wait() and not self._finished:
                     os.fsync(handle.fileno())

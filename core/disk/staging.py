@@ -1,7 +1,8 @@
-"""Files are written in a work folder beside their place, and get their names when all are complete.
+"""Writing output files in a work folder, and moving them into place when all are complete.
 
-A destination has one work folder, which one run locks. So whatever an unlocked one holds was left
-by a run that died: shards to resume from, a swap to finish, or rubbish.
+Each destination has one work folder beside it, which the run that writes there locks. So anything
+in an unlocked work folder was left by a run that died: shards to resume from, a swap to finish, or
+files to delete.
 """
 
 from __future__ import annotations
@@ -26,24 +27,30 @@ from .sink import Sink
 _WORK_FOLDER = re.compile(r"\.weightpress-[0-9a-f]{8}")
 _WORK_FILE = re.compile(r"\d+\.(partial|done|old|new)|journal\.new")
 _LONGEST_NAME = 255
-_TRIES, _PAUSE = 10, 0.05
-"""Another run may hold the lock for a moment, only to see whether the folder is rubbish."""
+# Locking is retried, since another run may hold the lock briefly to clean up the folder.
+_LOCK_ATTEMPTS = 10
+_LOCK_PAUSE_SECONDS = 0.05
 
 
 class Staging:
-    """``finals`` are the paths to fill, all in one folder, in the order in which they appear."""
+    """The files of one output while they are being written.
+
+    ``finals`` are their final paths, all in one folder, in the order in which ``commit`` moves the
+    files there.
+    """
 
     def __init__(self, work: Path, finals: Sequence[Path]) -> None:
         self._work = work
         self._staged = {final: journal.staged_path(work, n) for n, final in enumerate(finals)}
         self.kept: set[Path] = set()
-        """What a killed run finished. It outlives a failure of this one."""
+        """The files that a killed run finished. They are kept even if this run fails."""
 
     def path_of(self, final: Path) -> Path:
+        """Return where the file for ``final`` lies until it is committed."""
         return self._staged[final]
 
     def resume(self, keys: Mapping[Path, str]) -> dict[Path, Any]:
-        """The results of the files that were finished under the same key."""
+        """Keep the files that an earlier run finished under the same key. Return their results."""
         results = {}
         for final, key in keys.items():
             staged = self._staged[final]
@@ -55,6 +62,7 @@ class Staging:
         return results
 
     def make_room(self, size: int) -> None:
+        """Delete leftover work files, and raise if fewer than ``size`` bytes are free."""
         _clear(self._work, self.kept)
         with explained("written", self._work.parent):
             free = shutil.disk_usage(self._work).free
@@ -71,29 +79,35 @@ class Staging:
                 yield sink
 
     def finish(self, final: Path, key: str, result: object) -> None:
+        """Record that a file is complete, so that ``resume`` finds it if this run is killed."""
         staged = self._staged[final]
         with explained("written", final):
             note = {"key": _stamped(key, staged), "result": result}
             journal.write_note(staged.with_suffix(".done"), note)
 
     def commit(self, replaced: Sequence[Path] = ()) -> None:
-        """Give each file its name, in place of the files ``replaced``."""
+        """Move the files to their final paths, and remove the old files in ``replaced``."""
         if len(self._staged) == 1 and set(replaced) <= set(self._staged):
             ((final, staged),) = self._staged.items()
             with explained("written", final):
                 journal.rename(staged, final)
             journal.flush_folder(final.parent)
         else:
-            old, new = ([path.name for path in paths] for paths in (replaced, self._staged))
+            old = [path.name for path in replaced]
+            new = [path.name for path in self._staged]
             journal.swap(self._work, old, new)
         self.kept.clear()
 
 
 @contextmanager
 def staging(finals: Sequence[Path], name: str | None = None) -> Iterator[Staging]:
-    """Whatever is not committed is removed. Runs with one ``name`` exclude each other."""
-    folder, name = finals[0].parent, name or finals[0].name
-    for final in finals:  # Else only the last rename would find out.
+    """Lock a work folder for ``finals``. What is not committed in the block is removed after it.
+
+    Only one run at a time can write under one ``name``, which defaults to that of the first file.
+    """
+    folder = finals[0].parent
+    name = name or finals[0].name
+    for final in finals:  # Without this check, the job would fail only at its last step.
         if len(final.name) > _LONGEST_NAME:
             raise WeightpressError(
                 "it cannot be written: its name is too long.", "Shorten it.", final
@@ -101,7 +115,7 @@ def staging(finals: Sequence[Path], name: str | None = None) -> Iterator[Staging
     missing = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
     try:
         with explained("written", folder):
-            work, lock = _own_work_folder(folder, name)
+            work, lock = _lock_work_folder(folder, name)
         area = Staging(work, finals)
         try:
             with explained("written", folder):
@@ -119,7 +133,7 @@ def staging(finals: Sequence[Path], name: str | None = None) -> Iterator[Staging
 
 @contextmanager
 def write_file(path: Path, size: int = 0) -> Iterator[Sink]:
-    """One file, which appears, or replaces the old one, if the block ends well."""
+    """Write one file, which appears or replaces the old one only if the block does not raise."""
     with staging([path]) as area:
         area.make_room(size)
         with area.create(path) as sink:
@@ -127,49 +141,56 @@ def write_file(path: Path, size: int = 0) -> Iterator[Sink]:
         area.commit()
 
 
-def _own_work_folder(folder: Path, name: str) -> tuple[Path, io.FileIO]:
+def _lock_work_folder(folder: Path, name: str) -> tuple[Path, io.FileIO]:
     work = folder / f".weightpress-{zlib.crc32(ascii(name.casefold()).encode()):08x}"
-    for _ in range(_TRIES):
+    for _ in range(_LOCK_ATTEMPTS):
         work.mkdir(parents=True, exist_ok=True)
         if work.is_symlink():
             raise WeightpressError("it is a link, not a work folder.", "Delete it.", work)
         try:
             if lock := locks.acquire(work):
                 return work, lock
-        except locks.NoLocksError:  # Then this run gets a folder that no other will look at.
+        except locks.NoLocksError:  # Use a folder with a random name, which other runs ignore.
             locks.release(work, io.FileIO(work / locks.NAME, "a"))
             work = work.with_name(f"{work.name}-{os.urandom(4).hex()}")
             work.mkdir()
             return work, io.FileIO(work / locks.NAME, "a")
-        time.sleep(_PAUSE)
+        time.sleep(_LOCK_PAUSE_SECONDS)
     remedy = "Wait until it ends, or change {output}."
     raise WeightpressError("another run is writing it.", remedy, folder / name)
 
 
-def _sweep(folder: Path, own: Path) -> None:
-    """Clear up after dead runs to other names, but for what one of them could resume from."""
+def _sweep(folder: Path, current: Path) -> None:
+    """Clean the work folders of dead runs to other outputs, but keep shards that can be resumed."""
     for work in folder.glob(".weightpress-*"):
-        if work == own or not _WORK_FOLDER.fullmatch(work.name) or work.is_symlink():
+        if work == current or not _WORK_FOLDER.fullmatch(work.name) or work.is_symlink():
             continue
         with suppress(OSError):
             if lock := locks.acquire(work):
                 try:
                     notes = list(work.glob("*.done"))
                     shards = [note.with_suffix(".partial") for note in notes]
-                    _clear(work, {*notes, *shards} if any(map(Path.exists, shards)) else ())
+                    resumable = any(shard.exists() for shard in shards)
+                    _clear(work, {*notes, *shards} if resumable else ())
                 finally:
                     locks.release(work, lock)
 
 
 def _clear(work: Path, kept: Collection[Path]) -> None:
-    """While a journal exists, the files that it names may be the only whole set."""
+    """Delete the work files that are not in ``kept``.
+
+    Nothing is deleted while a journal exists, since its files may be the only complete set.
+    """
     with suppress(OSError):
-        for path in [] if (work / journal.NAME).exists() else list(work.iterdir()):
+        if (work / journal.NAME).exists():
+            return
+        for path in list(work.iterdir()):
             if _WORK_FILE.fullmatch(path.name) and path not in kept:
                 with suppress(OSError):
                     path.unlink()
 
 
 def _stamped(key: str, staged: Path) -> str:
+    """Add the file's size and modification time to ``key``, to detect a changed file."""
     status = staged.stat()
     return f"{key} {status.st_size} {status.st_mtime_ns}"

@@ -1,4 +1,4 @@
-"""Stored tensors: a dtype, a shape, and a way to get a span of the bytes."""
+"""Lazy tensors: each has a dtype, a shape, and a method that reads a range of its bytes."""
 
 from __future__ import annotations
 
@@ -30,12 +30,15 @@ class Tensor(ABC):
 
     @property
     def extents(self) -> list[Extent]:
-        """What to read ahead for it."""
+        """The ranges of input files that reading ahead should fetch for this tensor."""
         return []
 
     @abstractmethod
     def read(self, start: int, stop: int, reader: Reader) -> Array:
-        """Those bytes as ``uint8``, borrowed from ``reader``: do not keep or change them."""
+        """Return a range of the bytes as ``uint8``.
+
+        The array may be a buffer of ``reader``, so do not keep it or change it.
+        """
 
     def whole(self, reader: Reader) -> bytes:
         with reader.borrowing():
@@ -44,6 +47,8 @@ class Tensor(ABC):
 
 @dataclass(frozen=True)
 class FileTensor(Tensor):
+    """A tensor whose bytes lie in one piece in a file."""
+
     file: InputFile
     offset: int
 
@@ -57,7 +62,7 @@ class FileTensor(Tensor):
 
     @property
     def row_bytes(self) -> int:
-        """The size of one step along the first axis, or zero for a vector or a scalar."""
+        """The bytes per index of the first axis, or zero for a vector or a scalar."""
         return self.nbytes // self.shape[0] if len(self.shape) > 1 and self.nbytes else 0
 
     def read(self, start: int, stop: int, reader: Reader) -> Array:
@@ -74,9 +79,10 @@ class BytesTensor(Tensor):
 
 @dataclass(frozen=True)
 class MappedTensor(Tensor):
-    """Another tensor in another form: ``function`` turns runs of its bytes into runs of these.
+    """A tensor whose bytes ``function`` computes from those of ``source`` when they are read.
 
-    ``runs`` gives the length of a run, there and here. The source's last run may be short.
+    ``runs`` is a pair (m, n): every m bytes of the source give n bytes of this tensor. ``function``
+    gets a whole number of such runs, except that the source's last run may be short.
     """
 
     source: Tensor
@@ -92,16 +98,17 @@ class MappedTensor(Tensor):
         return self.source.extents
 
     def read(self, start: int, stop: int, reader: Reader) -> Array:
-        there, here = self.runs
-        first, last = start // here, -(-stop // here)
-        stored = self.source.read(first * there, min(last * there, self.source.nbytes), reader)
+        source_run, run = self.runs
+        first, last = start // run, -(-stop // run)
+        source_stop = min(last * source_run, self.source.nbytes)
+        stored = self.source.read(first * source_run, source_stop, reader)
         mapped = np.ascontiguousarray(self.function(stored)).ravel().view(np.uint8)
-        return mapped[start - first * here : stop - first * here]
+        return mapped[start - first * run : stop - first * run]
 
 
 @dataclass(frozen=True)
 class FilledTensor(Tensor):
-    """One element's bytes, over and over."""
+    """A tensor whose bytes are ``element``, repeated."""
 
     element: bytes
     origin: Path | None = None
@@ -121,7 +128,7 @@ def scalar(value: float) -> Tensor:
 
 
 def as_float32(tensor: Tensor, dtype: str | None = None) -> Tensor:
-    """A floating-point tensor widened; ``dtype`` says what its bytes are if its own does not."""
+    """Return a lazy float32 form of a tensor. ``dtype``, if given, overrides its stored dtype."""
     stored = dtype or tensor.dtype
     if stored == "F32":
         return tensor
