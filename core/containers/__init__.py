@@ -1,4 +1,4 @@
-"""Where the bytes are: finds the files of a checkpoint and reads their headers."""
+"""Containers: finding the files of a checkpoint and reading their headers."""
 
 from __future__ import annotations
 
@@ -16,21 +16,25 @@ from .zero_runs import with_zero_runs
 
 
 class Location(NamedTuple):
+    """The files of one checkpoint, with its index and the index's map from tensor to file."""
+
     files: list[Path]
     index_file: Path | None
     weight_map: dict[str, Path]
 
 
 def locate(path: Path) -> Location:
-    """The files that make up the checkpoint at a file, a shard, an index or a folder."""
+    """Find the files of the checkpoint at ``path``: a file, a shard, an index or a folder."""
     if not path.exists():
         raise WeightpressError("there is no such file or folder.", "Check the path.", path)
     if path.is_dir():
         path = folders.main_file(path)
     elif not path.is_file():
         raise WeightpressError("it is a pipe or a device.", "Give a file.", path)
-    index = path.with_name(shards.set_name(path.name) + shards.INDEX_SUFFIX)
-    index = path if shards.is_index(path.name) else index
+    if shards.is_index(path.name):
+        index = path
+    else:
+        index = path.with_name(shards.set_name(path.name) + shards.INDEX_SUFFIX)
     if path == index or (path.name != shards.set_name(path.name) and index.is_file()):
         weight_map = shards.read_weight_map(index)
         files = sorted(set(weight_map.values()))
@@ -42,6 +46,7 @@ def locate(path: Path) -> Location:
 def open_container(
     given: PathLike, source_layout: str | None = None, weights_key: str | None = None
 ) -> Container:
+    """Read the headers of a checkpoint's files, and the configs and scales that belong to it."""
     path = absolute(given)
     with explained("read", path):
         files, index, weight_map = locate(path)
@@ -51,16 +56,17 @@ def open_container(
         members = _read_members(files, weights_key)
         shards.check_set(members, weight_map, index)
         main = index or files[0]
-        owns, described = path.is_dir() or folders.owns_folder(main), folders.is_described(main)
-        doubts = [] if described else _unused_configs(main)
-        members[0] = members[0]._replace(notes=(*members[0].notes, *doubts))
+        owns_folder = path.is_dir() or folders.owns_folder(main)
+        described = folders.is_described(main)
+        warnings = [] if described else _unused_configs(main)
+        members[0] = members[0]._replace(notes=(*members[0].notes, *warnings))
         return Container(
             kind_by_content(files[0]),
             path,
             with_zero_runs(members),
             index,
-            folder=main.parent if owns else None,
-            config=folders.read_config(main.parent) if owns else {},
+            folder=main.parent if owns_folder else None,
+            config=folders.read_config(main.parent) if owns_folder else {},
             quantization_configs=folders.quantization_configs(main.parent) if described else (),
             scales=folders.side_scales(files[0], described),
             weights_key=weights_key,
@@ -69,7 +75,7 @@ def open_container(
 
 
 def _unused_configs(main: Path) -> list[Message]:
-    """A warning if the folder has a quantization config that may be for ``main``, or may not."""
+    """Warn if ``main`` may need the folder's quantization config, which is not applied to it."""
     try:
         configs = folders.quantization_configs(main.parent)
     except WeightpressError:

@@ -1,4 +1,4 @@
-"""What every container gives: named tensors, metadata, and the files that they lie in."""
+"""The types that describe an opened checkpoint: its files, their tensors and their metadata."""
 
 from __future__ import annotations
 
@@ -30,20 +30,26 @@ class ContainerFile(NamedTuple):
 
 
 class Header(NamedTuple):
+    """The header of an output file, and the layout that it describes."""
+
     data: bytes
     offsets: dict[str, int]
-    """Where each tensor starts, from the start of the file."""
+    """The offset of each tensor's first byte, counted from the start of the file."""
     file_size: int
 
 
 class Loaded(NamedTuple):
+    """What is known about a model that comes from ComfyUI's memory and not from a file."""
+
     size: int
     model_kind: str
-    """The kind of model folder whose loader would read it back."""
+    """The ComfyUI model folder whose loader reads such a model, such as ``diffusion_models``."""
 
 
 @dataclass(frozen=True)
 class Container:
+    """An opened checkpoint, before its tensors are grouped into quantized layers."""
+
     kind: str
     path: Path
     """The file, index or folder that was opened."""
@@ -53,25 +59,26 @@ class Container:
     """The model's own folder, whose config and tokenizer belong with the weights."""
     config: Mapping[str, Any] = field(default_factory=dict)
     quantization_configs: Sequence[tuple[Path, Any]] = ()
-    """What the JSON files of ``folder`` say of the quantization, each with its file."""
+    """Each quantization config in the JSON files of ``folder``, with the file that holds it."""
     scales: ContainerFile | None = None
     """A file of scales beside the weights."""
     loras: tuple[InputFile, ...] = ()
-    """The files that are merged into it."""
+    """The LoRA files that are merged into the model."""
     variant: str = ""
-    """What sets it apart from the file at ``path``, for the output's default name."""
+    """A word such as ``lora`` that the output's default name gets if the model was changed."""
     loaded: Loaded | None = None
-    """Set for a model that a host has loaded. It has no members, and ``path`` may not exist."""
+    """Set for a model in ComfyUI's memory. Then ``members`` is empty and ``path`` may not exist."""
     weights_key: str | None = None
-    """The dict of a pickle that the user chose."""
+    """The key under which a pickle holds the weights, if the user chose one."""
     source_layout: str | None = None
-    """How the user says that NVFP4 is laid out."""
+    """The layout of NVFP4 layers, if the user named one."""
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        """Every file and folder that was read to open it."""
+        """Every file and folder that was read to open the checkpoint."""
         described = [path for path, _ in self.quantization_configs]
-        described += [self.folder, self.folder / "config.json"] if self.folder else []
+        if self.folder:
+            described += [self.folder, self.folder / "config.json"]
         index = [self.index] if self.index else []
         return self.path, *index, *described, *(file.path for file in self.files)
 

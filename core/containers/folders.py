@@ -1,4 +1,4 @@
-"""Which checkpoints a folder holds, and which of them its config and its scales describe."""
+"""Finding the checkpoints in a folder, and deciding which one its config and scales belong to."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def stem_of(path: Path) -> str:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """One path for each checkpoint: its index if it has one, else its first file."""
+    """List one path for each checkpoint in the folder: its index, or else its first file."""
     names = [entry.name for entry in folder.iterdir() if kind_of(entry.name)]
     names = [name for name in names if not name.startswith(".") and not (folder / name).is_dir()]
     names = [name for name in names if not side_files.is_side_file(folder / name)]
@@ -44,7 +44,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 def files_of(main: Path) -> set[Path]:
-    """The files of weights that an index lists, or that are numbered like ``main``."""
+    """Return the weight files of the checkpoint at ``main``, or none if they cannot be listed."""
     try:
         if shards.is_index(main.name):
             return set(shards.read_weight_map(main).values())
@@ -54,12 +54,13 @@ def files_of(main: Path) -> set[Path]:
 
 
 def main_file(folder: Path) -> Path:
-    """The checkpoint that is meant when a folder is opened."""
-    found = checkpoints_in(folder)
+    """Choose the checkpoint to open when the user names a folder. Raise if that is ambiguous."""
+    checkpoints = checkpoints_in(folder)
     for kind in KINDS:
-        paths = [path for path in found if kind_of(path.name) == kind]
+        paths = [path for path in checkpoints if kind_of(path.name) == kind]
         standard = [path for path in paths if stem_of(path) in STANDARD_STEMS]
-        paths = standard or [path for path in paths if shards.is_index(path.name)] or paths
+        indexes = [path for path in paths if shards.is_index(path.name)]
+        paths = standard or indexes or paths
         if len(paths) > 1:
             cause = f"the folder holds several checkpoints: {some(path.name for path in paths)}."
             raise WeightpressError(cause, "Name one of them.", folder)
@@ -81,32 +82,34 @@ def owns_folder(main: Path) -> bool:
 
 
 def is_described(main: Path) -> bool:
-    """Whether what the folder says of a quantization, or its foreign scales, are for ``main``.
+    """Whether the folder's quantization config and file of scales apply to ``main``.
 
-    They are for a checkpoint with a standard name, or for the only one in the folder. But one that
-    is complete without them has no claim against one that is not. So a model stays readable when
-    our outputs are saved beside it.
+    They apply to a checkpoint that has a standard name or is alone in the folder, unless it is
+    self-contained and a neighbour is not. They apply to any other checkpoint only if it is the only
+    one that is not self-contained. So a model stays readable when outputs are saved beside it.
     """
     if not describes_quantization(main.parent):
         return False
     neighbours = _neighbours(main)
-    has_rival = not all(map(is_self_contained, neighbours))
+    neighbour_needs_them = not all(map(is_self_contained, neighbours))
     if stem_of(main) in STANDARD_STEMS or not neighbours:
-        return not (has_rival and is_self_contained(main))
-    return not has_rival and not is_self_contained(main)
+        return not (neighbour_needs_them and is_self_contained(main))
+    return not neighbour_needs_them and not is_self_contained(main)
 
 
 def _neighbours(main: Path) -> list[Path]:
+    """List the other checkpoints in the folder, except those named like conversions of ``main``."""
     return [
         path
         for path in checkpoints_in(main.parent)
         if shards.set_name(path.name) != shards.set_name(main.name)
-        # What was converted from X is by default named X_bf16 and so on.
+        # By default, a file converted from X is named X_bf16, X_nvfp4 and so on.
         and not path.name.startswith(f"{stem_of(main)}_")
     ]
 
 
 def describes_quantization(folder: Path) -> bool:
+    """Whether the folder holds a quantization config or a file of scales."""
     if any((folder / name).is_file() for name in (*QUANTIZATION_CONFIGS, *side_files.SIDECARS)):
         return True
     with suppress(WeightpressError):  # A broken config is an error only for its own model.
@@ -115,7 +118,7 @@ def describes_quantization(folder: Path) -> bool:
 
 
 def needs_description(dtypes: dict[str, str], metadata_keys: list[str]) -> bool:
-    """Whether tensors of these names and dtypes hold codes that their file does not declare."""
+    """Whether a file with these tensors has quantized weights but does not declare their format."""
     declared = "_quantization_metadata" in metadata_keys or any(
         name.endswith((".comfy_quant", "scaled_fp8")) for name in dtypes
     )
@@ -127,7 +130,7 @@ def needs_description(dtypes: dict[str, str], metadata_keys: list[str]) -> bool:
 
 
 def is_self_contained(main: Path) -> bool:
-    """Whether a checkpoint can be read with no config or sidecar, or else not at all."""
+    """Whether a checkpoint needs no config or sidecar. An unreadable one counts as needing none."""
     if kind_of(main.name) == "gguf":
         return True
     try:
@@ -143,28 +146,32 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def quantization_configs(folder: Path) -> list[tuple[Path, Any]]:
-    """Everything in the folder's JSON files that describes a quantization, each with its file."""
+    """List the quantization configs in the folder's JSON files, each with its file."""
     config = read_config(folder)
     # A model with several parts may have the description under "text_config" or the like.
     sections = [config, *(value for value in config.values() if isinstance(value, dict))]
-    found = [
+    configs = [
         (folder / CONFIG, section[key])
         for section in sections
         for key in QUANTIZATION_KEYS
         if section.get(key)
     ]
-    modelopt, other = (folder / name for name in QUANTIZATION_CONFIGS)
+    modelopt, sdnq = (folder / name for name in QUANTIZATION_CONFIGS)
     if modelopt.is_file():
-        found.append((modelopt, {"quant_method": "modelopt"} | read_json(modelopt, "the config")))
-    if other.is_file():
-        found.append((other, read_json(other, "the config")))
-    return found
+        configs.append((modelopt, {"quant_method": "modelopt"} | read_json(modelopt, "the config")))
+    if sdnq.is_file():
+        configs.append((sdnq, read_json(sdnq, "the config")))
+    return configs
 
 
-def side_scales(weights: Path, owns: bool) -> ContainerFile | None:
-    """The file of scales for these weights. ``owns`` says whether foreign scales are theirs."""
+def side_scales(weights: Path, described: bool) -> ContainerFile | None:
+    """Open the file of scales that belongs to these weights, if there is one.
+
+    A sidecar that weightpress wrote names its weights. One that names no checkpoint of the folder
+    is used only if ``described`` is true (see ``is_described``) or if it is the weights' map file.
+    """
     for path in side_files.candidates(weights):
-        owned = owns or path == side_files.map_file(weights)
+        owned = described or path == side_files.map_file(weights)
         if owned or path.name == side_files.SIDECAR:
             member = read_file(path)
             owner = member.metadata.get(side_files.OWNER_KEY)
@@ -175,10 +182,12 @@ def side_scales(weights: Path, owns: bool) -> ContainerFile | None:
 
 
 def sidecar_owners(sidecar: Path) -> set[str]:
-    """The checkpoints beside a file of scales that would be read with it."""
-    found = {path: side_scales(path, is_described(path)) for path in checkpoints_in(sidecar.parent)}
+    """Return the names of the checkpoints in the folder that would be read with this sidecar."""
+    scales_of = {
+        path: side_scales(path, is_described(path)) for path in checkpoints_in(sidecar.parent)
+    }
     return {
         shards.set_name(path.name)
-        for path, scales in found.items()
+        for path, scales in scales_of.items()
         if scales and scales.file.path == sidecar
     }

@@ -1,4 +1,4 @@
-"""GGUF files. The ``gguf`` package reads the header; the weights are read like any others."""
+"""GGUF files. The ``gguf`` package parses the header, and our own reader reads the weights."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _TRUE_SHAPE = "comfy.gguf.orig_shape."
 
 @dataclass(frozen=True)
 class GgmlTensor(FileTensor):
-    """The bytes of a quantized tensor, and what they stand for."""
+    """A quantized GGUF tensor as a flat array of bytes, with its GGML type and its real shape."""
 
     type_name: str
     block_values: int
@@ -42,10 +42,9 @@ def read_member(path: Path) -> ContainerFile:
     file = InputFile.at(path)
     with path.open("rb") as handle:
         opening = handle.read(24)
-    for count in (
-        (opening[8:16], opening[16:]) if opening[:4] == b"GGUF" and opening[4:5] > b"\0" else ()
-    ):
-        limits.check(int.from_bytes(count, "little"), limits.TENSORS, "tensors or fields", path)
+    if opening[:4] == b"GGUF" and opening[4:5] > b"\0":  # The version is little-endian.
+        for count in (opening[8:16], opening[16:]):
+            limits.check(int.from_bytes(count, "little"), limits.TENSORS, "tensors or fields", path)
     try:
         reader = gguf.GGUFReader(path)
         if reader.byte_order != "I":

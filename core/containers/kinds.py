@@ -14,6 +14,8 @@ from .base import ContainerFile, Header
 
 
 class InputKind(NamedTuple):
+    """A kind of file that can be read: its extensions, its first bytes, and its reader."""
+
     suffixes: tuple[str, ...]
     magic: tuple[bytes, ...]
     read: Callable[[Path], ContainerFile]
@@ -24,7 +26,7 @@ KINDS = {
     "gguf": InputKind(gguf.SUFFIXES, (b"GGUF",), gguf.read_member),
     "pickle": InputKind(pickles.SUFFIXES, (b"PK\3\4", b"\x80\2\x8a\n"), pickles.read_member),
 }
-"""In order of preference, for a folder that holds one model in several kinds of file."""
+"""The kinds that can be read. If a folder holds several kinds, the first one here is opened."""
 OTHER_MODEL_SUFFIXES = (".onnx", ".h5", ".msgpack", ".ot", ".tflite", ".ggml", ".engine")
 """Kinds of model file that we neither read nor write."""
 
@@ -34,9 +36,9 @@ class OutputKind(NamedTuple):
 
     suffixes: tuple[str, ...]
     make_header: Callable[[Iterable[tuple[str, str, Shape]], Mapping[str, str]], Header]
-    """Lays out tensors, given as name, dtype and shape, together with the metadata."""
+    """Builds the header from each tensor's (name, dtype, shape) and from the metadata."""
     verify: Callable[[Path, Path, Header], None]
-    """Has an outside reader open the finished file, given its staged and its final path."""
+    """Checks that another library can open the file. Takes its staged path, then its final one."""
 
 
 SAFETENSORS = OutputKind(safetensors.SUFFIXES, safetensors.make_header, safetensors.verify)
@@ -44,21 +46,25 @@ OUTPUT_KINDS = (SAFETENSORS,)
 
 
 def kind_of(name: str) -> str | None:
+    """Return the key in ``KINDS`` that a file name's extension stands for, or None."""
     whole = shards.set_name(name).lower()
     return next((key for key, kind in KINDS.items() if whole.endswith(kind.suffixes)), None)
 
 
 def kind_by_content(path: Path) -> str:
-    """Files get renamed, so the first bytes count for more than the extension."""
+    """Tell a file's kind by its first bytes, and only then by its extension, which may be wrong."""
     with path.open("rb") as handle:
         opening = handle.read(9)
-    by_magic = (name for name, kind in KINDS.items() if opening.startswith(kind.magic))
-    by_name = None if opening[4:] == b"\0\0\0\0{" else kind_of(path.name)
-    return next(by_magic, by_name or "safetensors")
+    for name, kind in KINDS.items():
+        if opening.startswith(kind.magic):
+            return name
+    if opening[4:] == b"\0\0\0\0{":  # The end of a 64-bit length, and the start of JSON.
+        return "safetensors"
+    return kind_of(path.name) or "safetensors"
 
 
 def read_file(path: Path, weights_key: str | None = None) -> ContainerFile:
-    """``weights_key`` says which dict of a pickle holds the weights."""
+    """Read one file's header. ``weights_key`` says which dict of a pickle holds the weights."""
     with explained("read", path):
         kind = kind_by_content(path)
         if weights_key is None:

@@ -1,7 +1,8 @@
-"""Files of ``torch.save``. Only the names and shapes are unpickled, and nothing in them runs.
+"""Files of ``torch.save``. Only names and shapes are unpickled, and no code from the file runs.
 
-Each storage lies whole in the file, both in the zip format and in the one before torch 1.6, so the
-weights are read in place like any others. Only a compressed archive is loaded into memory.
+Each storage lies in one piece in the file, both in the zip format and in the format before torch
+1.6. So the weights are read from the file when they are needed, as with safetensors. Only a
+compressed archive is loaded into memory.
 """
 
 from __future__ import annotations
@@ -46,23 +47,24 @@ def read_member(path: Path, weights_key: str | None = None) -> ContainerFile:
             raise WeightpressError(cause, "Ask its author for a safetensors file.", path) from None
         except WeightpressError:
             raise
-        except Exception as error:  # Damage surfaces as nearly any kind of error.
+        except Exception as error:  # A damaged pickle can raise nearly any kind of error.
             cause = (
                 f"it is damaged or cut short, or no file of torch.save ({type(error).__name__})."
             )
             raise WeightpressError(cause, DOWNLOAD_AGAIN, path) from error
-    found = find_state_dict(loaded, weights_key, path)
+    state_dict = find_state_dict(loaded, weights_key, path)
     tensors = {
         name: _tensor(name, value, storages, path) if isinstance(value, View) else scalar(value)
-        for name, value in found.values.items()
+        for name, value in state_dict.values.items()
     }
-    if not found.left_out:
+    if not state_dict.left_out:
         return ContainerFile(file, tensors, {})
-    cause = f"what is not the model's weights is left out: {some(found.left_out)}."
-    choice = found.alternatives and weights_key is None
-    cause += f" There are other weights under {some(found.alternatives)}." if choice else ""
-    note = Message(cause, "To take those, set {weights_key}." if choice else "", path)
-    return ContainerFile(file, tensors, {}, (note,))
+    cause = f"what is not the model's weights is left out: {some(state_dict.left_out)}."
+    remedy = ""
+    if state_dict.alternatives and weights_key is None:
+        cause += f" There are other weights under {some(state_dict.alternatives)}."
+        remedy = "To take those, set {weights_key}."
+    return ContainerFile(file, tensors, {}, (Message(cause, remedy, path),))
 
 
 def _read_archive(handle: io.BufferedReader, file: InputFile) -> tuple[Any, Storages]:
@@ -77,13 +79,14 @@ def _read_archive(handle: io.BufferedReader, file: InputFile) -> tuple[Any, Stor
         size = entries["data.pkl"].file_size
         limits.check(size, limits.PICKLE_BYTES, "bytes besides its tensors", file.path)
         unpickler = Unpickler(io.BytesIO(archive.read(entries["data.pkl"])))
-        loaded, storages = unpickler.load(), dict[str, Tensor]()
+        loaded = unpickler.load()
+        storages: dict[str, Tensor] = {}
         for key in unpickler.storages:
             entry = entries[f"data/{key}"]
             if entry.compress_type == zipfile.ZIP_STORED:
-                handle.seek(
-                    entry.header_offset + 26
-                )  # The lengths of the name and the extra field.
+                # The data follows a header of 30 bytes, a name and an extra field. The header ends
+                # with the lengths of those two.
+                handle.seek(entry.header_offset + 26)
                 start = entry.header_offset + 30 + sum(struct.unpack("<HH", handle.read(4)))
                 storages[key] = _in_file(file, start, entry.file_size)
             else:
@@ -93,12 +96,13 @@ def _read_archive(handle: io.BufferedReader, file: InputFile) -> tuple[Any, Stor
 
 
 def _read_old_format(handle: io.BufferedReader, file: InputFile) -> tuple[Any, Storages]:
-    """It has five pickles, and then each storage as its length and its elements."""
+    """Read the format before torch 1.6: five pickles, then each storage's length and elements."""
     if Unpickler(handle).load() != _OLD_MAGIC:
         raise WeightpressError("it is a pickle, but not from torch.save.", _SAVE_AGAIN, file.path)
     _version, _system = Unpickler(handle).load(), Unpickler(handle).load()
     unpickler = Unpickler(handle)
-    loaded, storages = unpickler.load(), {}
+    loaded = unpickler.load()
+    storages = {}
     for key in Unpickler(handle).load():
         (count,) = struct.unpack("<Q", handle.read(8))
         size = count * BITS[unpickler.storages[key].dtype] // 8
@@ -115,18 +119,19 @@ def _in_file(file: InputFile, offset: int, size: int) -> Tensor:
 
 
 def _tensor(name: str, view: View, storages: Storages, path: Path) -> Tensor:
-    storage, item = storages[view.storage.key], max(BITS[view.dtype] // 8, 1)
+    storage = storages[view.storage.key]
+    item_size = max(BITS[view.dtype] // 8, 1)
     # torch counts a pair of 4-bit floats as one element.
     shape = (*view.shape[:-1], 2 * math.prod(view.shape[-1:])) if view.dtype == "F4" else view.shape
     if not math.prod(shape):
         return BytesTensor(view.dtype, shape, b"")
-    start, extent = view.offset * item, extent_of(view.shape, view.strides) * item
+    start, extent = view.offset * item_size, extent_of(view.shape, view.strides) * item_size
     if start + extent > storage.nbytes or math.prod(shape) >= 2**61:
         raise WeightpressError("it reaches beyond its data.", DOWNLOAD_AGAIN, path, name)
-    dense = all(
+    contiguous = all(
         side == 1 or stride == math.prod(view.shape[axis + 1 :])
         for axis, (side, stride) in enumerate(zip(view.shape, view.strides, strict=True))
     )
-    if dense and isinstance(storage, FileTensor):
+    if contiguous and isinstance(storage, FileTensor):
         return FileTensor(view.dtype, shape, storage.file, storage.offset + start)
-    return StridedTensor(view.dtype, shape, storage, start, item, view.shape, view.strides)
+    return StridedTensor(view.dtype, shape, storage, start, item_size, view.shape, view.strides)

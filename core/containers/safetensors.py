@@ -1,4 +1,8 @@
-"""The safetensors header: 8 bytes of length, JSON padded with spaces, then data with no gaps."""
+"""Reading and writing safetensors files.
+
+A file is the header's length in 8 bytes, the header as JSON padded with spaces, and then the
+tensors' data with no gaps.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ _PIECE = 1 << 24
 
 
 def read_member(path: Path) -> ContainerFile:
-    """Check the whole header against the file's size. No data is read."""
+    """Read the header and check all of it against the file's size. No tensor data is read."""
     file = InputFile.at(path)
     start, header = _read_header(file)
     metadata = header.pop(METADATA, None)
@@ -39,26 +43,27 @@ def read_member(path: Path) -> ContainerFile:
         "".join([*header, *metadata, *metadata.values()]).encode()
     except UnicodeEncodeError:
         raise _damaged(file, "its header holds text that is not Unicode.") from None
-    found = [(name, _tensor(file, start, name, entry)) for name, entry in header.items()]
-    found.sort(key=lambda item: (item[1].offset, item[1].nbytes))
+    tensors = [(name, _tensor(file, start, name, entry)) for name, entry in header.items()]
+    tensors.sort(key=lambda item: (item[1].offset, item[1].nbytes))
     end = start
-    for name, tensor in found:
+    for name, tensor in tensors:
         if tensor.offset != end:
             fault = "overlaps" if tensor.offset < end else "leaves a gap after"
             raise _damaged(file, f"its data {fault} that of the tensor before it.", name)
         end += tensor.nbytes
     if end > file.size:
-        first = next(name for name, tensor in found if tensor.offset + tensor.nbytes > file.size)
+        first = next(name for name, tensor in tensors if tensor.offset + tensor.nbytes > file.size)
         raise _damaged(file, f"the file is cut short here, by {end - file.size:,} bytes.", first)
     if end == file.size:
-        return ContainerFile(file, dict(found), metadata)
+        return ContainerFile(file, dict(tensors), metadata)
     cause = f"{file.size - end:,} bytes follow the last tensor, which most loaders refuse."
     remedy = "A converted copy leaves them out. If that loads as noise, download it again."
     flaw = Flaw("trailing_bytes", Message(cause, remedy, path))
-    return ContainerFile(file, dict(found), metadata, flaws=(flaw,))
+    return ContainerFile(file, dict(tensors), metadata, flaws=(flaw,))
 
 
 def _read_header(file: InputFile) -> tuple[int, dict[str, Any]]:
+    """Return the offset at which the data starts, and the parsed header."""
     with explained("read", file.path), file.path.open("rb") as handle:
         opening = handle.read(8)
         length = int.from_bytes(opening[:8], "little")
@@ -88,9 +93,9 @@ def _tensor(file: InputFile, start: int, name: str, entry: Any) -> FileTensor:
     if not isinstance(dtype, str) or dtype not in BITS:
         remedy = "Update weightpress. If no other program opens the file, download it again."
         raise WeightpressError(f"its dtype {brief(dtype)} is unknown.", remedy, file.path, name)
-    if not isinstance(shape, list) or len(shape) > 64 or not _counts(shape):
+    if not isinstance(shape, list) or len(shape) > 64 or not _are_counts(shape):
         raise _damaged(file, f"its shape {brief(shape)} is not a list of sizes.", name)
-    if not isinstance(span, list) or len(span) != 2 or not _counts(span):
+    if not isinstance(span, list) or len(span) != 2 or not _are_counts(span):
         raise _damaged(file, f"its data_offsets {brief(span)} are not two positions.", name)
     if math.prod(side or 1 for side in shape) >= 2**61:
         raise _damaged(file, f"its shape {brief(shape)} is too large.", name)
@@ -100,7 +105,7 @@ def _tensor(file: InputFile, start: int, name: str, entry: Any) -> FileTensor:
     return FileTensor(dtype, tuple(shape), file, start + span[0])
 
 
-def _counts(values: list[Any]) -> bool:
+def _are_counts(values: list[Any]) -> bool:
     return all(type(value) is int and 0 <= value < 2**63 for value in values)
 
 
@@ -109,10 +114,11 @@ def _damaged(file: InputFile, cause: str, tensor: str | None = None) -> Weightpr
 
 
 def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str]) -> Header:
-    """Lay out (name, dtype, shape) triples.
+    """Build the header for tensors that are given as (name, dtype, shape).
 
-    Tensors go in order of the alignment that their size preserves, and otherwise as given. Large
-    ones thus keep their order and start at multiples of 256, and none is misaligned for its dtype.
+    Tensors whose size is a multiple of 256 bytes come first, in the given order, then multiples of
+    128, and so on. So large tensors keep their order and start at multiples of 256, and every
+    tensor is aligned for its dtype.
     """
     sized = [(name, dtype, shape, byte_count(dtype, shape)) for name, dtype, shape in tensors]
     sized.sort(key=lambda tensor: -math.gcd(tensor[3], ALIGNMENT))
@@ -135,14 +141,16 @@ def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str
         cause = "The output's header would pass the format's limit of 100 MB."
         raise WeightpressError(cause, "Split it with {shard_size}.")
     data = len(text).to_bytes(8, "little") + text
-    return Header(data, {name: len(data) + at for name, at in starts.items()}, len(data) + end)
+    return Header(
+        data, {name: len(data) + start for name, start in starts.items()}, len(data) + end
+    )
 
 
 def verify(staged: Path, final: Path, header: Header) -> None:
-    """Have the library that everyone loads with open the file."""
+    """Check that the safetensors library can open the written file and finds the same tensors."""
     import safetensors
 
-    # Where it can, without a mapping, which on Windows counts against the page file.
+    # Avoid a memory map if this version allows it: on Windows, one counts against the page file.
     can_pread = "backend" in inspect.signature(safetensors.safe_open).parameters
     options = {"backend": "pread"} if can_pread else {}
     try:
@@ -163,7 +171,8 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[s
         with area.create(path) as sink:
             sink.write(0, header.data)
             for name, offset in header.offsets.items():
-                for start in range(0, size := tensors[name].nbytes, _PIECE):
+                size = tensors[name].nbytes
+                for start in range(0, size, _PIECE):
                     with reader.borrowing():
                         piece = tensors[name].read(start, min(start + _PIECE, size), reader)
                         sink.write(offset + start, piece)

@@ -1,4 +1,4 @@
-"""Sets of files: listed by an index, or named ``X-00001-of-00004``."""
+"""Sharded checkpoints, whose files are listed in an index or named like ``X-00001-of-00004``."""
 
 from __future__ import annotations
 
@@ -25,15 +25,17 @@ def shard_name(stem: str, number: int, count: int) -> str:
 
 
 def set_name(name: str) -> str:
-    """The name that a shard, an index or a lone file would have as one file."""
+    """Remove shard numbers or the index suffix: ``X-00001-of-00004.bin`` gives ``X.bin``."""
     if is_index(name):
         return name[: -len(INDEX_SUFFIX)]
     match = _NUMBERED.fullmatch(name)
-    return (match["stem"].rstrip("-_.") or "model") + match["suffix"] if match else name
+    if not match:
+        return name
+    return (match["stem"].rstrip("-_.") or "model") + match["suffix"]
 
 
 def one_per_set(names: Iterable[str]) -> list[str]:
-    """``names`` with only the first of each numbered set."""
+    """Sort ``names``, and keep only the first file of each numbered set."""
     firsts: dict[object, str] = {}
     for name in sorted(names):
         match = _NUMBERED.fullmatch(name)
@@ -53,12 +55,15 @@ def numbered_set(path: Path) -> list[Path]:
 
     count = int(match["count"])
     limits.check(max(count, int(match["number"])), limits.SHARDS, "shards", path)
-    if sibling(0).exists():  # Some sets count from 0, and some of those name the last number.
-        return [sibling(number) for number in range(count + sibling(count).exists())]
+    if sibling(0).exists():
+        # Some sets count from 0. In some of those, "of-N" is the last number and not the count.
+        last = count if sibling(count).exists() else count - 1
+        return [sibling(number) for number in range(last + 1)]
     return [sibling(number) for number in range(1, max(count, int(match["number"])) + 1)]
 
 
 def read_weight_map(index: Path) -> dict[str, Path]:
+    """Read an index, and return the path of the shard that holds each tensor."""
     weight_map = any_case(read_json(index, "the index"), "the index", index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise WeightpressError("the index has no weight_map.", DOWNLOAD_AGAIN, index)
@@ -75,7 +80,7 @@ def read_weight_map(index: Path) -> dict[str, Path]:
 
 
 def stays_inside(name: str) -> bool:
-    """Whether a relative name stays below its folder, on Windows as elsewhere."""
+    """Whether a relative path stays inside its folder, by the rules of both Windows and POSIX."""
     path = PureWindowsPath(name)
     plain = name.isprintable() and ":" not in name and not path.anchor
     return plain and bool(path.parts) and all(part.strip(". ") for part in path.parts)
@@ -84,6 +89,7 @@ def stays_inside(name: str) -> bool:
 def check_set(
     members: Sequence[ContainerFile], weight_map: dict[str, Path], index: Path | None
 ) -> None:
+    """Raise if a tensor is in two shards, or if the index lists one that is in no shard."""
     holders: dict[str, Path] = {}
     for member in members:
         for name in member.tensors:

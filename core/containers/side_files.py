@@ -1,4 +1,4 @@
-"""Scales that lie in a file of their own, beside the weights."""
+"""Sidecars: files that hold the scales of a checkpoint and lie beside its weights."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from . import shards
 SIDECAR = "fp8_scales.safetensors"
 SIDECARS = (SIDECAR, "fp8_scales.pth")
 OWNER_KEY = "scales_of"
-"""In a sidecar of ours: the name of the weights that it belongs to."""
+"""The metadata key under which a sidecar that weightpress wrote names its weights' file."""
 
 
 def map_file(weights: Path) -> Path:
-    """HunyuanVideo's: ``X_fp8_map.pt`` for ``X_fp8.pt``."""
+    """Return the path that HunyuanVideo uses for scales: ``X_fp8_map.pt`` for ``X_fp8.pt``."""
     return weights.with_name(f"{weights.stem}_map.pt")
 
 
@@ -24,9 +24,12 @@ def is_side_file(path: Path) -> bool:
 
 
 def candidates(weights: Path) -> list[Path]:
-    found = [map_file(weights)] if weights.suffix == ".pt" else []
-    found += [weights.with_name(name) for name in SIDECARS]
-    return [] if is_side_file(weights) else [path for path in found if path.is_file()]
+    """List the existing files that could hold the scales for ``weights``."""
+    if is_side_file(weights):
+        return []
+    paths = [map_file(weights)] if weights.suffix == ".pt" else []
+    paths += [weights.with_name(name) for name in SIDECARS]
+    return [path for path in paths if path.is_file()]
 
 
 def owner_name(weights: Path) -> str:

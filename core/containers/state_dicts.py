@@ -11,7 +11,7 @@ from ..base.text import brief, some
 from .unpickling import StandIn, View
 
 TOP = "."
-"""The key of the outermost dict."""
+"""The ``weights_key`` that selects the outermost dict."""
 _USUAL_KEYS = ("state_dict", "module", "model")
 _DEEPEST = 8
 _SAVE_ALONE = "Save the model's state_dict by itself, with plain tensors."
@@ -19,6 +19,8 @@ Keys = tuple[str, ...]
 
 
 class StateDict(NamedTuple):
+    """The weights that were found in a pickle, and the names of what was left out."""
+
     values: dict[str, View | float]
     left_out: list[str]
     alternatives: list[str]
@@ -26,6 +28,7 @@ class StateDict(NamedTuple):
 
 
 def find_state_dict(loaded: Any, weights_key: str | None, path: Path) -> StateDict:
+    """Choose the dict that holds the weights. Optimizer states and whole modules are skipped."""
     contents = dict(_walk(loaded, (), set()))
     modules = [keys for keys, value in contents.items() if _is_module(value)]
     hidden = {keys for keys, value in contents.items() if _is_optimizer(value)} | set(modules)
@@ -44,10 +47,9 @@ def find_state_dict(loaded: Any, weights_key: str | None, path: Path) -> StateDi
         raise WeightpressError(
             f"it holds {held}, where named tensors should be.", _SAVE_ALONE, path
         )
-    if weights_key is None:  # One dict may be saved under two keys.
-        candidates = list({id(contents[keys]): keys for keys in reversed(candidates)}.values())[
-            ::-1
-        ]
+    if weights_key is None:  # If one dict is saved under two keys, keep only the first.
+        distinct = {id(contents[keys]): keys for keys in reversed(candidates)}
+        candidates = list(reversed(distinct.values()))
     keys = _choose(candidates, weights_key, path)
     chosen = dicts[keys]
     left_out = [
@@ -66,11 +68,11 @@ def find_state_dict(loaded: Any, weights_key: str | None, path: Path) -> StateDi
             raise WeightpressError(cause, _SAVE_ALONE, path, name)
         else:
             left_out.append(name)
-    return StateDict(values, left_out, [_spelled(other) for other in candidates if other != keys])
+    return StateDict(values, left_out, [_key_path(other) for other in candidates if other != keys])
 
 
 def _walk(value: Any, keys: Keys, seen: set[int]) -> Iterator[tuple[Keys, Any]]:
-    """Every tensor, container and object within ``value``, with the keys that lead to it."""
+    """Yield ``value`` and each tensor, container and object in it, each with its path of keys."""
     yield keys, value
     if id(value) not in seen and len(keys) < _DEEPEST:
         seen.add(id(value))
@@ -105,21 +107,24 @@ def _is_usual(keys: Keys) -> bool:
 
 
 def _is_foreign_tensor(value: Any) -> bool:
+    """Whether this is a tensor or array that weightpress cannot read, such as a tensor subclass."""
     return isinstance(value, StandIn) and (
         "tensor" in value.name.lower() or value.name.endswith(("_reconstruct", "_frombuffer"))
     )
 
 
 def _candidates(dicts: dict[Keys, dict[str, Any]], has_matrix: bool) -> list[Keys]:
-    """The dicts that hold a matrix. Only a pickle with no matrix at all may offer less."""
-    for test in [_holds_matrix] if has_matrix else [_holds_tensor, _holds_only_numbers]:
-        if found := [keys for keys, entries in dicts.items() if test(entries.values())]:
-            return found
+    """List the dicts that hold a matrix, or in a pickle with none, other tensors or floats."""
+    tests = [_holds_matrix] if has_matrix else [_holds_tensor, _holds_only_numbers]
+    for test in tests:
+        candidates = [keys for keys, entries in dicts.items() if test(entries.values())]
+        if candidates:
+            return candidates
     return []
 
 
 def _holds_matrix(values: Collection[Any]) -> bool:
-    """A numpy array does not count, since trainers keep their logs in those."""
+    """Whether any value may be a weight matrix. numpy arrays do not count: trainers log in them."""
     return any(
         len(value.shape) > 1
         if isinstance(value, View)
@@ -133,22 +138,22 @@ def _holds_tensor(values: Collection[Any]) -> bool:
 
 
 def _holds_only_numbers(values: Collection[Any]) -> bool:
-    """HunyuanVideo and AngelSlim save their scales so."""
+    """Whether all values are Python floats, as in the scale files of HunyuanVideo and AngelSlim."""
     return bool(values) and all(type(value) is float for value in values)
 
 
 def _choose(candidates: list[Keys], weights_key: str | None, path: Path) -> Keys:
-    listed = some(map(_spelled, candidates), 10)
+    listed = some(map(_key_path, candidates), 10)
     if weights_key is not None:
         for keys in candidates:
-            if _spelled(keys) == weights_key:
+            if _key_path(keys) == weights_key:
                 return keys
         cause = f"it has no weights under {brief(weights_key)}, but under: {listed}."
         raise WeightpressError(cause, "Give one of those in {weights_key}.", path)
     if len(candidates) == 1:
         return candidates[0]
     usual = list(filter(_is_usual, candidates))
-    if usual:  # ComfyUI takes these too.
+    if usual:  # ComfyUI also looks for the weights under such keys.
         return min(usual, key=lambda keys: [_USUAL_KEYS.index(key) for key in keys])
     cause = f"several of its dicts could be the weights: {listed}."
     raise WeightpressError(
@@ -158,5 +163,5 @@ def _choose(candidates: list[Keys], weights_key: str | None, path: Path) -> Keys
     )
 
 
-def _spelled(keys: Keys) -> str:
+def _key_path(keys: Keys) -> str:
     return "/".join(keys) or TOP

@@ -1,7 +1,8 @@
 """Unpickling what ``torch.save`` wrote, without importing or running anything that it names.
 
-A pickle can call only what ``find_class`` gives it. Ours gives functions that describe a tensor,
-and for every other name a stand-in that does nothing but keep what it is given.
+A pickle can call only what ``find_class`` returns. For torch's own rebuild functions, ours returns
+functions that only describe the tensor. For other names it returns a stand-in class, which does
+nothing but store its arguments.
 """
 
 from __future__ import annotations
@@ -22,7 +23,10 @@ _STORAGES = {
 }  # fmt: skip
 _PROGRAM_MODULES = ("os", "posix", "nt", "subprocess", "socket", "sys", "runpy", "shutil")
 _PROGRAM_BUILTINS = ("eval", "exec", "execfile", "compile", "open", "__import__")
-"""No checkpoint needs these. They would be as inert as any other name, but the user should know."""
+"""No checkpoint needs these modules and builtins.
+
+A stand-in would make them harmless too, but the file is refused so that the user is warned.
+"""
 
 
 class HoldsCodeError(Exception):
@@ -39,7 +43,7 @@ class Storage(NamedTuple):
 
 
 class View(NamedTuple):
-    """A tensor, as elements of a storage."""
+    """A tensor, described by where its elements lie in a storage."""
 
     storage: Storage
     dtype: str
@@ -49,13 +53,13 @@ class View(NamedTuple):
 
 
 class StandIn:
-    """An object of a class that is not ours to import."""
+    """A placeholder for an object whose class is not imported. ``name`` is the class's name."""
 
     name = ""
     arguments: list[Any]
-    """Its constructor's arguments, and its state."""
+    """The arguments of the constructor, followed by any state and appended items."""
     entries: dict[Any, Any]
-    """Its items, if the class is a kind of dict."""
+    """The object's items, if its class is a kind of dict."""
 
     def __new__(cls, *arguments: Any, **options: Any) -> StandIn:
         self = super().__new__(cls)
@@ -76,37 +80,41 @@ class StandIn:
 
 
 class _Dict(dict[Any, Any]):
-    """An ``OrderedDict``, without the attributes that torch sets on a state dict."""
+    """Replaces ``OrderedDict``, and drops the attributes that torch sets on a state dict."""
 
     def __setstate__(self, state: Any) -> None:
         pass
 
 
 class Unpickler(pickle.Unpickler):
+    """Loads tensors as ``View`` objects, and collects their storages in ``storages``."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="utf-8", errors="replace")
         self.storages: dict[str, Storage] = {}
         self._stand_ins: dict[str, type[StandIn]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        package, whole = module.partition(".")[0], f"{module}.{name}"
+        package = module.partition(".")[0]
+        full_name = f"{module}.{name}"
         builtin = package in ("builtins", "__builtin__")
         if package in _PROGRAM_MODULES or (builtin and name in _PROGRAM_BUILTINS):
-            raise HoldsCodeError(whole)
-        if whole == "collections.OrderedDict":
+            raise HoldsCodeError(full_name)
+        if full_name == "collections.OrderedDict":
             return partial(_Dict)
         if package == "torch" and (dtype := _DTYPES.get(name) or _STORAGES.get(name)):
             return Dtype(dtype)
         if package == "torch" and name in _REBUILDERS:
-            return partial(_REBUILDERS[name])  # A copy, since a pickle can set its attributes.
-        if whole not in self._stand_ins:
-            self._stand_ins[whole] = type("StandIn", (StandIn,), {"name": whole})
-        return self._stand_ins[whole]
+            # Wrapped, because a pickle can set attributes on the object that it gets.
+            return partial(_REBUILDERS[name])
+        if full_name not in self._stand_ins:
+            self._stand_ins[full_name] = type("StandIn", (StandIn,), {"name": full_name})
+        return self._stand_ins[full_name]
 
     def persistent_load(self, identifier: Any) -> Any:
         kind, described, key, *_ = identifier
         if kind != "storage":
-            return described  # Before torch 1.6, the class of a whole module was saved so.
+            return described  # Before torch 1.6, a module's class was saved as a persistent id.
         if not isinstance(described, Dtype):
             return described()
         if any(identifier[5:]):
@@ -144,7 +152,7 @@ def _wrapped(tensor: Any, *rest: Any) -> Any:
 
 
 def _subclass(rebuild: Any, kind: Any, arguments: Any, state: Any) -> Any:
-    """A subclass of tensor may mean anything by its data, so it becomes a stand-in."""
+    """Rebuild a plain tensor. A subclass becomes a stand-in, since its data could mean anything."""
     plain = kind.name in ("torch.Tensor", "torch.nn.parameter.Parameter")
     return rebuild(*arguments) if plain else _stand_in(f"tensor of {kind.name}", arguments, state)
 

@@ -1,7 +1,7 @@
-"""Finding the parts of a download that never arrived.
+"""Detecting an unfinished download by its runs of zero bytes.
 
-Download tools reserve a file's whole size first, so what is missing reads as zeros. Real models
-have zeros too, in layers that start at zero and in padding, but those fill whole rows.
+Download tools reserve a file's whole size first, so missing parts read as zeros. Real models also
+have zeros, in zero-initialized layers and in padding, but those fill whole rows.
 """
 
 from __future__ import annotations
@@ -19,13 +19,15 @@ from ..disk.tensors import FileTensor
 from .base import ContainerFile, Flaw
 
 _PROBES = 64
-"""How many places of a checkpoint are looked at, besides the end of each file."""
+"""How many evenly spaced places are read in a checkpoint. One is at the end of each file."""
 _PROBE_BYTES = 4096
 _CHANCE_ZEROS = 64
 """The most zero bytes that are expected to lie by chance at either end of a real row."""
 
 
 class _Span(NamedTuple):
+    """The range of bytes that one tensor takes in its file."""
+
     start: int
     stop: int
     name: str
@@ -34,7 +36,7 @@ class _Span(NamedTuple):
 
 
 def with_zero_runs(members: Sequence[ContainerFile]) -> tuple[ContainerFile, ...]:
-    """The members, with a flaw on each one that seems to be incomplete."""
+    """Return the files, with a flaw added to each one that looks like an unfinished download."""
     checked = []
     with closing(Reader()) as reader:
         for member in members:
@@ -54,61 +56,61 @@ def _find_flaw(member: ContainerFile, probes: int, reader: Reader) -> Flaw | Non
     data = range(spans[0].start, min(spans[-1].stop, member.file.size))
     run = range(0)
     for number in range(probes, 0, -1):
-        at = data.start + len(data) * number // probes - _PROBE_BYTES
-        if at < data.start or at in run or not _is_zero(member.file, at, reader):
+        offset = data.start + len(data) * number // probes - _PROBE_BYTES
+        if offset < data.start or offset in run or not _is_zero(member.file, offset, reader):
             continue
         run = range(
-            _edge(member.file, at, -1, at - data.start, reader),
-            _edge(member.file, at, 1, data.stop - _PROBE_BYTES - at, reader),
+            _edge(member.file, offset, -1, offset - data.start, reader),
+            _edge(member.file, offset, 1, data.stop - _PROBE_BYTES - offset, reader),
         )
-        hit = [span for span in spans if span.start < run.stop and run.start < span.stop]
-        if hit and (2 * len(run) > len(data) or _is_unnatural(run, hit)):
+        affected = [span for span in spans if span.start < run.stop and run.start < span.stop]
+        if affected and (2 * len(run) > len(data) or _is_unnatural(run, affected)):
             cause = (
                 f"from here on, about {format_size(len(run))} of the file are zero bytes, as in a "
                 "download that was not finished."
             )
-            message = Message(cause, "Download it again.", member.file.path, hit[0].name)
+            message = Message(cause, "Download it again.", member.file.path, affected[0].name)
             return Flaw("zero_filled", message)
     return None
 
 
-def _is_unnatural(run: range, hit: Sequence[_Span]) -> bool:
-    """Whether the zeros begin or end inside a row, or wipe out a norm's gains and a matrix."""
-    for span in hit:
+def _is_unnatural(run: range, affected: Sequence[_Span]) -> bool:
+    """Whether the zeros begin or end inside a row, or cover both a norm's weight and a matrix."""
+    for span in affected:
         zeros = min(run.stop, span.stop) - max(run.start, span.start)
         if span.row_bytes and zeros > span.row_bytes + _CHANCE_ZEROS:
             before = max(run.start - span.start, 0)
             after = max(span.stop - run.stop, 0)
             if max(-before % span.row_bytes, -after % span.row_bytes) > _CHANCE_ZEROS:
                 return True
-    whole = [span for span in hit if run.start <= span.start and span.stop <= run.stop]
+    whole = [span for span in affected if run.start <= span.start and span.stop <= run.stop]
     return any(span.row_bytes for span in whole) and any(
         not span.row_bytes and "norm" in span.name and not span.name.endswith("bias")
         for span in whole
     )
 
 
-def _is_zero(file: InputFile, at: int, reader: Reader) -> bool:
+def _is_zero(file: InputFile, offset: int, reader: Reader) -> bool:
     with reader.borrowing():
-        return not reader.read(file, at, _PROBE_BYTES).any()
+        return not reader.read(file, offset, _PROBE_BYTES).any()
 
 
-def _edge(file: InputFile, zero: int, step: int, most: int, reader: Reader) -> int:
-    """Where the zeros around the probe at ``zero`` begin (``step`` -1) or end (``step`` 1).
+def _edge(file: InputFile, origin: int, step: int, limit: int, reader: Reader) -> int:
+    """Find where the zeros around ``origin`` begin (``step`` is -1) or end (``step`` is 1).
 
-    Probes go at most ``most`` bytes that way, at doubling distances, and then close in on the edge.
+    It probes at doubling distances, up to ``limit`` bytes away, and then bisects.
     """
-    inside, outside = 0, min(_PROBE_BYTES, most)
-    while _is_zero(file, zero + step * outside, reader):
-        if outside == most:
-            return zero + most + _PROBE_BYTES if step > 0 else zero - most
-        inside, outside = outside, min(2 * outside, most)
+    inside, outside = 0, min(_PROBE_BYTES, limit)
+    while _is_zero(file, origin + step * outside, reader):
+        if outside == limit:
+            return origin + limit + _PROBE_BYTES if step > 0 else origin - limit
+        inside, outside = outside, min(2 * outside, limit)
     while outside - inside > _PROBE_BYTES:
         middle = (inside + outside) // 2
-        if _is_zero(file, zero + step * middle, reader):
+        if _is_zero(file, origin + step * middle, reader):
             inside = middle
         else:
             outside = middle
     with reader.borrowing():
-        others = np.flatnonzero(reader.read(file, zero + step * outside, _PROBE_BYTES))
-    return zero + step * outside + int(others[0] if step > 0 else others[-1] + 1)
+        nonzero = np.flatnonzero(reader.read(file, origin + step * outside, _PROBE_BYTES))
+    return origin + step * outside + int(nonzero[0] if step > 0 else nonzero[-1] + 1)

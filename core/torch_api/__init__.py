@@ -1,1 +1,1 @@
-"""The functions that take or give torch tensors. Every module here imports torch."""
+"""The functions that take or return torch tensors. Every module here imports torch."""

@@ -1,4 +1,4 @@
-"""Carrying out a conversion into torch tensors, not a file. Importing this imports torch."""
+"""Running a conversion into torch tensors instead of a file."""
 
 from __future__ import annotations
 
@@ -29,12 +29,13 @@ class InMemory(NamedTuple):
 
 
 def in_memory(plan: Plan, progress: Progress | None = None) -> InMemory:
-    """The tensors and metadata of the file that ``save`` would write, made by the same code."""
+    """Return the tensors and metadata that ``save`` would write. The same code produces them."""
     started = time.perf_counter()
     output = place(lay_out(plan, Destination()), None, ())
     (file,) = output.files
     plan.container.check_unchanged()
-    pool, sink = pool_for(output, "auto", progress), _Tensors(file)
+    pool = pool_for(output, "auto", progress)
+    sink = _Tensors(file)
     measured = stream(file, sink, pool)
     plan.container.check_unchanged()
     report = finished_report(output, measured, pool, started)
@@ -42,7 +43,10 @@ def in_memory(plan: Plan, progress: Progress | None = None) -> InMemory:
 
 
 class _Tensors:
-    """Takes a file's bytes. Each tensor has its own memory, so a loader can free them in turn."""
+    """A ``Writable`` that puts the bytes of a safetensors file into torch tensors.
+
+    Each tensor has its own memory, so that a loader can free them one at a time.
+    """
 
     def __init__(self, file: WeightFile) -> None:
         self.tensors = {
@@ -58,7 +62,7 @@ class _Tensors:
         self._starts = sorted(self._bytes)
 
     def write(self, offset: int, data: Array | bytes) -> None:
-        if not offset:  # The header.
+        if offset == 0:  # The header is not needed.
             return
         start = self._starts[bisect_right(self._starts, offset) - 1]
         flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.reshape(-1)

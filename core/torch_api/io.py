@@ -1,4 +1,4 @@
-"""Reading and writing dicts of torch tensors, one tensor at a time and with no mapping."""
+"""Reading and writing dicts of torch tensors, one tensor at a time and with no memory map."""
 
 from __future__ import annotations
 
@@ -40,21 +40,21 @@ class TensorFile:
     def get_tensor(
         self, key: str, device: Device = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        """``dtype`` applies to floating-point tensors only. An unknown key is a ``KeyError``."""
+        """Read one tensor. ``dtype`` casts only floats. An unknown key raises ``KeyError``."""
         with closing(Reader()) as reader:
             tensor = to_torch(key, self._tensors[key], reader)
         return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
 
 
 def open_safetensors(path: PathLike) -> TensorFile:
-    """Open a file, or numbered splits given any one of them."""
+    """Open a file to read its tensors one by one. Any shard of a set opens the whole set."""
     return TensorFile(path)
 
 
 def load_safetensors(
     path: PathLike, device: Device = "cpu", dtype: torch.dtype | None = None
 ) -> dict[str, torch.Tensor]:
-    """Every tensor, each cast and moved before the next is read."""
+    """Load all tensors. Each is cast and moved to ``device`` before the next one is read."""
     file = TensorFile(path)
     names = file.keys()
     return {name: file.get_tensor(name, device, dtype) for name in names}
@@ -65,7 +65,7 @@ def save_safetensors(
     path: PathLike,
     metadata: Mapping[str, object] | None = None,
 ) -> None:
-    """Write tensors of any device and strides. An existing file is replaced once all is written."""
+    """Write tensors of any device and strides. An old file stays until the new one is complete."""
     final = absolute(path)
     for key in [*tensors, *(metadata or ())]:
         if not isinstance(key, str):
@@ -75,7 +75,8 @@ def save_safetensors(
         if not isinstance(value, str):
             warnings.warn(f"The metadata {key!r} is no string, and is converted.", stacklevel=2)
     stored = {name: TorchTensor(*dtype_and_shape(name, t, final), t) for name, t in tensors.items()}
-    if hollow := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
-        raise WeightpressError("it is on the meta device.", "Load its data first.", final, hollow)
+    on_meta = next((name for name, tensor in tensors.items() if tensor.is_meta), None)
+    if on_meta:
+        raise WeightpressError("it is on the meta device.", "Load its data first.", final, on_meta)
     text = {key: str(value) for key, value in (metadata or {}).items()}
     write_tensors(stored, final, text)

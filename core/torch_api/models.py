@@ -1,4 +1,4 @@
-"""Torch modules with their FP8 scales in a sidecar, as AngelSlim keeps them."""
+"""Saving and loading torch modules whose FP8 scales are in a sidecar file, as in AngelSlim."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Scales = Mapping[str, Any]
 
 
 def load_fp8_scales(scales: Scales | PathLike | None) -> Scales:
-    """The scales of a dict, a file, or a folder's ``fp8_scales.safetensors`` or ``.pth``."""
+    """Get the scales from a dict, a file, or a folder's ``fp8_scales.safetensors`` or ``.pth``."""
     file = None
     if scales is not None and not isinstance(scales, Mapping):
         file = Path(scales)
@@ -53,12 +53,13 @@ def save_quantized_model(model: Any, folder: PathLike, scales: Scales | PathLike
 
 
 def load_quantized_model(model_class: Any, folder: PathLike, device: Device = "cpu") -> Any:
-    """Load such a folder, through ``from_pretrained`` or into ``model_class()``.
+    """Load a folder with FP8 scales, through ``from_pretrained`` or into ``model_class()``.
 
-    Each scale is applied exactly once. An ordinary layer gets the decoded weight. A layer that
-    holds FP8, or has a ``weight_scale``, applies the scale itself, and gets the codes.
+    Each scale is applied exactly once. An ordinary layer gets the dequantized weight. A layer that
+    holds FP8 or has a ``weight_scale`` applies the scale itself, so it gets the stored codes.
     """
-    stored, pretrained = load(folder).opened, hasattr(model_class, "from_pretrained")
+    stored = load(folder).opened
+    pretrained = hasattr(model_class, "from_pretrained")
     stored.check_scales()
     model = model_class.from_pretrained(str(folder)) if pretrained else model_class()
     state = model.state_dict()
@@ -80,14 +81,18 @@ def load_quantized_model(model_class: Any, folder: PathLike, device: Device = "c
                     raise _misfit(cause, folder)
                 state[key].copy_(value.reshape(state[key].shape))
                 filled.add(state[key].data_ptr())
-    if not pretrained and (missing := [n for n, t in state.items() if t.data_ptr() not in filled]):
-        raise _misfit(f"it lacks the model's {some(missing)}.", folder)
+    if not pretrained:
+        # Tied weights share their memory, so filling one of them is enough.
+        missing = [name for name, tensor in state.items() if tensor.data_ptr() not in filled]
+        if missing:
+            raise _misfit(f"it lacks the model's {some(missing)}.", folder)
     return model.to(device)
 
 
 def _tensors(
     weight: Stored, name: str, state: Mapping[str, torch.Tensor], worker: Worker
 ) -> dict[str, torch.Tensor]:
+    """Return the tensors to copy into the model for one weight, by their keys in ``state``."""
     if not weight.format.quantized:
         return {name: to_torch(name, weight.tensors["weight"], worker)}
     if f"{name}_scale" in state:

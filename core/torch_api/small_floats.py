@@ -1,4 +1,4 @@
-"""Rounding a torch tensor to a float of any width, to try a format that has no dtype."""
+"""Rounding a torch tensor to a float format of any width, to try formats that have no dtype."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from ..base.errors import WeightpressError
 
 
 def _bias(bits: int, mantissa_bits: int, signed: bool) -> int:
-    exponent_bits = bits - signed - mantissa_bits
+    sign_bits = 1 if signed else 0
+    exponent_bits = bits - sign_bits - mantissa_bits
     if not (1 <= exponent_bits <= 8 and 0 <= mantissa_bits <= 23):
         cause = f"{bits} bits with {mantissa_bits} of mantissa is no float that fits in float32."
         raise WeightpressError(cause, "Leave 1 to 8 bits for the exponent.")
@@ -18,10 +19,11 @@ def _bias(bits: int, mantissa_bits: int, signed: bool) -> int:
 
 
 def largest_float(bits: int = 8, mantissa_bits: int = 3, signed: bool = True) -> float:
-    """The largest finite value, by the rules of the standard formats.
+    """Return the largest finite value of a float format, by the rules of the standard formats.
 
-    Below 8 bits every code is a number (E2M1: 6). From there, up to 4 exponent bits leave the last
-    code to NaN (E4M3: 448), and more leave the last exponent to infinity (E5M2: 57344).
+    Below 8 bits, every code is a number (E2M1: 6). From 8 bits on, a format with up to 4 exponent
+    bits reserves its last code for NaN (E4M3: 448), and one with more reserves its last exponent
+    for infinity and NaN (E5M2: 57344).
     """
     bias, step = _bias(bits, mantissa_bits, signed), 2.0**-mantissa_bits
     if bits < 8:
@@ -34,7 +36,10 @@ def largest_float(bits: int = 8, mantissa_bits: int = 3, signed: bool = True) ->
 def round_to_float(
     tensor: torch.Tensor, bits: int = 8, mantissa_bits: int = 3, signed: bool = True
 ) -> torch.Tensor:
-    """The nearest values of that float, ties to even and saturating, in the tensor's own dtype."""
+    """Round to the nearest values of a float format, with ties to even. The dtype stays the same.
+
+    Values beyond the format's range are clamped to it.
+    """
     largest = largest_float(bits, mantissa_bits, signed)
     values = tensor.double().clamp(-largest if signed else 0, largest)
     exponents = (torch.frexp(values).exponent - 1).clamp(min=1 - _bias(bits, mantissa_bits, signed))

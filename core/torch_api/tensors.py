@@ -1,4 +1,4 @@
-"""Between our tensors and torch's. Importing this imports torch."""
+"""Converting between weightpress's lazy tensors and torch tensors."""
 
 from __future__ import annotations
 
@@ -18,28 +18,30 @@ from ..disk.tensors import Tensor
 TORCH_DTYPES = {
     ours: getattr(torch, name) for ours, name in TORCH_NAMES.items() if hasattr(torch, name)
 }
-_OURS = {dtype: ours for ours, dtype in TORCH_DTYPES.items()}
+_DTYPE_NAMES = {dtype: ours for ours, dtype in TORCH_DTYPES.items()}
 _PIECE = 1 << 24
 
 
 def dtype_and_shape(name: str, tensor: object, file: Path) -> tuple[str, tuple[int, ...]]:
-    """The dtype and the shape under which safetensors stores a tensor."""
+    """Return the dtype and shape under which safetensors stores a tensor, or raise if it cannot."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not isinstance(
         tensor, torch.Tensor
     ):
         kind = type(tensor).__name__
-    elif tensor.dtype not in _OURS or tensor.layout != torch.strided:
+    elif tensor.dtype not in _DTYPE_NAMES or tensor.layout != torch.strided:
         kind = f"{tensor.layout} tensor of {tensor.dtype}"
     else:
-        dtype, shape = _OURS[tensor.dtype], tuple(tensor.shape)
-        return dtype, (*shape[:-1], 2 * math.prod(shape[-1:])) if dtype == "F4" else shape
+        dtype, shape = _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
+        if dtype == "F4":  # torch counts a pair of 4-bit floats as one element.
+            shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
+        return dtype, shape
     cause = f"it is a {kind}, which safetensors cannot hold."
     raise WeightpressError(cause, "Make it a plain, dense tensor first.", file, name)
 
 
 @dataclass(frozen=True, eq=False)
 class TorchTensor(Tensor):
-    """A tensor in memory, on any device and with any strides. Only the rows read are copied."""
+    """A torch tensor on any device and with any strides. A read copies only the rows it needs."""
 
     tensor: torch.Tensor
     origin: Path | None = None
