@@ -1,4 +1,4 @@
-"""How codes and scales become numbers."""
+"""Formats: how a weight's values are encoded as codes and scales, and decoded again."""
 
 from .base import Format
 from .mxfp8 import Mxfp8
@@ -19,4 +19,4 @@ FORMATS: dict[str, Format] = {
     "w4a4": W4a4(),
     "w6a8": Grouped(bits=6),
 }
-"""The formats that can be asked for."""
+"""The formats that can be written, by the names that users type."""

@@ -1,4 +1,4 @@
-"""What a format is: the tensors that hold a weight, and the arithmetic to and from them."""
+"""The base class of formats. A format defines a weight's tensors, and how to encode and decode."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from ..base.dtypes import NUMPY, Shape, byte_count
 from .gptq import Gptq
 
 Arrays = dict[str, Array]
-"""A run of rows in stored form: for each role of the layout, one array row per stripe."""
+"""Some rows of a weight in stored form: one array per role, with one array row per stripe."""
 
 
 class Part(NamedTuple):
-    """One tensor of a layout.
+    """One of the tensors that store a weight, such as its codes or its scales.
 
-    Its bytes are equal stripes, one for each ``stripe`` rows of the weight. With no ``stripe``
-    it is a constant of the whole layer.
+    The tensor's bytes divide into stripes of equal size, and each stripe belongs to ``stripe`` rows
+    of the weight. If ``stripe`` is None, the tensor belongs to the whole layer.
     """
 
     dtype: str
@@ -35,7 +35,10 @@ class Part(NamedTuple):
         return byte_count(self.dtype, self.shape)
 
     def span(self, rows: range, height: int) -> tuple[int, int, int]:
-        """The first byte, the end and the number of the stripes for ``rows`` out of ``height``."""
+        """Return the start, the end (both in bytes) and the number of the stripes for ``rows``.
+
+        ``height`` is the number of rows in the whole weight.
+        """
         if self.stripe is None:
             return 0, self.nbytes, 1
         size = self.nbytes // -(-height // self.stripe)
@@ -44,22 +47,31 @@ class Part(NamedTuple):
 
 
 class LayerSettings(NamedTuple):
-    """What is settled for a whole layer before its rows are encoded."""
+    """What is decided once for a whole layer, before its rows are encoded."""
 
     best: bool = False
     """Whether to search for the scales with the least error."""
     amax: float | None = None
+    """The amax that sets the scale, for a format that has a scale per layer."""
     codebook: Array | None = None
     gptq: Gptq | None = None
-    """With one, the loss that ``encode`` gives is not against the values that it was given."""
+    """If set, the loss from ``encode`` is relative to the values that GPTQ has already rounded."""
 
     def choose(
-        self, values: Values, rotation: int, rows: Array, candidates: Candidates, backend: Backend
+        self,
+        values: Values,
+        rotation: int,
+        row_scales: Array,
+        candidates: Candidates,
+        backend: Backend,
     ) -> tuple[Values, Array]:
-        """The values to encode, and each group's best pick."""
+        """Choose each group's scale among the candidates, with GPTQ or by the least error.
+
+        Returns the values to encode, which GPTQ changes, and the chosen pick of each group.
+        """
         if self.gptq:
-            return self.gptq.round(values, rotation, rows, candidates, backend)
-        return values, backend.search(values, rows, candidates)
+            return self.gptq.round(values, rotation, row_scales, candidates, backend)
+        return values, backend.search(values, row_scales, candidates)
 
 
 class Matmul(Enum):
@@ -69,28 +81,34 @@ class Matmul(Enum):
 
 
 class Support(NamedTuple):
+    """Which releases of ComfyUI load a format, and which GPU kernel multiplies it."""
+
     since: tuple[int, ...]
-    """The first release of ComfyUI that loads it."""
+    """The first release of ComfyUI that loads the format."""
     matmul: Matmul | None
     """None if every GPU decodes the weight before it multiplies."""
 
 
 class Format(ABC):
-    """Roles are named as ComfyUI names the tensors: ``weight``, ``weight_scale`` and so on."""
+    """A way to store a weight as one or more tensors.
+
+    Each tensor has a role, which is the name that ComfyUI gives it: ``weight``, ``weight_scale``
+    and so on.
+    """
 
     @property
     @abstractmethod
     def id(self) -> str:
-        """The same for all variants. For a format that we write, it is the key in ``FORMATS``."""
+        """The name that all variants share. For a writable format, it is the key in ``FORMATS``."""
 
     @property
     def variant(self) -> str:
-        """How it differs from the form that we write, in words, or empty if it does not."""
+        """Words such as ``per row`` if this differs from the format in ``FORMATS``, else empty."""
         return ""
 
     @property
     def name(self) -> str:
-        """For people to read."""
+        """The name that reports and messages show."""
         return f"{self.id} {self.variant}".rstrip()
 
     @property
@@ -99,47 +117,47 @@ class Format(ABC):
 
     @property
     def bits(self) -> int:
-        """The size of one code. Below 8, the stored weight is narrower than the matrix."""
+        """The bits in one code. Below 8, the stored weight has fewer columns than the matrix."""
         return 8
 
     @property
     def column_multiple(self) -> int:
-        """What the number of columns must be a multiple of, for the layer to be stored at all."""
+        """A layer can be stored only if its number of columns is a multiple of this."""
         return 1
 
     @property
     def kernel_multiples(self) -> tuple[int, int]:
-        """What comfy-kitchen's GPU kernels need the rows and the columns to be multiples of."""
+        """comfy-kitchen's GPU kernels need the rows and the columns to be multiples of these."""
         return 1, 1
 
     @property
     def needs_amax(self) -> bool:
-        """Whether encoding needs the whole layer's largest magnitude first."""
+        """Whether the amax of the whole layer must be known before any row is encoded."""
         return False
 
     @property
     def can_use_calibration(self) -> bool:
-        """Whether a calibration can guide the rounding of the weights."""
+        """Whether ``encode`` can round with GPTQ, given a calibration."""
         return True
 
     @property
     def best_by_default(self) -> bool:
-        """Whether searching for scales gains so much that it is worth its time."""
+        """Whether effort ``auto`` searches for scales, because the gain is worth the time."""
         return False
 
     @property
     def fits_codebook(self) -> bool:
-        """Whether the best effort may give a layer a codebook of its own."""
+        """Whether effort ``best`` tries a codebook that is fitted to the layer."""
         return False
 
     @property
     def fallback(self) -> str | None:
-        """The next wider format that the same GPUs run, for a layer that cannot take this one."""
+        """The id of the format for layers that cannot take this one. The same GPUs run it."""
         return None
 
     @property
     def support(self) -> Support | None:
-        """Where ComfyUI loads and runs it, or None if ComfyUI has no such format."""
+        """Where ComfyUI loads and runs the format, or None if ComfyUI does not have it."""
         return None
 
     @property
@@ -149,41 +167,46 @@ class Format(ABC):
 
     @property
     def input_range(self) -> float | None:
-        """The largest input that an ``input_scale`` of 1 holds, if the matmul takes one."""
+        """The largest input that fits with an ``input_scale`` of 1, or None if none is used."""
         return None
 
     @property
     def packed(self) -> bool:
+        """Whether several codes share a byte."""
         return self.bits < 8
 
     @property
     def declaration(self) -> dict[str, Any] | None:
-        """How ComfyUI is told of it; None if ComfyUI has no such format."""
+        """The JSON that declares the format to ComfyUI, or None if ComfyUI does not have it."""
         return None
 
     @abstractmethod
-    def layout(self, shape: Shape) -> dict[str, Part]: ...
+    def layout(self, shape: Shape) -> dict[str, Part]:
+        """Return the tensors that store a weight of this shape, by role."""
 
     @abstractmethod
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
-        """Fill ``out`` with the values; the loss is that of rounding to its dtype."""
+        """Write the decoded values to ``out``, and return the loss of rounding to its dtype."""
 
     def for_width(self, columns: int) -> Format:
-        """The variant for a layer of this width, which is a multiple of ``column_multiple``."""
+        """Return the variant for a layer with ``columns``, a multiple of ``column_multiple``."""
         return self
 
     def fit_codebook(self, sample: Array, layer: Iterable[Array], backend: Backend) -> Array | None:
-        """A codebook better than the usual one. ``layer`` gives all rows, and is read lazily."""
+        """Fit a codebook to ``sample``. Return it if it beats the default one on the whole layer.
+
+        ``layer`` yields all rows in chunks, and is read only if the sample shows a gain.
+        """
         return None
 
     def encode(
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
-        """Fill ``parts``. Formats that are only read leave this out."""
+        """Encode rows into ``parts``, and return the loss. Read-only formats do not define this."""
         raise NotImplementedError(f"{self.name} is only read")
 
     def rounded(self, values: Array, settings: LayerSettings, backend: Backend) -> Array:
-        """What a whole matrix becomes when it is encoded and decoded."""
+        """Encode a whole matrix and decode it again, to float32."""
         parts = {}
         for role, part in self.layout(values.shape).items():
             _, size, stripes = part.span(range(len(values)), len(values))
@@ -195,5 +218,5 @@ class Format(ABC):
 
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:
-    """Any tensor as rows along its last axis; a vector is a column."""
+    """Return a shape as (rows, columns). The last axis is the columns; a vector is one column."""
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)

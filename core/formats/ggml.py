@@ -15,7 +15,7 @@ from .base import Arrays, Format, Part, matrix_shape
 
 @dataclass(frozen=True)
 class Ggml(Format):
-    """GGUF's blocks, which run on from row to row. The ``gguf`` package decodes them."""
+    """A GGML type, decoded by the ``gguf`` package. A block may continue into the next row."""
 
     type_name: str
     block_values: int

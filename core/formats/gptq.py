@@ -1,8 +1,9 @@
-"""Rounding that minds the layer's input, in the manner of GPTQ (Frantar et al., 2022).
+"""GPTQ (Frantar et al., 2022): rounding that minimizes the error in a layer's output.
 
-Columns are rounded in turn, and those still to come move so as to cancel the error in the output.
-With H = B + U U^T, all that a block needs to know of the blocks before it is the sum of their
-errors times U. So the work grows with the block's side and the rank, not with the layer's width.
+Columns are rounded one after another, and the remaining columns are adjusted to cancel the error.
+The Hessian has the form H = B + U U^T (see ``hessian.py``), so a block of columns depends on the
+earlier blocks only through the sum of their errors times U. The work per weight therefore grows
+with the block size and the rank of U, and not with the layer's width.
 """
 
 from __future__ import annotations
@@ -22,17 +23,19 @@ _PLANNING = threading.Lock()
 
 
 class _Step(NamedTuple):
+    """What is precomputed to round one block of columns."""
+
     columns: Array
-    """Those of one block, in the order in which they are rounded."""
+    """The indexes of the block's columns, in the order in which they are rounded."""
     feedback: ErrorFeedback
     factor: Array
-    """Their rows of U."""
-    pull: Array
-    """How far they move for the errors of the blocks before."""
+    """The rows of U for these columns."""
+    correction: Array
+    """This matrix times the earlier blocks' carried error is subtracted from the columns."""
 
 
 class LayerInput(Hashable, Protocol):
-    """What a calibration knows about one layer's input."""
+    """The statistics that a calibration has recorded of one layer's input."""
 
     def hessian(self) -> Hessian: ...
 
@@ -42,40 +45,46 @@ class LayerInput(Hashable, Protocol):
 
 
 class Gptq(NamedTuple):
-    """Rounding that is guided by a calibration."""
+    """GPTQ rounding for one layer."""
 
     input: LayerInput
     compensate: bool
-    """Without this, the moments only weight the search for scales."""
+    """If false, no error is passed on, and the Hessian's diagonal only weights the scale search."""
 
     def round(
-        self, values: Values, rotation: int, rows: Array, candidates: Candidates, backend: Backend
+        self,
+        values: Values,
+        rotation: int,
+        row_scales: Array,
+        candidates: Candidates,
+        backend: Backend,
     ) -> tuple[Array, Array]:
-        """Values that the format holds exactly, and each group's pick.
+        """Return rounded values, which the format holds exactly, and each group's chosen pick.
 
-        ``values`` are rotated already, and ``rows`` has a scale for each row, or one for all.
+        ``values`` must be rotated already. ``row_scales`` has one scale per row, or one for all.
         """
         width, groups = values.shape[1], candidates.picks.shape[2]
-        group = width // groups if groups > 1 else 0
-        with _PLANNING:  # The threads work on one layer, and would all plan it at once.
-            steps = _plan(self, rotation, group, backend)
-        exact = _transposed(_float32(values, backend) / rows)
+        group_size = width // groups if groups > 1 else 0
+        with _PLANNING:  # The threads share a layer, so one computes the plan and the rest wait.
+            steps = _plan(self, rotation, group_size, backend)
+        columns = _transposed(_float32(values, backend) / row_scales)
         tried = _transposed(candidates.picks)
         picks = tried[0].copy()
-        carried = np.zeros((steps[0].factor.shape[1], exact.shape[1]), np.float32)
+        carried = np.zeros((steps[0].factor.shape[1], columns.shape[1]), np.float32)
         for step in steps:
-            wanted, some = exact[step.columns], step.columns[::group] // group if group else [0]
-            rounded = wanted - step.pull @ carried
-            picks[some] = backend.gptq_round(
-                rounded, step.feedback, candidates._replace(picks=tried.take(some, 1))
+            original = columns[step.columns]
+            step_groups = step.columns[::group_size] // group_size if group_size else [0]
+            rounded = original - step.correction @ carried
+            picks[step_groups] = backend.gptq_round(
+                rounded, step.feedback, candidates._replace(picks=tried.take(step_groups, 1))
             )
-            carried += step.factor.T @ (rounded - wanted)
-            exact[step.columns] = rounded
-        return _transposed(exact) * rows, _transposed(picks)
+            carried += step.factor.T @ (rounded - original)
+            columns[step.columns] = rounded
+        return _transposed(columns) * row_scales, _transposed(picks)
 
 
 def row_candidates(height: int, element: Element) -> Candidates:
-    """For a format with no scales but those of its rows."""
+    """Return a single candidate of scale 1, for a format that has no scales per group."""
     return Candidates(np.zeros((1, height, 1), np.uint8), np.ones(1, np.float32), element)
 
 
@@ -91,36 +100,52 @@ def _float32(values: Values, backend: Backend) -> Array:
 
 @lru_cache(maxsize=4)
 def _plan(gptq: Gptq, rotation: int, group: int, backend: Backend) -> Sequence[_Step]:
+    """Precompute the steps for a layer, in the order in which they run.
+
+    The blocks with the largest inputs run first. Each step depends on those after it, so they are
+    computed last to first. ``group`` is the number of columns per scale, or 0 for a whole row.
+    """
+
     def rotate(rows: Array) -> Array:
         return _float32(backend.rotate(np.ascontiguousarray(rows), rotation), backend)
 
     hessian = gptq.input.hessian().widened(max(rotation, group))
-    hessian = hessian.rotated(rotate) if rotation else hessian
-    diagonal, side, rank = hessian.diagonal, hessian.blocks.shape[1], hessian.factor.shape[1]
+    if rotation:
+        hessian = hessian.rotated(rotate)
+    diagonal = hessian.diagonal
+    block_size, rank = hessian.blocks.shape[1], hessian.factor.shape[1]
     orders = [
-        start + _strongest_first(diagonal[start : start + side], group)
-        for start in range(0, len(diagonal), side)
+        start + _strongest_first(diagonal[start : start + block_size], group)
+        for start in range(0, len(diagonal), block_size)
     ]
-    steps, slack = [], np.eye(rank)  # What the carried error costs, once later blocks have moved.
+    steps = []
+    # A carried error c costs c^T carried_cost c, once the later blocks have cancelled their part.
+    carried_cost = np.eye(rank)
     for columns in sorted(orders, key=lambda columns: diagonal[columns[0]]):
-        factor, inner = hessian.factor[columns], columns % side
+        factor, inner = hessian.factor[columns], columns % block_size
         if gptq.compensate:
-            reach = factor @ slack
-            own = hessian.blocks[columns[0] // side][np.ix_(inner, inner)] + reach @ factor.T
-            inverse = np.linalg.inv(own)
-            pull, upper = inverse @ reach, np.linalg.cholesky((inverse + inverse.T) / 2).T
-            slack = slack - reach.T @ pull
+            coupling = factor @ carried_cost
+            block = hessian.blocks[columns[0] // block_size][np.ix_(inner, inner)]
+            inverse = np.linalg.inv(block + coupling @ factor.T)
+            correction = inverse @ coupling
+            upper = np.linalg.cholesky((inverse + inverse.T) / 2).T
+            carried_cost = carried_cost - coupling.T @ correction
         else:
-            pull, upper = 0 * factor, np.diag(diagonal[columns] ** -0.5)
+            correction = 0 * factor
+            upper = np.diag(diagonal[columns] ** -0.5)
         pivots = upper.diagonal()
         feed = np.ascontiguousarray(upper / pivots[:, None], np.float32)
         feedback = ErrorFeedback(feed, (pivots**-2).astype("f4"))
-        steps.append(_Step(columns, feedback, factor, pull.astype("f4")))
+        steps.append(_Step(columns, feedback, factor, correction.astype("f4")))
     return steps[::-1]
 
 
-def _strongest_first(energies: Array, group: int) -> Array:
-    """Late columns have few others left to cancel their error. Groups stay together."""
-    runs = energies.reshape(-1, group or len(energies))
-    within = np.argsort(-runs, 1, kind="stable") + np.arange(0, runs.size, runs.shape[1])[:, None]
-    return within[np.argsort(-runs.max(1), kind="stable")].ravel()
+def _strongest_first(diagonal: Array, group: int) -> Array:
+    """Order columns by falling Hessian diagonal, and keep the columns of each group together.
+
+    The important columns go first because then the most columns remain to cancel their error.
+    """
+    groups = diagonal.reshape(-1, group or len(diagonal))
+    group_starts = np.arange(0, groups.size, groups.shape[1])[:, None]
+    within = np.argsort(-groups, 1, kind="stable") + group_starts
+    return within[np.argsort(-groups.max(1), kind="stable")].ravel()

@@ -1,4 +1,4 @@
-"""MXFP8: value = E4M3 code * 2^(b - 127), with one swizzled byte b for each 32 columns."""
+"""MXFP8: value = E4M3 code * 2^(b - 127), with one byte b per 32 columns. The b are swizzled."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 32
 _BLOCK = (1, GROUP)
-_POWERS = BYTE_VALUES["F8_E8M0"] * (np.arange(256) > 0)
+_POWERS = np.where(np.arange(256) > 0, BYTE_VALUES["F8_E8M0"], np.float32(0))
+"""The scale that each byte b stands for, as comfy-kitchen reads it: 0 for b = 0."""
 _ONE = np.ones((1, 1), np.float32)
 
 
@@ -24,7 +25,8 @@ class Mxfp8(Format):
     id = "mxfp8"
     fallback = "fp8"
     support = Support((0, 18), Matmul.MXFP8)
-    column_multiple, kernel_multiples = GROUP, (32, 32)
+    column_multiple = GROUP
+    kernel_multiples = (32, 32)
 
     @property
     def declaration(self) -> dict[str, Any]:
@@ -39,8 +41,8 @@ class Mxfp8(Format):
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
         resident = backend.resident(values)
-        # The least b with peak <= 448 * 2^(b-127). 448 is 1.75 * 2^8, so a mantissa above 1.75
-        # must carry into the exponent.
+        # Find the smallest b with amax <= 448 * 2^(b - 127). As 448 is 1.75 * 2^8, the addition
+        # makes a mantissa above 1.75 carry into the exponent.
         amax = backend.block_amax(resident, _BLOCK)
         carried = (amax.view(np.uint32) + 0x1FFFFF) >> 23
         # comfy-kitchen reads b = 0 as a scale of zero, so only blocks of zeros get that.

@@ -1,4 +1,4 @@
-"""The 4-bit formats of other tools. They are only read, since ComfyUI loads none of them."""
+"""The 4-bit formats of other tools. They are read but not written: ComfyUI loads none of them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .base import Arrays, Format, Part, matrix_shape
 
 @dataclass(frozen=True)
 class Nibbles(Format):
-    """Two codes a byte, each one of 16 levels, times a float32 scale per group of columns."""
+    """Two codes per byte. A value is ``levels[code]`` times the float32 scale of its group."""
 
     label: str
     levels: tuple[float, ...]

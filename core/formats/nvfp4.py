@@ -1,6 +1,6 @@
 """NVFP4: value = E2M1 code * (E4M3 scale of its 16 columns * float32 scale of the layer).
 
-Two codes share a byte, the even column in the high half. The block scales are swizzled.
+Two codes share a byte, with the even column in the high nibble. The block scales are swizzled.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ GROUP = 16
 _BLOCK = (1, GROUP)
 _RANGE = E4M3.largest * E2M1.largest
 _STEPS = (-2, -1, 1, 2, 3, 4, 5, 6)
-"""Up to where a block's largest value meets the code for 4, and not that for 6."""
+"""The offsets from the default scale code that a search tries.
+
+The largest offsets map a block's amax to about 4, the second largest E2M1 value, instead of 6.
+"""
 _TABLE = byte_table(E2M1.values, "high_first")
 
 
@@ -32,8 +35,10 @@ class Nvfp4(Format):
     bits = input_bits = 4
     fallback = "fp8"
     support = Support((0, 8), Matmul.NVFP4)
-    column_multiple, kernel_multiples = GROUP, (16, 32)
-    needs_amax = best_by_default = True
+    column_multiple = GROUP
+    kernel_multiples = (16, 32)
+    needs_amax = True
+    best_by_default = True
     input_range = _RANGE
 
     @property
@@ -51,23 +56,28 @@ class Nvfp4(Format):
     def encode(
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
-        layer_scale, resident = parts["weight_scale_2"], backend.resident(values)
+        resident = backend.resident(values)
+        layer_scale = parts["weight_scale_2"]
         layer_scale[:] = scale_for(settings.amax or 0, _RANGE)
-        wanted = backend.block_amax(resident, _BLOCK) / np.float32(E2M1.largest)
-        codes = np.empty(wanted.shape, np.uint8)
-        backend.encode(wanted, Scales(layer_scale, wanted.shape), E4M3, "byte", codes)
+        block_scales = backend.block_amax(resident, _BLOCK) / np.float32(E2M1.largest)
+        scale_codes = np.empty(block_scales.shape, np.uint8)
+        backend.encode(
+            block_scales, Scales(layer_scale, block_scales.shape), E4M3, "byte", scale_codes
+        )
         if settings.best or settings.gptq:
-            tried = Candidates(neighbours(codes, _STEPS), E4M3.values, E2M1)
-            resident, codes = settings.choose(resident, 0, layer_scale, tried, backend)
-        parts["weight_scale"][:] = swizzle(codes)
-        scales = _scales(codes, layer_scale)
+            tried = Candidates(neighbours(scale_codes, _STEPS), E4M3.values, E2M1)
+            resident, scale_codes = settings.choose(resident, 0, layer_scale, tried, backend)
+        parts["weight_scale"][:] = swizzle(scale_codes)
+        scales = _scales(scale_codes, layer_scale)
         return backend.encode(resident, scales, E2M1, "high_first", parts["weight"])
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
-        codes = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)
-        return backend.decode(parts["weight"], _scales(codes, parts["weight_scale_2"]), _TABLE, out)
+        scale_codes = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)
+        return backend.decode(
+            parts["weight"], _scales(scale_codes, parts["weight_scale_2"]), _TABLE, out
+        )
 
 
-def _scales(codes: Array, layer_scale: Array) -> Scales:
+def _scales(scale_codes: Array, layer_scale: Array) -> Scales:
     with np.errstate(over="ignore"):
-        return Scales((E4M3.values * layer_scale[0]).take(codes), _BLOCK)
+        return Scales((E4M3.values * layer_scale[0]).take(scale_codes), _BLOCK)

@@ -1,4 +1,4 @@
-"""An ordinary tensor: its values, and no scale."""
+"""The format of a tensor that is not quantized: it stores its values, and has no scale."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Formats that store a rotated weight. Rotation spreads outliers, and changes no L2 error."""
+"""Helpers for the formats that store a weight after a Hadamard rotation.
+
+The rotation spreads an outlier over its group of columns. It is orthogonal, so the L2 error is the
+same before and after it. A ``rotation`` is the size of such a group, or 0 for none.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ ROTATIONS = (4, 16, 64, 256, 1024, 4096)
 
 
 def rotation_for(columns: int) -> int:
+    """Return the largest of the rotations 256, 64 and 16 that divides ``columns``."""
     return next(size for size in (USUAL_ROTATION, 64, 16) if not columns % size)
 
 
@@ -22,6 +27,7 @@ def rotated(values: Array, rotation: int, backend: Backend) -> Values:
 def decode_rotated(
     codes: Array, scales: Scales, table: Array, rotation: int, out: Array, backend: Backend
 ) -> Loss:
+    """Decode the codes into ``out``, and undo their rotation if they have one."""
     if not rotation:
         return backend.decode(codes, scales, table, out)
     stored = backend.scratch(out.shape, np.float32)

@@ -1,6 +1,6 @@
-"""One byte a weight, times a float32 scale per tensor, per row or per block.
+"""FP8 and INT8: one byte per value, and a float32 scale per tensor, per row or per block.
 
-value = code * scale, and scale = largest magnitude / largest code.
+value = code * scale, where scale = amax / the largest code.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from .rotation import decode_rotated, rotated, rotation_for
 from .scale_search import clipped_rows
 
 WHOLE = 0
-"""As a side of a block: all the rows, or all the columns."""
+"""A block height or width of this value means all the rows, or all the columns."""
 PER_TENSOR, PER_ROW = (WHOLE, WHOLE), (1, WHOLE)
 
 _ELEMENTS: dict[str, Element] = {"F8_E4M3": E4M3, "F8_E5M2": E5M2, "I8": INT8}
@@ -29,7 +29,7 @@ _LABELS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 
 def scale_for(amax: float | Array, largest: float) -> Array:
-    """amax / largest in float32, and never zero: the loader would divide by it."""
+    """Return amax / largest in float32. The result is never zero, since loaders divide by it."""
     amax = np.asarray(amax, np.float32)
     scale = np.maximum(amax / np.float32(largest), np.finfo(np.float32).tiny)
     return np.where(amax == 0, np.float32(1), scale)
@@ -40,7 +40,7 @@ class Scaled(Format):
     dtype: str
     block: Block = PER_TENSOR
     rotation: int = 0
-    """The codes are those of the weight rotated in runs of this many columns."""
+    """How many columns are rotated together before encoding, or 0 for no rotation."""
 
     @property
     def id(self) -> str:
@@ -51,8 +51,12 @@ class Scaled(Format):
     def variant(self) -> str:
         if self.block == (PER_ROW if self.dtype == "I8" else PER_TENSOR):
             return ""
-        rows, columns = (side or "all" for side in self.block)
-        return "per " + {PER_TENSOR: "tensor", PER_ROW: "row"}.get(self.block, f"{rows}x{columns}")
+        if self.block == PER_TENSOR:
+            return "per tensor"
+        if self.block == PER_ROW:
+            return "per row"
+        rows, columns = ("all" if side == WHOLE else side for side in self.block)
+        return f"per {rows}x{columns}"
 
     @property
     def declaration(self) -> dict[str, Any] | None:
@@ -107,16 +111,18 @@ class Scaled(Format):
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
         element, block = _ELEMENTS[self.dtype], self._block(values.shape)
-        resident, grid = rotated(values, self.rotation, backend), parts["weight_scale"]
+        resident = rotated(values, self.rotation, backend)
+        grid = parts["weight_scale"]
         amax = backend.block_amax(resident, block) if settings.amax is None else settings.amax
         grid[:] = scale_for(amax, element.largest)
-        if settings.gptq:  # It does not clip: the largest weights tend to meet the largest inputs.
+        # With a calibration, rows are not clipped: large weights tend to multiply large inputs.
+        if settings.gptq:
             if settings.gptq.compensate:
                 candidates = row_candidates(len(values), element)
                 resident, _ = settings.gptq.round(
                     resident, self.rotation, grid, candidates, backend
                 )
-        elif settings.best and self.dtype == "I8":  # Floats lose the same at any scale.
+        elif settings.best and self.dtype == "I8":  # FP8 has the same error at any scale.
             grid[:] = clipped_rows(resident, grid, element, _CLIPPING, backend)
         codes = parts["weight"].view(np.uint8)
         return backend.encode(resident, Scales(grid, block), element, "byte", codes)
@@ -127,4 +133,5 @@ class Scaled(Format):
         return decode_rotated(codes, scales, table, self.rotation, out, backend)
 
     def _block(self, matrix: Shape) -> Block:
+        """Return the block size for a matrix, with ``WHOLE`` replaced by its height or width."""
         return self.block[0] or matrix[0] or 1, self.block[1] or matrix[1] or 1

@@ -1,4 +1,4 @@
-"""A layer whose input is multiplied by ``pre_quant_scale``, which equals scaling its columns."""
+"""Layers with a ``pre_quant_scale``. It multiplies the input, which equals scaling the columns."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ ROLE = "pre_quant_scale"
 
 @dataclass(frozen=True)
 class Smoothed(Format):
+    """A weight in the format ``inner``, times one more float32 scale per column."""
+
     inner: Format
 
     @property
@@ -38,7 +40,7 @@ class Smoothed(Format):
 
     @property
     def declaration(self) -> dict[str, Any] | None:
-        """ComfyUI applies the column scales to NVFP4 layers only."""
+        """Only NVFP4 has one, because ComfyUI applies ``pre_quant_scale`` to no other format."""
         return self.inner.declaration if isinstance(self.inner, Nvfp4) else None
 
     def layout(self, shape: Shape) -> dict[str, Part]:

@@ -18,10 +18,10 @@ def padded_shape(rows: int, columns: int) -> tuple[int, int]:
 
 
 def swizzle(table: Array) -> Array:
-    """A table of bytes in tiled order, with one array row for each 128 of its rows."""
+    """Put a table of bytes in tiled order. The result has one row per 128 rows of the table."""
     padded = np.zeros(padded_shape(*table.shape), np.uint8)
     padded[: table.shape[0], : table.shape[1]] = table
-    # Four columns stay together, so they move as one word.
+    # Four neighbouring columns stay together, so they are moved as one uint32.
     words = padded.view(np.uint32).reshape(-1, 4, 32, padded.shape[1] // 4)
     return np.ascontiguousarray(words.transpose(0, 3, 2, 1)).reshape(len(words), -1).view(np.uint8)
 

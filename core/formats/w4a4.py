@@ -1,6 +1,6 @@
-"""W4A4: the rotated weight in integers from -7 to 7, times a float32 scale per row.
+"""W4A4: the rotated weight as integers from -7 to 7, times a float32 scale per row.
 
-Two codes share a byte, the even column in the low half.
+Two codes share a byte, with the even column in the low nibble.
 """
 
 from __future__ import annotations
@@ -27,20 +27,21 @@ _TABLE = byte_table(INT4.values, "low_first")
 class W4a4(Format):
     rotation: int = USUAL_ROTATION
     linear_dtype: str = "int4"
-    """What ComfyUI rounds the layer's input to."""
+    """The type that ComfyUI rounds the layer's input to: ``int4`` or ``int8``."""
     id = "w4a4"
     bits = input_bits = 4
     fallback = "int8-convrot"
     support = Support((0, 28), Matmul.INT4)
-    column_multiple, kernel_multiples = 64, (4, 64)
+    column_multiple = 64
+    kernel_multiples = (4, 64)
     best_by_default = True
 
     @property
     def declaration(self) -> dict[str, Any]:
         declared = {"format": "convrot_w4a4", "convrot_groupsize": self.rotation}
-        return declared | (
-            {} if self.linear_dtype == "int4" else {"linear_dtype": self.linear_dtype}
-        )
+        if self.linear_dtype != "int4":
+            declared["linear_dtype"] = self.linear_dtype
+        return declared
 
     def layout(self, shape: Shape) -> dict[str, Part]:
         rows, columns = shape
@@ -52,10 +53,12 @@ class W4a4(Format):
     def encode(
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
-        resident, block = backend.rotate(values, self.rotation), (1, values.shape[1])
+        resident = backend.rotate(values, self.rotation)
+        block = (1, values.shape[1])
         grid, codes = parts["weight_scale"], parts["weight"].view(np.uint8)
         grid[:] = scale_for(backend.block_amax(resident, block), INT4.largest)
-        if settings.best or settings.gptq:  # After rotation, all columns weigh nearly the same.
+        # The search ignores the Hessian, since rotation makes all columns about equally important.
+        if settings.best or settings.gptq:
             grid[:] = clipped_rows(resident, grid, INT4, _CLIPPING, backend)
         if settings.gptq and settings.gptq.compensate:
             candidates = row_candidates(len(values), INT4)

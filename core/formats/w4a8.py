@@ -1,9 +1,11 @@
-"""W4A8 and W6A8: short codes that expand to the INT8 codes of the rotated weight.
+"""W4A8 and W6A8: 4-bit or 6-bit codes that expand to the INT8 codes of the rotated weight.
 
-A code u stands for v = codebook[u], or without a codebook for u - 2^(bits-1). With r the scale of
-its group of columns and c that of its row, the rotated value is clamp(round(v * r), +-127) * c.
-A row holds the low 4 bits of its codes, two a byte, and then for W6A8 the top 2 bits, four a byte;
-the first column is in the lowest bits.
+A code u stands for v = codebook[u], or for v = u - 2^(bits-1) if there is no codebook. The rotated
+value is clamp(round(v * r), -127, 127) * c, where r is the scale of its group of columns and c is
+the scale of its row.
+
+A stored row holds the low 4 bits of its codes, two per byte. In W6A8 the top 2 bits follow, four
+per byte. The first column is in the lowest bits of a byte.
 """
 
 from __future__ import annotations
@@ -25,18 +27,23 @@ from .scaled import scale_for
 
 _HALF = np.array([0.0504, 0.1534, 0.2607, 0.374, 0.4987, 0.6357, 0.7954, 0.985], np.float32)
 CODEBOOK = np.concatenate([-_HALF[::-1], _HALF])
-"""Fitted to groups of 16 Gaussian values, which is what rotation makes of nearly any layer."""
+"""The default codebook. It is fitted to groups of 16 Gaussian values, as rotation produces."""
 _STEPS = {4: (-2, -1, 1, 2, 3), 6: (-1, 1, 2, 3)}
-_TOPS = ((np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3) << 4).astype("u1").view("u4").ravel()
-"""For each byte of top bits, what it adds to its four codes."""
+"""For each code size, the offsets from the default scale code that a search tries."""
+_TOP_BITS = (
+    ((np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3) << 4).astype("u1").view("u4").ravel()
+)
+"""For each byte of W6A8's top bits, a uint32 with those bits in place in its four codes."""
 _BEST = LayerSettings(best=True)
 _FITTING_ROUNDS = 3
-_WORTHWHILE = 0.96
-"""The share of the sample's squared error below which a layer gets a codebook of its own."""
+_REQUIRED_ERROR_RATIO = 0.96
+"""A fitted codebook must bring the sample's squared error below this share of the default's."""
 
 
 @dataclass(frozen=True)
 class Grouped(Format):
+    """W4A8 or W6A8, with one scale for each ``group`` columns and one for each row."""
+
     bits: int = 4
     codebook: bool = False
     rotation: int = USUAL_ROTATION
@@ -44,8 +51,9 @@ class Grouped(Format):
     scale_dtype: str = "F8_E4M3"
     best_by_default = True
     fallback = "int8-convrot"
-    # Shorter runs of rotation can be stored and are read, but the CUDA kernels fail on them.
-    column_multiple, kernel_multiples = USUAL_ROTATION, (4, USUAL_ROTATION)
+    # Smaller rotations are read but not written, because the CUDA kernels fail on them.
+    column_multiple = USUAL_ROTATION
+    kernel_multiples = (4, USUAL_ROTATION)
 
     @property
     def support(self) -> Support:
@@ -66,28 +74,33 @@ class Grouped(Format):
 
     def layout(self, shape: Shape) -> dict[str, Part]:
         rows, columns = shape
-        return {
+        parts = {
             "weight": Part("I8", (rows, columns * self.bits // 8)),
             "weight_s_rel": Part(self.scale_dtype, (rows, columns // self.group)),
             "weight_s_channel": Part("F32", (rows,)),
-        } | ({"weight_codebook": Part("F32", (16,), None)} if self.codebook else {})
+        }
+        if self.codebook:
+            parts["weight_codebook"] = Part("F32", (16,), None)
+        return parts
 
     def fit_codebook(self, sample: Array, layer: Iterable[Array], backend: Backend) -> Array | None:
-        rotated, fitted, errors = backend.rotate(sample, self.rotation), CODEBOOK, []
+        rotated = backend.rotate(sample, self.rotation)
         exact = np.empty(sample.shape, np.float32)
         backend.cast(rotated, exact)
-        for _ in range(_FITTING_ROUNDS):  # Lloyd's steps: each level moves to its values' mean.
+        fitted = CODEBOOK
+        attempts = []
+        # Lloyd's algorithm: each level moves to the weighted mean of the values that use it.
+        for _ in range(_FITTING_ROUNDS):
             levels, codes, loss = self._encode(rotated, fitted, _BEST, backend)
-            errors.append((loss.error, fitted))
-            steps = (E4M3.values.take(levels.picks) * levels.row_scales.astype("f8")).repeat(
-                self.group, 1
-            )
-            sums, weights = (
-                np.bincount(codes.ravel(), (steps * x).ravel(), 16) for x in (exact, steps)
-            )
+            attempts.append((loss.error, fitted))
+            group_scales = E4M3.values.take(levels.picks) * levels.row_scales.astype("f8")
+            scales = group_scales.repeat(self.group, 1)
+            sums = np.bincount(codes.ravel(), (scales * exact).ravel(), 16)
+            weights = np.bincount(codes.ravel(), (scales * scales).ravel(), 16)
             fitted = np.sort(np.where(weights > 0, sums / weights, fitted)).astype(np.float32)
-        error, fitted = min(errors, key=lambda tried: tried[0])
-        if not error < _WORTHWHILE * errors[0][0]:
+        default_error = attempts[0][0]
+        error, fitted = min(attempts, key=lambda attempt: attempt[0])
+        if not error < _REQUIRED_ERROR_RATIO * default_error:
             return None
         gain = 0.0  # The sample may mislead, so the whole layer decides.
         for rows in (backend.rotate(values, self.rotation) for values in layer):
@@ -98,70 +111,79 @@ class Grouped(Format):
     def encode(
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
-        codebook = _uniform(self.bits)
+        codebook = _uniform_levels(self.bits)
         if self.codebook:
             codebook = CODEBOOK if settings.codebook is None else settings.codebook
             parts["weight_codebook"][:] = codebook
         rotated = backend.rotate(values, self.rotation)
         levels, codes, loss = self._encode(rotated, codebook, settings, backend)
-        parts["weight_s_rel"][:], parts["weight_s_channel"][:] = levels.picks, levels.row_scales
+        parts["weight_s_rel"][:] = levels.picks
+        parts["weight_s_channel"][:] = levels.row_scales
         _pack(codes, parts["weight"].view(np.uint8))
         return loss
 
     def _encode(
         self, rotated: Values, codebook: Array, settings: LayerSettings, backend: Backend
     ) -> tuple[Levels, Array, Loss]:
-        amax, table = backend.block_amax(rotated, (1, self.group)), _table(codebook.tobytes())
-        rows = scale_for(amax.max(1, keepdims=True), INT8.largest)
-        # A codebook spans about -1 to 1. The uniform levels reach 31, and fit best a little short.
-        reach = Scales(rows * np.float32(1 if self.codebook else 30.25), (1, amax.shape[1]))
-        picks, codes = np.empty(amax.shape, np.uint8), backend.scratch(rotated.shape, np.uint8)
-        backend.encode(amax, reach, E4M3, "byte", picks)
+        """Return the scales with their table of levels, the codes (one per byte) and the loss."""
+        amax = backend.block_amax(rotated, (1, self.group))
+        table = _table(codebook.tobytes())
+        row_scales = scale_for(amax.max(1, keepdims=True), INT8.largest)
+        # A group's amax is mapped to this level. A codebook spans about -1 to 1. The uniform levels
+        # go up to 31, and a slightly lower target gives less error.
+        top_level = np.float32(1 if self.codebook else 30.25)
+        picks = np.empty(amax.shape, np.uint8)
+        codes = backend.scratch(rotated.shape, np.uint8)
+        backend.encode(
+            amax, Scales(row_scales * top_level, (1, amax.shape[1])), E4M3, "byte", picks
+        )
         if settings.best or settings.gptq:
             tried = Candidates(neighbours(picks, _STEPS[self.bits]), E4M3.values, INT8, table)
-            rotated, picks = settings.choose(rotated, self.rotation, rows, tried, backend)
-        levels = Levels(rows, picks, table)
+            rotated, picks = settings.choose(rotated, self.rotation, row_scales, tried, backend)
+        levels = Levels(row_scales, picks, table)
         return levels, codes, backend.encode_levels(rotated, levels, codes)
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
-        codes, relative = parts["weight"].view(np.uint8), parts["weight_s_rel"]
-        relative = relative if self.scale_dtype == "F32" else E4M3.values.take(relative)
+        codes, group_scales = parts["weight"].view(np.uint8), parts["weight_s_rel"]
+        group_scales = group_scales if self.scale_dtype == "F32" else E4M3.values.take(group_scales)
         if self.bits == 4:
-            levels = parts["weight_codebook"][0] if self.codebook else _uniform(4)
+            levels = parts["weight_codebook"][0] if self.codebook else _uniform_levels(4)
             table = byte_table(levels, "low_first")
         else:
             codes = _unpack_six(codes, backend.scratch(out.shape, "u1"))
-            table = byte_table(np.resize(_uniform(6), 256))
+            table = byte_table(np.resize(_uniform_levels(6), 256))
         expanded, integers = backend.scratch(out.shape, "f4"), backend.scratch(out.shape, "u1")
-        if not backend.decode(codes, Scales(relative, (1, self.group)), table, expanded).finite:
+        if not backend.decode(codes, Scales(group_scales, (1, self.group)), table, expanded).finite:
             return backend.cast(expanded, out)  # Rounding to integers would hide a NaN.
         one = Scales(np.ones((1, 1), np.float32), (out.shape[0], out.shape[1]))
         backend.encode(expanded, one, INT8, "byte", integers)
-        del expanded  # Its memory serves the next step.
-        rows = Scales(parts["weight_s_channel"], (1, out.shape[1]))
-        return decode_rotated(integers, rows, byte_table(INT8.values), self.rotation, out, backend)
+        del expanded  # This lets the next step reuse its scratch memory.
+        row_scales = Scales(parts["weight_s_channel"], (1, out.shape[1]))
+        return decode_rotated(
+            integers, row_scales, byte_table(INT8.values), self.rotation, out, backend
+        )
 
     def int8_codes(self, parts: Arrays) -> Array:
-        """The INT8 codes of the rotated weight. This is slow, and needs no backend."""
-        packed, relative = parts["weight"].view(np.uint8), parts["weight_s_rel"]
-        relative = relative if self.scale_dtype == "F32" else E4M3.values.take(relative)
+        """Return the INT8 codes of the rotated weight. This uses only numpy, and is slow."""
+        packed, group_scales = parts["weight"].view(np.uint8), parts["weight_s_rel"]
+        group_scales = group_scales if self.scale_dtype == "F32" else E4M3.values.take(group_scales)
         if self.bits == 4:
-            levels = parts["weight_codebook"][0] if self.codebook else _uniform(4)
+            levels = parts["weight_codebook"][0] if self.codebook else _uniform_levels(4)
             values = byte_table(levels, "low_first")[packed]
         else:
             codes = np.empty((len(packed), packed.shape[1] * 8 // self.bits), np.uint8)
-            values = _uniform(6)[_unpack_six(packed, codes)]
-        scaled = values.reshape(len(packed), -1, self.group) * relative[:, :, None]
+            values = _uniform_levels(6)[_unpack_six(packed, codes)]
+        scaled = values.reshape(len(packed), -1, self.group) * group_scales[:, :, None]
         return np.rint(scaled).clip(-INT8.largest, INT8.largest).astype(np.int8)
 
 
-def _uniform(bits: int) -> Array:
+def _uniform_levels(bits: int) -> Array:
     return np.arange(-(1 << (bits - 1)), 1 << (bits - 1), dtype=np.float32)
 
 
 @lru_cache(maxsize=16)
 def _table(codebook: bytes) -> Array:
-    """For every group scale, the nearest level and its code: see ``Levels``."""
+    """Build the table of ``Levels`` for a codebook, with one row for each E4M3 group scale."""
     values, scales = np.frombuffer(codebook, np.float32), np.nan_to_num(E4M3.values[:128, None])
     levels = np.clip(np.rint(values * scales), -INT8.largest, INT8.largest).astype(np.int16)
     halves = np.arange(-256, 256)
@@ -170,24 +192,24 @@ def _table(codebook: bytes) -> Array:
 
 
 def _pack(codes: Array, out: Array) -> None:
-    """``codes`` is used up."""
+    """Pack one code per byte into the stored rows ``out``. This overwrites ``codes``."""
     pairs: Array = codes.view(np.uint16)
     split = pairs.shape[1]
     if out.shape[1] > split:
-        # One multiplication gathers the top two bits of four bytes in a word's top byte.
+        # One multiplication moves the top 2 bits of four codes into the top byte of their uint32.
         top = codes.view(np.uint32) & 0x30303030
         top *= 0x104104
         np.right_shift(top, 24, out=out[:, split:], casting="unsafe")
         pairs &= 0x0F0F
-    pairs *= 0x110  # Likewise, the two low halves.
+    pairs *= 0x110  # This moves the low nibbles of two codes into the top byte of their uint16.
     np.right_shift(pairs, 8, out=out[:, :split], casting="unsafe")
 
 
 def _unpack_six(packed: Array, codes: Array) -> Array:
-    # Each low byte spreads over two codes, and each top byte over four.
+    """Unpack rows of W6A8 into ``codes``, one code per byte, and return that array."""
     pairs, split = codes.view(np.uint16), codes.shape[1] // 2
     np.left_shift(packed[:, :split], 4, out=pairs, dtype=np.uint16)
     pairs |= packed[:, :split]
     pairs &= 0x0F0F
-    codes |= _TOPS.take(packed[:, split:]).view(np.uint8)
+    codes |= _TOP_BITS.take(packed[:, split:]).view(np.uint8)
     return codes

@@ -17,6 +17,8 @@ from .w4a8 import Grouped
 
 @dataclass(frozen=True, eq=False)
 class ExpandedCodes(Tensor):
+    """The INT8 codes of such a layer, computed from its stored ``tensors`` when they are read."""
+
     format: Grouped
     tensors: Mapping[str, Tensor]
 
@@ -26,7 +28,8 @@ class ExpandedCodes(Tensor):
 
     def read(self, start: int, stop: int, reader: Reader) -> Array:
         height, width = self.shape
-        rows, parts = range(start // width, -(-stop // width)), {}
+        rows = range(start // width, -(-stop // width))
+        parts = {}
         for role, part in self.format.layout(self.shape).items():
             first, last, stripes = part.span(rows, height)
             stored = self.tensors[role].read(first, last, reader)
