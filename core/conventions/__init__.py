@@ -1,4 +1,4 @@
-"""Which tensors make up a layer, and how that is declared."""
+"""Conventions: which tensors make up a quantized layer, and how its format is declared."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ READERS: dict[str, Callable[[TensorClaims], None]] = {
     "modelopt": undeclared.read_modelopt,
     "undeclared": undeclared.read,
 }
-"""Each claims the layers that it recognises, in this order, so a file may mix them."""
+"""The readers run in this order. Each claims the layers it knows, so a file may mix them."""
 
 CONVENTIONS: dict[str, Convention] = {
     "comfy": comfy.Comfy(),
@@ -48,7 +48,7 @@ CONVENTIONS: dict[str, Convention] = {
 
 
 def read_layers(container: Container) -> TensorClaims:
-    """Group a container's tensors into layers. Errors are collected in the result, not raised."""
+    """Group a container's tensors into layers. A layer's error is put in the result, not raised."""
     with closing(Reader()) as reader:
         claims = TensorClaims(container, reader)
         if claims.unknown_method:

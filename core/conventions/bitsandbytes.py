@@ -1,4 +1,8 @@
-"""bitsandbytes' NF4 and FP4: flat blocks of codes, high half first, each with its ``absmax``."""
+"""bitsandbytes' NF4 and FP4.
+
+The weight is flattened and cut into blocks, each with its scale in ``absmax``. Two codes share a
+byte, with the first in the high nibble.
+"""
 
 from __future__ import annotations
 
@@ -20,14 +24,14 @@ from .claims import TensorClaims, describe
 
 _STATE = ".quant_state.bitsandbytes__"
 _STATE_KEYS = (
-    *("quant_type", "blocksize", "dtype", "shape"),
-    *("nested_blocksize", "nested_dtype", "nested_offset"),
-)
+    "quant_type", "blocksize", "dtype", "shape", "nested_blocksize", "nested_dtype",
+    "nested_offset",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
 class _Nested(Tensor):
-    """``absmax`` quantized again: levels[code] * the scale of its block + offset."""
+    """An ``absmax`` that is itself quantized: value = levels[code] * its block's scale + offset."""
 
     codes: Tensor
     levels: Array
@@ -36,14 +40,13 @@ class _Nested(Tensor):
     offset: float
 
     def read(self, start: int, stop: int, reader: Reader) -> Array:
-        places = np.arange(start // 4, -(-stop // 4))
-        first, last = int(places[0]), int(places[-1])
+        indexes = np.arange(start // 4, -(-stop // 4))
+        first, last = int(indexes[0]), int(indexes[-1])
         span = 4 * (first // self.block), 4 * (last // self.block + 1)
         scales = self.scales.read(*span, reader).view(np.float32)
         values = self.levels[self.codes.read(first, last + 1, reader)]
-        values = values * scales[places // self.block - first // self.block] + np.float32(
-            self.offset
-        )
+        blocks = indexes // self.block - first // self.block
+        values = values * scales[blocks] + np.float32(self.offset)
         return values.view(np.uint8)[start % 4 :][: stop - start]
 
 
@@ -62,17 +65,18 @@ def _read_layer(claims: TensorClaims, name: str, state: Mapping[str, Any], kind:
     weight, absmax = claims.take(name, name + _STATE + kind), claims.take(f"{name}.absmax", name)
     levels = claims.numbers(name, claims.take(f"{name}.quant_map", name))
     shape, block = state.get("shape", []), state.get("blocksize", 0)
-    sound = isinstance(shape, list) and len(shape) > 1 and _positive(block, *shape)
-    if not sound or shape[-1] % 2 or len(levels) != 16:
+    valid = isinstance(shape, list) and len(shape) > 1 and _positive(block, *shape)
+    if not valid or shape[-1] % 2 or len(levels) != 16:
         raise claims.error(name, f"its state {brief(state)} does not describe rows of 4-bit codes.")
     count = -(-math.prod(shape) // block)
     if absmax.shape != (count,):
         raise claims.error(f"{name}.absmax", f"it is {describe(absmax)}, but needs {count} values.")
     nested = "nested_offset" in state
     scale = _unnested(claims, name, state, absmax) if nested else claims.floats(name, absmax)
-    # Blocks run on from row to row, so split them into groups that do not.
+    # A block may continue into the next row, so split the blocks into groups that stay in one row.
     group = math.gcd(shape[-1], block)
-    if (repeats := block // group) > 1:
+    repeats = block // group
+    if repeats > 1:
         size = (math.prod(shape) // group,)
         scale = MappedTensor(
             "F32", size, scale, (4, 4 * repeats), lambda b: b.view("u4").repeat(repeats)
@@ -85,10 +89,10 @@ def _unnested(claims: TensorClaims, name: str, state: Mapping[str, Any], codes: 
     levels = claims.numbers(name, claims.take(f"{name}.nested_quant_map", name))
     scales = claims.floats(name, claims.take(f"{name}.nested_absmax", name))
     block, offset = state.get("nested_blocksize", 0), state["nested_offset"]
-    sound = (
+    valid = (
         _positive(block) and type(offset) is float and codes.dtype == "U8" and len(levels) == 256
     )
-    if not sound or scales.shape != (-(-codes.nbytes // block),):
+    if not valid or scales.shape != (-(-codes.nbytes // block),):
         raise claims.error(f"{name}.absmax", "it does not fit its nested scales.")
     return _Nested("F32", codes.shape, codes, levels, scales, block, offset)
 

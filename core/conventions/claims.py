@@ -1,4 +1,4 @@
-"""What readers of conventions work on: the tensors that no reader has claimed yet."""
+"""The state that the readers of conventions share while they group tensors into layers."""
 
 from __future__ import annotations
 
@@ -25,6 +25,12 @@ from .methods import quantization_configs, unknown_method
 
 
 class TensorClaims:
+    """A container's tensors, and the quantized layers that readers have found among them.
+
+    ``stored`` has every tensor, and ``tensors`` those that no reader has taken yet. A reader takes
+    a layer's tensors and passes them to ``claim``, which adds the layer to ``layers``.
+    """
+
     def __init__(self, container: Container, reader: Reader) -> None:
         self.container, self.reader = container, reader
         self.stored = {n: t for member in container.members for n, t in member.tensors.items()}
@@ -34,28 +40,30 @@ class TensorClaims:
         """The convention of each layer."""
         self.problems: list[Message] = []
         self.unscaled: dict[str, Message] = {}
-        """Weights whose scale is missing."""
+        """The weights whose scale is missing, each with the error to raise if it is used."""
         self.notes = [note for member in container.members for note in member.notes]
         self.quirks: dict[str, list[str]] = defaultdict(list)
-        """What was read past that ComfyUI would stumble on, with the weights concerned."""
+        """Irregularities that weightpress reads but ComfyUI does not: the tensors, by kind."""
         self.current = ""
+        """The name of the convention whose reader is running."""
         self.configs = quantization_configs(container)
         self.unknown_method = unknown_method(self.configs, self.stored)
-        self.problems += [self.unknown_method] if self.unknown_method else []
+        if self.unknown_method:
+            self.problems.append(self.unknown_method)
 
     @cached_property
     def quantization_config(self) -> Mapping[str, Any]:
-        """All descriptions as one, in which ``config.json`` has the last word."""
-        return {key: value for _, one in reversed(self.configs) for key, value in one.items()}
+        """All quantization configs merged into one. Where they differ, ``config.json`` wins."""
+        return {key: value for _, config in reversed(self.configs) for key, value in config.items()}
 
     def ending(self, *suffixes: str) -> list[tuple[str, str]]:
-        """Each unclaimed name that ends so, as what comes before the suffix and the name."""
+        """Return (name without the suffix, name) for each unclaimed tensor with such a suffix."""
         names = [name for name in self.tensors if name.endswith(suffixes)]
         return [(name.removesuffix(next(filter(name.endswith, suffixes))), name) for name in names]
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """Record a layer's error and go on, so that ``inspect`` can list them all."""
+        """Record an error in the block instead of raising it, so that ``inspect`` can list all."""
         try:
             yield
         except WeightpressError as error:
@@ -66,7 +74,7 @@ class TensorClaims:
             raise WeightpressError.of(self.problems[0])
 
     def plan(self) -> Plan:
-        """The plan that copies every layer and every other tensor as it is."""
+        """Return the plan that copies every layer and every other tensor unchanged."""
         weights: dict[str, Weight] = {}
         for name, tensor in self.stored.items():
             if name in self.layers:
@@ -85,6 +93,7 @@ class TensorClaims:
         return WeightpressError(cause, remedy, path or self.container.path, name)
 
     def take(self, name: str, needed_by: str) -> Tensor:
+        """Remove and return an unclaimed tensor. If there is none, raise about ``needed_by``."""
         if name in self.tensors:
             return self.tensors.pop(name)
         if name in self.layers:
@@ -93,7 +102,7 @@ class TensorClaims:
         raise self.error(needed_by, f"it needs {name}, which the checkpoint lacks.", DOWNLOAD_AGAIN)
 
     def take_number(self, name: str) -> float | None:
-        """The value of a one-element tensor, if there is one of that name."""
+        """Take a tensor of one element and return its value, or None if there is no such tensor."""
         if (tensor := self.tensors.pop(name, None)) is None:
             return None
         if math.prod(tensor.shape) != 1:
@@ -101,30 +110,36 @@ class TensorClaims:
         return float(self.numbers(name, tensor)[0])
 
     def numbers(self, name: str, tensor: Tensor) -> Array:
-        """A small floating-point tensor's values, flat."""
+        """Read a small floating-point tensor as a flat float32 array."""
         return np.frombuffer(self.floats(name, tensor).whole(self.reader), np.float32)
 
     def floats(self, name: str, tensor: Tensor) -> Tensor:
+        """Return a scale as a lazy float32 tensor, or raise if it is not floating point."""
         if tensor.dtype not in {*FLOATS, *BYTE_VALUES}:
             raise self.error(name, f"it is {tensor.dtype}, which is no type for a scale.")
         return as_float32(tensor)
 
     def take_input_scale(self, name: str) -> float | None:
-        """A calibrated input scale. Writers store 1 where they have measured nothing."""
+        """Take an input scale and return its value, or None if it is absent or unusable.
+
+        A scale of 1 counts as absent, because writers store 1 when they have measured nothing.
+        """
         if name in self.tensors and math.prod(self.tensors[name].shape) != 1:
-            del self.tensors[name]  # The loader has no use for one per channel.
-        if (scale := self.take_number(name)) == 0:
+            del self.tensors[name]  # ComfyUI cannot use an input scale per channel.
+        scale = self.take_number(name)
+        if scale == 0:
             self.quirks["zero_scale"].append(name)
         return scale if scale is not None and 0 < scale < math.inf and scale != 1 else None
 
     def lacks_scale(self, name: str, cause: str) -> None:
+        """Record that a weight's scale is missing. That is an error only if the weight is used."""
         remedy = "Get the complete download, or leave such weights in FP8 with {keep_unscaled}."
         self.unscaled.setdefault(name, self.error(name, cause, remedy).message)
 
     def claim(
         self, name: str, shape: Shape, format: Format, tensors: dict[str, Tensor], inputs: Inputs
     ) -> None:
-        """Record a layer, whose tensors must have the bytes that its format lays out."""
+        """Record a layer, after checking that its tensors have the sizes that its format needs."""
         layer = Stored(name=name, shape=shape, format=format, tensors=tensors, inputs=inputs)
         for role, part in layer.layout.items():
             if tensors[role].nbytes != part.nbytes:
@@ -134,15 +149,18 @@ class TensorClaims:
             raise self.error(
                 name, "it is there both quantized and not: the two contradict each other."
             )
-        self.layers[name], self.conventions[name] = self._unzeroed(layer), self.current
+        self.layers[name], self.conventions[name] = self._without_zero_scale(layer), self.current
         self.stored.setdefault(name, tensors["weight"])
 
-    def _unzeroed(self, layer: Stored) -> Stored:
-        """A layer with a scale of 0 is all zeros, though its codes are 0 / 0."""
+    def _without_zero_scale(self, layer: Stored) -> Stored:
+        """Replace a layer whose single scale is 0 with codes of zero and a scale of 1.
+
+        Such a layer is all zeros, but its writer computed the codes as 0 / 0, so they may be NaN.
+        """
         for role, part in layer.layout.items():
-            scale = (
-                1 if part.shape or part.stripe else self.numbers(layer.name, layer.tensors[role])[0]
-            )
+            if part.shape or part.stripe:  # Not a scale of the whole layer.
+                continue
+            scale = self.numbers(layer.name, layer.tensors[role])[0]
             if not math.isfinite(scale):
                 raise self.error(layer.name, f"its {role} is {scale}.", DOWNLOAD_AGAIN)
             if scale == 0:

@@ -1,4 +1,4 @@
-"""ComfyUI's convention: each layer is declared, in JSON, by a tensor or in the header."""
+"""ComfyUI's convention: JSON in ``L.comfy_quant`` or in the header declares each layer L."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ def read(claims: TensorClaims) -> None:
 
 
 def _declarations(claims: TensorClaims) -> dict[str, Any]:
+    """Collect each layer's declaration. One in the header overrides one in a tensor."""
     declared: dict[str, Any] = {}
     for layer, name in claims.ending(DECLARATION):
         with claims.attempt():
@@ -48,7 +49,8 @@ def _declarations(claims: TensorClaims) -> dict[str, Any]:
             header = parse_json(member.metadata[HEADER_KEY], HEADER_KEY, member.file.path)
             if not isinstance(header.get("layers"), dict):
                 raise claims.error(HEADER_KEY, "the header's declarations have no 'layers'.")
-            if not str(version := header.get("format_version", 1)).startswith("1"):
+            version = header.get("format_version", 1)
+            if not str(version).startswith("1"):
                 cause = f"its declarations are of version {brief(version)}, not 1."
                 raise claims.error(HEADER_KEY, cause, "Update weightpress.")
             for layer, declaration in header["layers"].items():
@@ -60,7 +62,7 @@ def _declarations(claims: TensorClaims) -> dict[str, Any]:
 
 
 def _gguf_declarations(claims: TensorClaims) -> dict[str, Any]:
-    """Q8_CR files declare ComfyUI's formats in GGUF metadata, under each weight's name."""
+    """Collect the declarations of a Q8_CR file, which has them in its GGUF metadata."""
     declared = {}
     metadata = claims.container.members[0].metadata if claims.container.kind == "gguf" else {}
     for key, text in metadata.items():
@@ -68,7 +70,7 @@ def _gguf_declarations(claims: TensorClaims) -> dict[str, Any]:
             with claims.attempt():
                 name = key.removeprefix(_GGUF_PREFIX)
                 options = parse_json(text, "the declaration", claims.container.path, name)
-                # Early files ask for rotation but hold unrotated weights, and lack this mark.
+                # Early files set convrot but hold unrotated weights. They lack weight_rotated.
                 if not options.get("weight_rotated") and options.get("convrot"):
                     options["convrot"] = False
                 declared[name.removesuffix(".weight")] = options
@@ -76,7 +78,7 @@ def _gguf_declarations(claims: TensorClaims) -> dict[str, Any]:
 
 
 def _stored_layer(claims: TensorClaims, layer: str) -> str:
-    """Headers often name layers without the prefix that the tensors have, or the reverse."""
+    """Return a declared layer's name in the file. Headers often add or omit the tensors' prefix."""
     prefixes = ("", *PREFIXES, "model.")
     names = [prefix + layer for prefix in prefixes] + [layer.removeprefix(p) for p in prefixes]
     return next((name for name in names if f"{name}.weight" in claims.stored), layer)
@@ -84,7 +86,7 @@ def _stored_layer(claims: TensorClaims, layer: str) -> str:
 
 class Comfy(Convention):
     name = "comfy"
-    # At its size, each of these has less error than any other format, on at least as many GPUs.
+    # Each has less error than the other formats of its size, and runs on at least as many GPUs.
     budget_formats = ("w4a4", "w4a8", "int8-convrot")
 
     def holds(self, format: Format) -> bool:
@@ -117,7 +119,7 @@ class Comfy(Convention):
 
 
 def _can_declare_in_header(names: Iterable[str]) -> bool:
-    """Names with a prefix cannot be: one stock loader expects it there, and another does not."""
+    """Whether no name has a loader's prefix. Stock loaders disagree on whether a header has it."""
     return not any(name.startswith(LOADER_PREFIXES) for name in names)
 
 

@@ -1,4 +1,4 @@
-"""What each ``format`` of a ComfyUI declaration means."""
+"""Reading a layer that has a ComfyUI declaration, with one reader for each ``format`` in it."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ FULL_PRECISION = "full_precision_matrix_mult"
 
 
 class _Layer(NamedTuple):
+    """A declared layer while it is being read. ``options`` is its declaration."""
+
     claims: TensorClaims
     name: str
     options: Mapping[str, Any]
@@ -38,40 +40,44 @@ class _Layer(NamedTuple):
         return self.claims.take(self.name.removesuffix("weight") + role, self.name)
 
     def mismatch(self, what: str) -> WeightpressError:
+        """Return the error for a layer that contradicts its declaration, and drop its weight."""
         self.claims.tensors.pop(self.name, None)
         return self.claims.error(
             self.name, f"it is declared as {self.options['format']}, but {what}."
         )
 
     def option(self, key: str, default: Any, allowed: Collection[Any]) -> Any:
+        """Return an option of the declaration, or raise if its value is not in ``allowed``."""
         value = self.options.get(key, default)
         if not any(value == choice and type(value) is type(choice) for choice in allowed):
             raise self.mismatch(f"its {key} is {brief(value)}")
         return value
 
     def rotation(self, bits: int) -> int:
+        """Return the declared rotation size, after checking that it divides the weight's width."""
         size: int = self.option("convrot_groupsize", USUAL_ROTATION, ROTATIONS)
         if len(self.weight.shape) != 2 or self.weight.shape[1] * 8 // bits % size:
             raise self.mismatch(f"{describe(self.weight)} is not rows of whole runs of {size}")
         return size
 
     def claim(self, format: Format, group: int) -> None:
-        """Claim the tensors that the format lays out, each under its role's name."""
+        """Claim the tensors of the format's layout, each of which is stored as ``L.<role>``."""
         stored = self.weight.shape
         if len(stored) != 2 or stored[1] * 8 % (format.bits * group):
             raise self.mismatch(f"is {describe(self.weight)}")
-        shape, tensors = (stored[0], stored[1] * 8 // format.bits), {}
+        shape = (stored[0], stored[1] * 8 // format.bits)
+        tensors = {}
         for role, part in format.layout(shape).items():
             tensor = self.take(role)
             tensors[role] = self.claims.floats(self.name, tensor) if part.dtype == "F32" else tensor
-            alike = part.dtype in ("F32", tensor.dtype) or "U8" in (part.dtype, tensor.dtype)
-            shaped = _sides(tensor.shape) == _sides(part.shape) or len(tensor.shape) == 1
-            if not alike or not shaped:
+            dtype_fits = part.dtype in ("F32", tensor.dtype) or "U8" in (part.dtype, tensor.dtype)
+            shape_fits = _squeezed(tensor.shape) == _squeezed(part.shape) or len(tensor.shape) == 1
+            if not dtype_fits or not shape_fits:
                 raise self.mismatch(f"its {role} is {describe(tensor)}, not {list(part.shape)}")
         self.claims.claim(self.name, shape, format, tensors, self.inputs)
 
 
-def _sides(shape: tuple[int, ...]) -> list[int]:
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [side for side in shape if side != 1]
 
 
@@ -128,6 +134,7 @@ STOCK: dict[str, Callable[[_Layer], None]] = {
     "asym_w4a8_int8": partial(_grouped, 4),
     "w6a8_int8": partial(_grouped, 6),
 }
+"""The reader for each format that ComfyUI loads."""
 FOREIGN: dict[str, Callable[[_Layer], None]] = {
     "fp8": partial(_scaled, ("F8_E4M3", "F8_E5M2")),  # ModelOpt
     "float4_e2m1fn_x2": partial(_nvfp4, "weight_block_scale", "weight_scale"),  # The amax script
@@ -135,7 +142,7 @@ FOREIGN: dict[str, Callable[[_Layer], None]] = {
     "float8_e4m3fn_blockwise": partial(_scaled, ("F8_E4M3",)),
     "int8_blockwise": partial(_scaled, ("I8",)),
 }
-"""What other tools declare, and no ComfyUI loads."""
+"""The reader for each format that other tools declare and that no release of ComfyUI loads."""
 
 _COMMON_OPTIONS = {
     "format", "params", FULL_PRECISION, "symmetric",
@@ -150,11 +157,14 @@ _OPTIONS = {
     "asym_w4a8_int8": _ROTATION_OPTIONS | {"codebook"},
     "w6a8_int8": _ROTATION_OPTIONS,
 }
-"""The options that the reader of each format accounts for, besides the common ones."""
+"""The options that each format's reader handles, besides the common ones."""
 
 
 def _reader(label: str) -> Callable[[_Layer], None] | None:
-    """A format that is declared by its name alone needs no reader of its own."""
+    """Find the reader for a declared format, or None.
+
+    A format in ``FORMATS`` whose declaration has no options needs no reader of its own.
+    """
     if read := STOCK.get(label) or FOREIGN.get(label):
         return read
     format = next((f for f in FORMATS.values() if f.declaration == {"format": label}), None)
@@ -162,17 +172,17 @@ def _reader(label: str) -> Callable[[_Layer], None] | None:
 
 
 def _implied_format(claims: TensorClaims, name: str, options: Mapping[str, Any]) -> str | None:
-    """Some tools declare a layer's options and leave its format to the weight's dtype."""
+    """Infer the format from the weight's dtype, for a declaration that has only options."""
     if name not in claims.tensors or f"{name}_scale" not in claims.tensors:
         return None
     if options.get("convrot_groupsize") and "convrot" not in options:
-        return None  # W4A4 is declared so, and its packed weight is I8 too.
+        return None  # This may be W4A4, whose packed weight is also I8.
     labels = {"I8": "int8_tensorwise", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
     return labels.get(claims.tensors[name].dtype)
 
 
 def _unknown_option(options: Mapping[str, Any]) -> str | None:
-    """An option that is false, null or empty is taken to be switched off."""
+    """Describe the first unknown option, if any. False, null and empty values count as absent."""
     known = _COMMON_OPTIONS | _OPTIONS.get(options["format"], set())
     for key, value in options.items():
         if value and key not in known:
@@ -186,6 +196,7 @@ def _unknown_option(options: Mapping[str, Any]) -> str | None:
 
 
 def read_layer(claims: TensorClaims, layer: str, declaration: Any) -> None:
+    """Claim one declared layer. Raise if its format or one of its options is unknown."""
     name = f"{layer}.weight"
     options = declaration if isinstance(declaration, dict) else {"format": declaration}
     if isinstance(options.get("params"), dict):
@@ -197,7 +208,8 @@ def read_layer(claims: TensorClaims, layer: str, declaration: Any) -> None:
     read = _reader(label) if isinstance(label, str) else None
     unknown = f"as {brief(label)}, a format" if read is None else _unknown_option(options)
     if read is None or unknown:
-        for role in ("weight", "weight_scale", "weight_scale_2"):  # No other reader may guess.
+        # Drop the layer's tensors, so that no later reader guesses at their format.
+        for role in ("weight", "weight_scale", "weight_scale_2"):
             claims.tensors.pop(f"{layer}.{role}", None)
         raise claims.error(name, f"it is declared {unknown} that weightpress does not read.")
     if name not in claims.tensors:
@@ -205,8 +217,5 @@ def read_layer(claims: TensorClaims, layer: str, declaration: Any) -> None:
     if label in FOREIGN:
         claims.quirks["foreign_declaration"].append(name)
     native = False if options.get(FULL_PRECISION) else None
-    read(
-        _Layer(
-            claims, name, options, Inputs(claims.take_input_scale(f"{layer}.input_scale"), native)
-        )
-    )
+    inputs = Inputs(claims.take_input_scale(f"{layer}.input_scale"), native)
+    read(_Layer(claims, name, options, inputs))

@@ -28,6 +28,7 @@ def read(claims: TensorClaims) -> None:
 
 
 def _read_bytes(claims: TensorClaims, layer: str) -> None:
+    """Claim a layer that has one code per byte: FP8, INT8 or MXFP8."""
     name, scale_name = f"{layer}.weight", f"{layer}.weight_scale"
     _drop_zero_points(claims, layer)
     inputs = Inputs(claims.take_input_scale(f"{layer}.input_scale"))
@@ -43,6 +44,7 @@ def _read_bytes(claims: TensorClaims, layer: str) -> None:
 
 
 def _read_packed(claims: TensorClaims, layer: str) -> None:
+    """Claim a layer that has a ``weight_packed``: packed integers, MXFP4 or NVFP4."""
     name, packed_name = f"{layer}.weight", f"{layer}.weight_packed"
     weight = claims.tensors.pop(packed_name)
     if weight.dtype == "I32":
@@ -50,18 +52,22 @@ def _read_packed(claims: TensorClaims, layer: str) -> None:
         return
     scale = claims.take(f"{name}_scale", packed_name)
     _drop_zero_points(claims, layer)
-    if (divisor := claims.take_number(f"{name}_global_scale")) is None:
+    divisor = claims.take_number(f"{name}_global_scale")
+    if divisor is None:
         claim_mxfp4(claims, name, unpacked_shape(claims, name, weight, MXFP4.group), weight, scale)
         return
     if not 0 < divisor < math.inf:
         raise claims.error(f"{name}_global_scale", f"it is {divisor}, which cannot divide.")
     input_divisor = claims.take_input_scale(f"{layer}.input_global_scale")
-    inputs = Inputs(input_divisor and 1 / input_divisor)
+    inputs = Inputs(1 / input_divisor if input_divisor else None)
     claim_nvfp4(claims, name, (weight, scale, scalar(1 / divisor)), "modelopt", inputs)
 
 
 def _read_integers(claims: TensorClaims, layer: str) -> None:
-    """4- or 8-bit integers plus half their range, packed into int32 from the low bits up."""
+    """Claim a layer of INT4 or INT8 that is packed into int32, from the low bits up.
+
+    Each integer is stored with half its range added, so that it is unsigned.
+    """
     name, packed_name = f"{layer}.weight", f"{layer}.weight_packed"
     weight, sizes = claims.stored[packed_name], claims.take(f"{name}_shape", packed_name)
     _drop_zero_points(claims, layer)
@@ -83,6 +89,7 @@ def _read_integers(claims: TensorClaims, layer: str) -> None:
 
 
 def _drop_zero_points(claims: TensorClaims, layer: str) -> None:
+    """Drop a layer's zero points. Raise if the weight's are not all zero, or are packed."""
     claims.tensors.pop(f"{layer}.input_zero_point", None)
     points = claims.tensors.pop(f"{layer}.weight_zero_point", None)
     if points and (points.dtype == "I32" or points.whole(claims.reader).strip(b"\0")):
@@ -93,9 +100,12 @@ def _drop_zero_points(claims: TensorClaims, layer: str) -> None:
 
 
 def _declared_block(claims: TensorClaims, name: str, weight: Shape, scale: Shape) -> Block | None:
-    """The one block size of the config that fits these shapes."""
-    groups, blocks = claims.quantization_config.get("config_groups"), set()
-    for group in groups.values() if isinstance(groups, dict) and len(weight) == 2 else ():
+    """Return the config's block size that fits the weight's and the scale's shapes, if any does."""
+    groups = claims.quantization_config.get("config_groups")
+    if not isinstance(groups, dict) or len(weight) != 2:
+        return None
+    blocks = set()
+    for group in groups.values():
         options = group.get("weights") if isinstance(group, dict) else None
         options = options if isinstance(options, dict) else {}
         sides = options.get("block_structure") or [1, options.get("group_size")]

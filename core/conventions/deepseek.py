@@ -1,7 +1,7 @@
 """DeepSeek's convention: ``L.weight_scale_inv`` holds one multiplier per block.
 
-The block is 128x128 unless ``config.json`` says otherwise. Blocks at the edges are ragged, so its
-size never follows from the shapes.
+The block size is 128x128 unless ``config.json`` gives another. It cannot be derived from the
+tensors' shapes, because the blocks at the edges may be smaller.
 """
 
 from __future__ import annotations
@@ -34,21 +34,21 @@ _BLOCKS = Scaled("F8_E4M3", USUAL_BLOCK)
 
 
 def read(claims: TensorClaims) -> None:
-    declared, scales = declared_block(claims), _scales(claims)
-    for name, scale_name in scales:
+    declared = declared_block(claims)
+    for name, scale_name in _scales(claims):
         with claims.attempt():
             single = math.prod(claims.tensors[scale_name].shape) == 1
             block = declared or (None if single else USUAL_BLOCK)
             layer = name.removesuffix("weight")
-            scale = claims.take_input_scale(f"{layer}input_scale")
-            scale = claims.take_input_scale(f"{layer}qscale_act") or scale
-            scale = claims.take_input_scale(f"{layer}activation_scale") or scale
+            input_scale = claims.take_input_scale(f"{layer}input_scale")
+            input_scale = claims.take_input_scale(f"{layer}qscale_act") or input_scale
+            input_scale = claims.take_input_scale(f"{layer}activation_scale") or input_scale
             if not _claim_mxfp4(claims, name, scale_name):
-                claim_scaled(claims, name, scale_name, Inputs(scale), block)
+                claim_scaled(claims, name, scale_name, Inputs(input_scale), block)
 
 
 def check_complete(claims: TensorClaims) -> None:
-    """In such a model every FP8 matrix has a scale, of this convention or of another."""
+    """In a DeepSeek-style model, record each FP8 matrix that no reader found a scale for."""
     if "deepseek" in claims.conventions.values() or declared_block(claims):
         for name, tensor in claims.tensors.items():
             if tensor.dtype in FP8_VALUES and len(tensor.shape) >= 2:
@@ -56,10 +56,10 @@ def check_complete(claims: TensorClaims) -> None:
 
 
 def _scales(claims: TensorClaims) -> list[tuple[str, str]]:
-    """Each weight and its scale. Mistral spells that ``qscale_weight`` and V4 ``scale``."""
+    """List (weight, scale) names. Mistral calls the scale ``qscale_weight``, and V4 ``scale``."""
     pairs = claims.ending(SUFFIX)
     pairs += [(f"{layer}.weight", name) for layer, name in claims.ending(".qscale_weight")]
-    for layer, name in claims.ending(".scale"):  # Norms have one too, but no weight of codes.
+    for layer, name in claims.ending(".scale"):  # Norms use this name too, so check the weight.
         weight = claims.tensors.get(f"{layer}.weight")
         if weight and weight.dtype in (*CODE_VALUES, "U8", "F4") and len(weight.shape) >= 2:
             pairs.append((f"{layer}.weight", name))
@@ -67,7 +67,7 @@ def _scales(claims: TensorClaims) -> list[tuple[str, str]]:
 
 
 def _claim_mxfp4(claims: TensorClaims, name: str, scale_name: str) -> bool:
-    """V4's experts are MXFP4 under the same names."""
+    """Claim the layer and return True if it is MXFP4, as the experts of DeepSeek V4 are."""
     weight = claims.tensors.get(name)
     if not (weight and scale_name.endswith(".scale") and weight.dtype in ("I8", "U8", "F4")):
         return False
@@ -79,6 +79,7 @@ def _claim_mxfp4(claims: TensorClaims, name: str, scale_name: str) -> bool:
 
 
 def declared_block(claims: TensorClaims) -> Block | None:
+    """Return the config's ``weight_block_size``, or None if it has none."""
     size = claims.quantization_config.get("weight_block_size")
     if size is None:
         return None
@@ -102,13 +103,15 @@ class Deepseek(Convention):
         return _BLOCKS if format == FORMATS["fp8"] else format
 
     def carried(self, weight: Weight) -> Weight:
-        """A stored layer with one scale repeats that scale in each block."""
+        """Repeat a stored FP8 layer's one scale in every block. Cast unscaled FP8 to BF16."""
         if isinstance(weight.format, Plain) and weight.format.dtype in FP8_VALUES:
-            return unquantized(weight, "bf16")  # Readers take FP8 with no scale for damage.
+            # Readers of this convention would report FP8 with no scale as a missing scale.
+            return unquantized(weight, "bf16")
         has_one_scale = weight.format == FORMATS["fp8"] and len(weight.shape) == 2
         if not (has_one_scale and isinstance(weight, Stored)):
             return weight
-        scale, grid = weight.tensors["weight_scale"], grid_shape(weight.shape, USUAL_BLOCK)
+        scale = weight.tensors["weight_scale"]
+        grid = grid_shape(weight.shape, USUAL_BLOCK)
         count = math.prod(grid)
         blocks = MappedTensor("F32", grid, scale, (4, 4 * count), lambda one: np.tile(one, count))
         return replace(weight, format=_BLOCKS, tensors={**weight.tensors, "weight_scale": blocks})

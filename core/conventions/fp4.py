@@ -1,4 +1,8 @@
-"""4-bit floats as other tools lay them out: low half first, scales row by row."""
+"""Reading NVFP4 and MXFP4.
+
+Unlike ComfyUI, most tools put the even column in the low nibble and store the block scales row by
+row, not swizzled.
+"""
 
 from __future__ import annotations
 
@@ -33,16 +37,17 @@ SAY_WHICH = (
 
 
 def unpacked_shape(claims: TensorClaims, name: str, weight: Tensor, group: int) -> Shape:
-    shape = (
-        weight.shape if weight.dtype == "F4" else (*weight.shape[:-1], 2 * sum(weight.shape[-1:]))
-    )
+    """Return the shape of a 4-bit weight in values. Raise unless its rows are whole groups."""
+    shape = weight.shape
+    if shape and weight.dtype != "F4":  # The stored shape counts bytes, of two values each.
+        shape = (*shape[:-1], 2 * shape[-1])
     if weight.dtype not in ("U8", "I8", "F4") or len(shape) < 2 or shape[-1] % group:
         raise claims.error(name, f"it is {describe(weight)}, not 4-bit codes in groups of {group}.")
     return shape
 
 
 def swizzled(scale: Tensor, dtype: str) -> Tensor:
-    """A matrix of one-byte scales, in tiled order."""
+    """Return a lazy tensor with a matrix of one-byte scales in swizzled order."""
     rows, columns = scale.shape
     padded = padded_shape(rows, columns)
     runs = TILE_ROWS * columns, TILE_ROWS * padded[1]
@@ -56,7 +61,10 @@ def claim_nvfp4(
     layout: str,
     inputs: Inputs,
 ) -> None:
-    """``tensors`` are the codes, the block scales and the layer's scale."""
+    """Claim an NVFP4 layer, and present it in ComfyUI's layout whichever ``layout`` it has.
+
+    ``tensors`` are the codes, the block scales and the layer's scale.
+    """
     weight, scale, layer_scale = tensors
     shape = unpacked_shape(claims, name, weight, GROUP)
     if len(shape) != 2 or 0 in shape:
@@ -91,7 +99,7 @@ def claim_mxfp4(
 
 
 def read_gpt_oss(claims: TensorClaims) -> None:
-    """``X_blocks`` holds 16 bytes for each entry of ``X_scales``."""
+    """Claim gpt-oss's MXFP4 layers. ``X_blocks`` holds 16 bytes for each entry of ``X_scales``."""
     for stem, blocks_name in claims.ending("_blocks", ".blocks"):
         scales_name = blocks_name.removesuffix("blocks") + "scales"
         blocks = claims.tensors[blocks_name]

@@ -1,4 +1,4 @@
-"""GGUF declares each tensor's type in the container itself."""
+"""GGUF's convention: the file's header gives each tensor's type."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """ComfyUI's earlier convention: ``L.scale_weight``, and a marker tensor ``scaled_fp8``.
 
-A marker of two elements turns FP8 matmul off. The weight's own dtype says which FP8 it is.
-musubi-tuner uses the same names, with no marker, for scales per row or per 64 columns.
+A marker with two elements turns FP8 matmul off. The weight's dtype says which FP8 type it is.
+musubi-tuner uses the same names without a marker, and has scales per row or per 64 columns.
 """
 
 from __future__ import annotations
@@ -29,35 +29,41 @@ def read(claims: TensorClaims) -> None:
         for prefix, name in claims.ending(MARKER)
         if prefix == "" or prefix.endswith(".")
     }
-    slow = tuple(prefix for prefix, count in markers.items() if count == 2)
+    full_precision_prefixes = tuple(prefix for prefix, count in markers.items() if count == 2)
     # With declarations in the header, ComfyUI looks for no marker.
-    marked = () if HEADER_KEY in claims.container.members[0].metadata else tuple(markers)
+    marked_prefixes = () if HEADER_KEY in claims.container.members[0].metadata else tuple(markers)
     for layer, scale_name in claims.ending(".scale_weight"):
         with claims.attempt():
-            native = False if layer.startswith(slow) else None
+            native = False if layer.startswith(full_precision_prefixes) else None
             inputs = Inputs(claims.take_input_scale(f"{layer}.scale_input"), native)
             name = layer if layer in claims.stored else f"{layer}.weight"
             if name in claims.layers and _repeats_scale(claims, name, scale_name):
                 continue
             claim_scaled(claims, name, scale_name, inputs)
-            if name in claims.layers and not layer.startswith(marked):
+            if name in claims.layers and not layer.startswith(marked_prefixes):
                 claims.quirks["unmarked"].append(name)
             elif name in claims.layers and claims.stored[name].dtype != "F8_E4M3":
                 claims.quirks["legacy_not_e4m3"].append(name)
 
 
 def _repeats_scale(claims: TensorClaims, name: str, scale_name: str) -> bool:
-    """A file for old and new releases alike holds each scale under both names."""
+    """Drop this scale and return True if the layer already has the same one as ``weight_scale``.
+
+    A file that is meant for both old and new releases holds each scale under both names.
+    """
     declared = claims.layers[name].tensors.get("weight_scale")
-    ours = claims.numbers(scale_name, claims.tensors[scale_name])
-    if declared is None or ours.tobytes() != declared.whole(claims.reader):
+    legacy = claims.numbers(scale_name, claims.tensors[scale_name])
+    if declared is None or legacy.tobytes() != declared.whole(claims.reader):
         return False
     del claims.tensors[scale_name]
     return True
 
 
 class Legacy(Convention):
-    """The one form that old and new releases read alike: E4M3, float32 scalars, no header."""
+    """Writes the only form that old and new releases both read.
+
+    It has E4M3 weights, one float32 scale per layer, and no declarations in the header.
+    """
 
     name = "legacy"
     what_it_holds = "E4M3 with a scale per layer"
@@ -66,12 +72,13 @@ class Legacy(Convention):
         return format == FORMATS["fp8"]
 
     def entry(self, name: str, layer: Weight) -> Entry:
-        stem, scale = name.removesuffix(".weight"), layer.inputs.scale
+        stem = name.removesuffix(".weight")
+        scale = layer.inputs.scale
         extras = {f"{stem}.scale_input": scalar(scale)} if scale else {}
         return Entry(name, layer, {"weight": name, "weight_scale": f"{stem}.scale_weight"}, extras)
 
     def markers(self, layers: Layers) -> list[Entry]:
-        """One for each model in the file. It has two elements if any layer needs full precision."""
+        """Return a marker for each model in the file, of size 2 if a layer needs full precision."""
         sizes: dict[str, int] = {}
         for name, layer in layers.items():
             marker = loader_prefix(name) + MARKER

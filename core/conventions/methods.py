@@ -1,7 +1,7 @@
-"""Refusing, by its name, any quantization method or option that no reader accounts for.
+"""Refusing quantization methods and options that no reader handles, and naming them.
 
-Shapes alone cannot tell methods apart: a rotated weight, for one, looks like any other. So this
-check comes before the readers, and covers the configs, the metadata and the tensors' names.
+Shapes alone cannot tell methods apart: a rotated weight, for example, looks like any other. So this
+check runs before the readers, and looks at the configs, the metadata and the tensors' names.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ _ACCOUNTED_FOR = {
 _SECTIONS = ("quantization", "weights")
 _SECTION_TABLES = ("config_groups", "quantized_layers")
 _FUSED_TRANSFORMS = ("weight_input", "weight_output")
-"""compressed-tensors applies these to the weights once, and nothing undoes them at run time."""
+"""compressed-tensors merges these transforms into the weights, so a loader can ignore them."""
 
 _TENSOR_SIGNS = {
     "torchao": r"_\w+_qdata",
@@ -76,12 +76,12 @@ _TENSOR_SIGNS = {
     "quanto's 2- or 4-bit format": r"_data\._data|_shift",
     "compressed-tensors' activation ordering": r"weight_g_idx",
 }
-"""How the last part of a tensor's name gives away a method that we do not read."""
+"""For each method that is not read, a pattern for the last part of its tensors' names."""
 _SIGN = re.compile(r"\.(?:" + "|".join(f"({sign})" for sign in _TENSOR_SIGNS.values()) + r")$")
 
 
 def quantization_configs(container: Container) -> list[tuple[Path, Any]]:
-    """Every description of a quantization, in the folder or in the metadata, with its file."""
+    """List every quantization config in the folder or in the metadata, each with its file."""
     in_metadata = {
         member.metadata["quantization_config"]: member.file.path
         for member in container.members
@@ -91,7 +91,7 @@ def quantization_configs(container: Container) -> list[tuple[Path, Any]]:
     for text, path in in_metadata.items():
         try:
             parsed.append((path, parse_json(text, "its quantization_config", path)))
-        except WeightpressError:  # It matters only if the file has codes that it could describe.
+        except WeightpressError:  # A broken config matters only if there are quantized weights.
             tensors = (tensor for member in container.members for tensor in member.tensors.values())
             if any(BITS[tensor.dtype] <= 8 and len(tensor.shape) > 1 for tensor in tensors):
                 raise
@@ -101,6 +101,7 @@ def quantization_configs(container: Container) -> list[tuple[Path, Any]]:
 def unknown_method(
     configs: list[tuple[Path, Any]], tensors: Mapping[str, Tensor]
 ) -> Message | None:
+    """Return the error for the first method or option that no reader handles, or None."""
     for path, config in configs:
         if unknown := next(_unknown_in_config(config), None):
             remedy = FROM_ORIGINAL
@@ -108,9 +109,11 @@ def unknown_method(
                 remedy += " If that does not apply to these weights, remove it from this file."
             cause = f"the model is quantized with {unknown}, which weightpress does not read."
             return Message(cause, remedy, path)
-    coded = {_layer_of(name) for name, t in tensors.items() if t.dtype not in WIDE_FLOATS}
+    quantized_layers = {
+        _layer_of(name) for name, t in tensors.items() if t.dtype not in WIDE_FLOATS
+    }
     for name, tensor in tensors.items():
-        if method := _method_by_tensor(name, tensors, _layer_of(name) in coded):
+        if method := _method_by_tensor(name, tensors, _layer_of(name) in quantized_layers):
             cause = f"its layer is of an unknown kind: weightpress does not read {method}."
             return Message(cause, FROM_ORIGINAL, tensor.path, name)
     return None
@@ -121,20 +124,24 @@ def _layer_of(name: str) -> str:
 
 
 def _method_by_tensor(name: str, tensors: Mapping[str, Tensor], has_codes: bool) -> str | None:
-    # A float parameter of an ordinary model may have such a name, but its layer holds no codes.
-    if has_codes and (match := _SIGN.search(name)) and match.lastindex:
+    """Return the unsupported method that a tensor's name and shape point to, or None."""
+    # An ordinary float parameter may have such a name too, so it counts only in a quantized layer.
+    match = _SIGN.search(name) if has_codes else None
+    if match and match.lastindex:
         return list(_TENSOR_SIGNS)[match.lastindex - 1]
     layer, _, last = name.rpartition(".")
-    if last not in ("scale", "scales") or (weight := tensors.get(f"{layer}.weight")) is None:
+    weight = tensors.get(f"{layer}.weight")
+    if last not in ("scale", "scales") or weight is None:
         return None
     if last == "scales":
         return "MLX's or another packed format" if weight.dtype in ("U32", "I32") else None
-    # DeepSeek V4 has this name too, with one scale for each block or with scales of one byte.
+    # SDNQ has a float scale per row. DeepSeek V4 uses this name too, but its scales are per block
+    # or one byte wide.
     scale = tensors[name]
-    coded = weight.dtype in ("I8", "U8") or weight.dtype.startswith("F8")
+    has_byte_codes = weight.dtype in ("I8", "U8") or weight.dtype.startswith("F8")
     by_row = len(scale.shape) > 1 and scale.shape[-1] == 1 and scale.shape[0] > 1
     by_row = by_row and (len(weight.shape) == 1 or scale.shape[0] == weight.shape[0])
-    return "SDNQ" if coded and by_row and scale.dtype not in ("U8", "F8_E8M0") else None
+    return "SDNQ" if has_byte_codes and by_row and scale.dtype not in ("U8", "F8_E8M0") else None
 
 
 def _unknown_in_config(config: Any) -> Iterator[str]:
@@ -149,15 +156,16 @@ def _unknown_in_config(config: Any) -> Iterator[str]:
 
 
 def _unknown_options(section: Mapping[str, Any], depth: int) -> Iterator[str]:
-    """An option that is false, null or empty is taken to be switched off."""
+    """Yield the options that no reader handles. False, null and empty values count as absent."""
     for key, value in section.items():
         if not value or key in _ACCOUNTED_FOR or key.startswith("kv_cache"):
             continue
         if key in _SECTIONS and isinstance(value, dict) and depth < 4:
             yield from _unknown_options(value, depth + 1)
         elif key in _SECTION_TABLES and isinstance(value, dict) and depth < 4:
-            for inner in value.values():  # A list only names the layers for one of its presets.
-                yield from _unknown_options(inner, depth + 1) if isinstance(inner, dict) else ()
+            for inner in value.values():
+                if isinstance(inner, dict):  # A list only names the layers that use a preset.
+                    yield from _unknown_options(inner, depth + 1)
         elif key in _ALLOWED_VALUES:
             if str(value).lower() not in _ALLOWED_VALUES[key]:
                 yield f"{key} = {brief(value)}"

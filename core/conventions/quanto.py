@@ -12,10 +12,11 @@ def read(claims: TensorClaims) -> None:
         if not name.endswith(".weight"):
             continue
         with claims.attempt():
-            layer, scale_name = name.removesuffix(".weight"), f"{name}._scale"
+            layer = name.removesuffix(".weight")
+            scale_name = f"{name}._scale"
             claims.tensors[name] = claims.tensors.pop(data_name)
             scale = claims.tensors.get(scale_name)
-            if scale and scale.shape and set(scale.shape[1:]) - {1}:
+            if scale and any(side != 1 for side in scale.shape[1:]):
                 raise claims.error(scale_name, f"it is {describe(scale)}, not one scale per row.")
             for activations in ("input_scale", "output_scale"):
                 claims.tensors.pop(f"{layer}.{activations}", None)

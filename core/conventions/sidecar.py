@@ -1,4 +1,7 @@
-"""Scales in a file of their own, under ``L.weight_scale`` or ``L``: AngelSlim and HunyuanVideo."""
+"""The sidecar convention of AngelSlim and HunyuanVideo: the scales are in a separate file.
+
+That file holds the scale of a layer L under ``L.weight_scale`` or under ``L``.
+"""
 
 from __future__ import annotations
 
@@ -45,12 +48,15 @@ def read(claims: TensorClaims) -> None:
 
 
 def _claim(claims: TensorClaims, name: str, scale: Tensor) -> None:
-    """The weights' own file may hold the same scale: it is applied once."""
-    scale_name, claimed = f"{name}_scale", claims.layers.get(name)
-    inside = claimed.tensors.get("weight_scale") if claimed else claims.tensors.get(scale_name)
-    if inside:
-        ours, theirs = claims.numbers(name, inside), claims.numbers(name, scale)
-        if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=2**-7, atol=0):
+    """Claim a weight with its sidecar scale. If the checkpoint has one too, the two must agree."""
+    scale_name = f"{name}_scale"
+    claimed = claims.layers.get(name)
+    inner_scale = claimed.tensors.get("weight_scale") if claimed else claims.tensors.get(scale_name)
+    if inner_scale:
+        in_file, in_sidecar = claims.numbers(name, inner_scale), claims.numbers(name, scale)
+        if in_file.shape != in_sidecar.shape or not np.allclose(
+            in_file, in_sidecar, rtol=2**-7, atol=0
+        ):
             cause = "it has one scale in the checkpoint and another beside it: they contradict"
             raise claims.error(
                 name, f"{cause} each other.", "Remove the file of scales if it is stale."

@@ -1,4 +1,4 @@
-"""ComfyUI's tensor names with no declaration: ModelOpt, LightX2V and many one-off scripts."""
+"""Layers with ComfyUI's tensor names but no declaration, from ModelOpt, LightX2V and scripts."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ def from_modelopt(claims: TensorClaims) -> bool:
 
 
 def nvfp4_layout(claims: TensorClaims, name: str, declared: bool) -> str:
-    """ComfyUI and ModelOpt use the same names and shapes for different bytes."""
+    """Decide which layout an NVFP4 layer has, or raise if the user must say.
+
+    ComfyUI and ModelOpt use the same names and shapes, but order the bytes differently.
+    """
     if claims.container.source_layout:
         return claims.container.source_layout
     if declared != from_modelopt(claims):
@@ -45,13 +48,11 @@ def read(claims: TensorClaims) -> None:
 
 
 def read_column_scales(claims: TensorClaims) -> None:
-    """``pre_quant_scale`` can sit on a layer of any convention, or on one left in 16 bits."""
+    """Attach each ``pre_quant_scale`` to its layer, of any convention or not quantized at all."""
     for layer, scale_name in claims.ending(f".{ROLE}"):
         with claims.attempt():
-            name, scale = (
-                f"{layer}.weight",
-                claims.floats(scale_name, claims.tensors.pop(scale_name)),
-            )
+            name = f"{layer}.weight"
+            scale = claims.floats(scale_name, claims.tensors.pop(scale_name))
             inner = claims.layers.get(name) or Stored.plain(name, claims.take(name, scale_name))
             if not inner.floating:
                 raise claims.error(name, f"it has a {ROLE}, but no scale for its codes.")

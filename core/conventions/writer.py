@@ -1,4 +1,4 @@
-"""What a convention decides when it is written: tensor names, declarations, and metadata."""
+"""The base class for writing a convention: its tensor names, declarations and metadata."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ Layers = Mapping[str, Weight]
 
 
 class Entry(NamedTuple):
-    """What one file holds of one weight."""
+    """The tensors of one weight that go in one output file."""
 
     name: str
     weight: Weight
     names: Mapping[str, str]
     """The tensor's name for each role of the weight's layout that goes in this file."""
     extras: Mapping[str, Tensor] = MappingProxyType({})
-    """Small tensors that go with it, such as its declaration."""
+    """Small tensors that are written with the weight, such as its declaration."""
 
     def tensors(self) -> Iterator[tuple[str, str, Shape]]:
         for role, name in self.names.items():
@@ -44,50 +44,55 @@ class Convention(ABC):
 
     name: str
     for_comfyui = True
-    """The other conventions need files beside the weights, and so go in a folder by default."""
+    """Whether ComfyUI reads it. If not, it has extra files, and the default output is a folder."""
     takes_bare_parameters = False
     """Whether a quantized tensor's name may end in something other than ``.weight``."""
     budget_formats: tuple[str, ...] = ("fp8",)
     """The formats among which a size budget chooses, narrowest first."""
     what_it_holds = ""
-    """The formats that it can hold, in words."""
+    """The formats that the convention can store, in words for an error message."""
 
     @abstractmethod
-    def holds(self, format: Format) -> bool: ...
+    def holds(self, format: Format) -> bool:
+        """Whether the convention can store a layer in this format."""
 
     @abstractmethod
     def entry(self, name: str, layer: Weight) -> Entry:
-        """The tensors of a quantized layer, whose format the convention holds."""
+        """Name the tensors of a quantized layer. The convention must hold the layer's format."""
 
     def variant(self, format: Format) -> Format:
-        """What a layer is encoded in when ``format`` is asked for."""
+        """Return the form of ``format`` that layers are encoded in for this convention."""
         return format
 
     def carried(self, weight: Weight) -> Weight:
-        """The weight in a form that the convention holds, if one exists with the same values."""
+        """Return the weight in a form that the convention holds, if one has the same values.
+
+        Otherwise the weight is returned unchanged.
+        """
         return weight
 
     def markers(self, layers: Layers) -> list[Entry]:
-        """Tensors that belong to no layer."""
+        """Return the tensors that mark the file as quantized and belong to no layer."""
         return []
 
     def side_entries(self, entries: Sequence[Entry]) -> list[Entry]:
-        """What goes in the file of scales."""
+        """Return the entries for the sidecar file of scales."""
         return []
 
     def metadata(self, groups: Sequence[Sequence[Entry]]) -> list[dict[str, str]]:
-        """What to add to the header of each file, given the entries of each."""
+        """Return the metadata to add to each file. ``groups`` has the entries of each file."""
         return [{} for _ in groups]
 
     def config(self, weights: Mapping[str, Weight]) -> dict[str, Any]:
-        """What to add to a folder's ``config.json``."""
+        """Return the keys to add to the output folder's ``config.json``."""
         return {}
 
     def oldest_comfyui(self, layers: Layers) -> str | None:
-        """The first release that reads these layers, or None if no release does."""
+        """Return the first release of ComfyUI that reads these layers, or None if none does."""
         return "any" if self.for_comfyui or not layers else None
 
     def notes(self, layers: Layers) -> list[Message]:
+        """Return the warnings and notes to report when these layers are written."""
         count = sum(bool(layer.inputs.scale) for layer in layers.values())
         cause = f"The {self.name} convention has no input scales, so {count} are dropped."
         return [Message(cause, "To keep them, set {convention} to comfy.")] if count else []
