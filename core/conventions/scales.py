@@ -71,7 +71,8 @@ def _fitting_block(weight: Shape, scale: Shape, declared: Block | None) -> Block
         return math.prod(weight[1:-1]), WHOLE
     if scale == (*weight[:-1], 1):
         return PER_ROW
-    if len(scale) == 4 and len(weight) == 2 and scale[1::2] == (1, 1):  # ModelOpt's blocks.
+    # ModelOpt stores block scales as [blocks down, 1, blocks across, 1].
+    if len(scale) == 4 and len(weight) == 2 and scale[1::2] == (1, 1):
         return _fitting_block(weight, scale[::2], USUAL_BLOCK)
     rows, groups = scale[: len(weight) - 1], scale[len(weight) - 1 :]
     if rows == weight[:-1] and groups and groups[1:] in ((), (1,)):

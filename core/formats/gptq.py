@@ -41,7 +41,7 @@ class LayerInput(Hashable, Protocol):
 
     @property
     def identity(self) -> object:
-        """Plain values that are equal only for equal statistics."""
+        """A fingerprint of the statistics, so that a resumed job can tell if they changed."""
 
 
 class Gptq(NamedTuple):
