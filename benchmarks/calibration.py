@@ -1,9 +1,10 @@
-"""What calibration and fitting a size gain, on prompts that the calibration did not see.
+"""Measure the gain from calibration and from a size budget, on held-out prompts.
 
     python benchmarks/calibration.py t5 smollm2 ctq
 
-Every linear layer of the blocks is rounded to BF16 and then quantized; only weights are. The
-prompts are pages of the Python language reference: some for calibrating and others for judging.
+The weight of every linear layer but ``lm_head`` is rounded to BF16 and then quantized. Activations
+are not quantized. The prompts are pages of the Python language reference: some are used to
+calibrate, and others to measure the error.
 """
 
 from __future__ import annotations
@@ -30,10 +31,12 @@ T5, SMOLLM2 = "google-t5/t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = ("objects", "naming", "truth", "exceptions", "sequence-types", "identifiers")
 LENGTH, BATCH, BATCHES = 96, 8, 9
 MEMORY = 70_000_000
-"""So little that T5-base gets the blocks and the rank that Flux gets by default."""
+"""The calibration's memory, so low that T5-base gets Flux's default block size and rank."""
 
 
 class Subject:
+    """A model under test, with its original weights and its output on the held-out prompts."""
+
     def __init__(self, name: str, folder: Path) -> None:
         kind = T5EncoderModel if name == T5 else AutoModelForCausalLM
         self.model = kind.from_pretrained(name).bfloat16().float().eval()
@@ -61,12 +64,15 @@ class Subject:
     def calibrate(self, memory: int, probes: int = 1) -> wp.Calibration:
         self.model.load_state_dict(self.weights, strict=False)
         pages = [" ".join(text.split()) for name, text in topics.items() if name not in HELD_OUT]
-        seen = [" ".join(topics[name].split())[:600] for name in HELD_OUT]
-        pages = [page for page in pages if not any(text[50:150] in page for text in seen)]
-        texts = [page[at : at + 800] for page in pages for at in range(0, len(page) - 800, 800)]
+        held_out = [" ".join(topics[name].split())[:600] for name in HELD_OUT]
+        pages = [page for page in pages if not any(text[50:150] in page for text in held_out)]
+        texts = [
+            page[start : start + 800] for page in pages for start in range(0, len(page) - 800, 800)
+        ]
         texts = random.Random(0).sample(sorted(set(texts)), BATCH * BATCHES)
         tokens = self.tokenizer(texts, return_tensors="pt", truncation=True, max_length=LENGTH)
-        recorder, started = wp.Recorder(self.model, memory=memory, probes=probes), time.time()
+        recorder = wp.Recorder(self.model, memory=memory, probes=probes)
+        started = time.time()
         for batch in tokens.input_ids.split(BATCH):
             with torch.inference_mode(), recorder.recording():
                 self.model(batch, use_cache=False)
@@ -76,11 +82,15 @@ class Subject:
         return calibration
 
     def quantized(self, format: str | None, **options: Any) -> torch.Tensor:
+        """Quantize the weights with these options, and return the model's output."""
         options = options if "recipe" in options else options | {"preset": "all"}
         planned = wp.quantize(wp.load(self.source), format, target="any", **options)
-        return self.judged(wp.save(planned, self.folder / "q.safetensors", overwrite=True).output)
+        return self.output_from(
+            wp.save(planned, self.folder / "q.safetensors", overwrite=True).output
+        )
 
-    def judged(self, path: Path) -> torch.Tensor:
+    def output_from(self, path: Path) -> torch.Tensor:
+        """Load a quantized file's weights into the model, and return the model's output."""
         back = wp.save(
             wp.dequantize(wp.load(path), "fp32"), self.folder / "b.safetensors", overwrite=True
         )
@@ -95,12 +105,16 @@ class Subject:
         return float(torch.nn.functional.cross_entropy(*pairs).exp())
 
     def random_mix(self, seed: int) -> Recipe:
-        """Half of the weights in NVFP4 and half in FP8, which makes 6.25 bits."""
+        """Put a random half of the weights in NVFP4 and the rest in FP8, which gives 6.25 bits."""
         names = random.Random(seed).sample(list(self.weights), len(self.weights))
-        layers, room = {}, sum(weight.numel() for weight in self.weights.values()) // 2
+        room = sum(weight.numel() for weight in self.weights.values()) // 2
+        layers = {}
         for name in names:
-            layers[name] = "fp8" if self.weights[name].numel() <= room else "nvfp4"
-            room -= self.weights[name].numel() * (layers[name] == "fp8")
+            if self.weights[name].numel() <= room:
+                layers[name] = "fp8"
+                room -= self.weights[name].numel()
+            else:
+                layers[name] = "nvfp4"
         return Recipe("keep", "fast", layers)
 
 
@@ -139,8 +153,9 @@ def smollm2(folder: Path, formats: list[str]) -> None:
 
 
 def ctq(folder: Path, formats: list[str]) -> None:
-    """Learned rounding is slow on a CPU, so both tools get only the encoder's first block."""
-    subject, statistics = Subject(T5, folder), folder / "calibration.safetensors"
+    """Compare with convert-to-quant's learned rounding, on one block since it is slow on a CPU."""
+    subject = Subject(T5, folder)
+    statistics = folder / "calibration.safetensors"
     block = {name: weight for name, weight in subject.weights.items() if ".block.0." in name}
     calibration = subject.calibrate(MEMORY, probes=0)
     layers = {n: layer for n, layer in calibration.layers.items() if f"{n}.weight" in block}
@@ -158,7 +173,7 @@ def ctq(folder: Path, formats: list[str]) -> None:
         "--overwrite",
     ]
     theirs = [shutil.which("ctq", path=Path(sys.executable).parent), "-i", subject.source]
-    measure([*ours, "--calibration", statistics])  # This compiles.
+    measure([*ours, "--calibration", statistics])  # Compile the kernels before anything is timed.
     print("| FP8, one block | output error | seconds |\n|---|---|---|")
     for label, command in {
         "plain": ours,
@@ -167,7 +182,8 @@ def ctq(folder: Path, formats: list[str]) -> None:
     }.items():
         seconds = measure(command, output).seconds
         print(
-            f"| {label} | {subject.error(subject.judged(output)):.2%} | {seconds:.1f} |", flush=True
+            f"| {label} | {subject.error(subject.output_from(output)):.2%} | {seconds:.1f} |",
+            flush=True,
         )
 
 

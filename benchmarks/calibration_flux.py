@@ -1,9 +1,10 @@
-"""Calibrating Flux-shaped models of random weights through ComfyUI's own sampler.
+"""Measure calibration on Flux-shaped models with random weights, in ComfyUI's own sampler.
 
     python benchmarks/calibration_flux.py COMFYUI_ROOT --width 512 --depth 2 --errors
 
-Run it with ComfyUI's Python. Flux itself is ``--width 3072 --depth 19``. It prints what recording
-and probing add to a run, and with ``--errors`` the sampled latent's error on other prompts.
+Run it with ComfyUI's Python. ``--width 3072 --depth 19`` gives the size of Flux itself. It prints
+the time and memory that recording and probing take. With ``--errors`` it also prints the error of
+the sampled latent, on prompts that the calibration did not see.
 """
 
 from __future__ import annotations
@@ -38,12 +39,14 @@ def make_flux(path: Path, width: int, depth: int) -> None:
     probes = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     config = comfy.model_detection.model_config_from_unet(probes, "")
     config.set_inference_dtype(torch.bfloat16, None)
-    model, tensors = config.get_model(probes, "", device="meta").diffusion_model, {}
+    model = config.get_model(probes, "", device="meta").diffusion_model
+    tensors = {}
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
     for name, tensor in model.state_dict().items():
-        size = tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.02
-        values = torch.randn(tensor.shape, device=device) * size + ("_norm" in name)
+        deviation = tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.02
+        mean = 1 if "_norm" in name else 0
+        values = torch.randn(tensor.shape, device=device) * deviation + mean
         tensors[name.replace("_norm.weight", "_norm.scale")] = values.bfloat16()
     wp.save_safetensors(tensors, path)
 
@@ -60,14 +63,17 @@ def sample(model: Any, seed: int, side: int) -> torch.Tensor:
 
 
 def watched(run: Callable[[], object]) -> str:
-    """Seconds, and the peaks of main memory and of VRAM."""
-    process, done, peaks = psutil.Process(), threading.Event(), [0]
+    """Call ``run``, and return table cells with its seconds, its peak RAM and its peak VRAM."""
+    process = psutil.Process()
+    done = threading.Event()
+    memory_samples = [0]
 
     def watch() -> None:
         while not done.wait(0.02):
-            peaks.append(process.memory_info().rss)
+            memory_samples.append(process.memory_info().rss)
 
-    gpu, thread = torch.cuda.is_available(), threading.Thread(target=watch)
+    gpu = torch.cuda.is_available()
+    thread = threading.Thread(target=watch)
     if gpu:
         torch.cuda.reset_peak_memory_stats()
     thread.start()
@@ -77,7 +83,9 @@ def watched(run: Callable[[], object]) -> str:
     finally:
         done.set()
     vram = torch.cuda.max_memory_allocated() if gpu else 0
-    return f"{time.perf_counter() - started:.1f} | {max(peaks) / 1e6:.0f} | {vram / 1e6:.0f}"
+    return (
+        f"{time.perf_counter() - started:.1f} | {max(memory_samples) / 1e6:.0f} | {vram / 1e6:.0f}"
+    )
 
 
 @torch.inference_mode()
@@ -86,7 +94,8 @@ def run(options: argparse.Namespace, source: Path) -> None:
 
     nodes = {name: node() for name, node in wp.NODE_CLASS_MAPPINGS.items()}
     make_flux(source, options.width, options.depth)
-    model, side = comfy.sd.load_diffusion_model(str(source)), options.side
+    model = comfy.sd.load_diffusion_model(str(source))
+    side = options.side
     sample(model, 0, side)
     print(f"{source.stat().st_size / 2e6:.0f} million weights, {STEPS} steps\n")
     print("| | seconds | peak MB | VRAM MB |\n|---|---|---|---|")
@@ -95,27 +104,29 @@ def run(options: argparse.Namespace, source: Path) -> None:
         recording = nodes["WeightpressCalibrate"].run(1.0, probes, model)[0]
         cost = watched(lambda recording=recording: sample(recording, 0, side))
         print(f"| recording, {probes} probes | {cost} |", flush=True)
-    for seed in range(1, PROMPTS if options.errors else 0):
-        sample(recording, seed, side)
-    taken = []
-    cost = watched(
-        lambda: taken.append(nodes["WeightpressSnapshot"].run(False, recording, latent=0))
-    )
-    print(f"| snapshot | {cost} |\n\n{taken[0]['ui']['text'][0]}\n", flush=True)
     if options.errors:
-        errors(source, model, taken[0]["result"][0], side)
+        for seed in range(1, PROMPTS):
+            sample(recording, seed, side)
+    snapshots = []
+    cost = watched(
+        lambda: snapshots.append(nodes["WeightpressSnapshot"].run(False, recording, latent=0))
+    )
+    print(f"| snapshot | {cost} |\n\n{snapshots[0]['ui']['text'][0]}\n", flush=True)
+    if options.errors:
+        errors(source, model, snapshots[0]["result"][0], side)
 
 
 def errors(source: Path, model: Any, calibration: wp.Calibration, side: int) -> None:
     def latents(model: Any) -> torch.Tensor:
         return torch.cat([sample(model, seed, side) for seed in (100, 101)])
 
-    exact, load = latents(model), wp.NODE_CLASS_MAPPINGS["WeightpressToModel"]().run
+    exact = latents(model)
+    load = wp.NODE_CLASS_MAPPINGS["WeightpressToModel"]().run
     print("| | plain | calibrated |\n|---|---|---|")
-    for label, how in {"fp8": {}, "nvfp4": {"format": "nvfp4"}, "7 bits": {"bits": 7}}.items():
+    for label, options in {"fp8": {}, "nvfp4": {"format": "nvfp4"}, "7 bits": {"bits": 7}}.items():
         cells = []
         for case in ({"effort": "fast"}, {"calibration": calibration}):
-            planned = wp.dequantize(wp.quantize(wp.load(source), **how, **case), "fp32")
+            planned = wp.dequantize(wp.quantize(wp.load(source), **options, **case), "fp32")
             cells.append(
                 f"{(latents(load(planned)['result'][0]) - exact).norm() / exact.norm():.2%}"
             )

@@ -1,4 +1,4 @@
-"""A DeepSeek-style FP8 folder to BF16, beside a plain copy of the output, and ``inspect`` on it.
+"""Time ``dequantize`` and ``inspect`` on a DeepSeek-style FP8 folder, and a plain BF16 copy.
 
 python benchmarks/deepseek.py --size 4
 """

@@ -1,4 +1,4 @@
-"""How fast each format is encoded, beside comfy-kitchen's CPU kernels.
+"""Measure how fast each format is encoded, compared with comfy-kitchen's CPU kernels.
 
     python benchmarks/formats.py --weights 2
 
@@ -28,11 +28,12 @@ def our_rate(model: Path, format: str, backend: str) -> float:
     planned = wp.quantize(wp.load(model), format, effort="fast", preset="all")
     layers = [weight for weight in planned.plan().weights.values() if weight.format.quantized]
     rates = []
-    for some in (layers[:5], layers, layers):  # The first round compiles.
-        pool, started = Pool(backend), time.perf_counter()
+    for batch in (layers[:5], layers, layers):  # The first round compiles.
+        pool = Pool(backend)
+        started = time.perf_counter()
         size = pool.backend.chunk_elements
-        pool.run(Task(0, partial(w.encode, rows)) for w in some for rows in w.chunks(size))
-        rates.append(sum(math.prod(w.shape) for w in some) / (time.perf_counter() - started))
+        pool.run(Task(0, partial(w.encode, rows)) for w in batch for rows in w.chunks(size))
+        rates.append(sum(math.prod(w.shape) for w in batch) / (time.perf_counter() - started))
     return max(rates[1:]) / 1e9
 
 
@@ -40,7 +41,8 @@ def kitchen_rate(format: str) -> float:
     import kitchen
     import torch
 
-    weight, seconds = (torch.randn(3072, 3072) * 0.02).bfloat16(), []
+    weight = (torch.randn(3072, 3072) * 0.02).bfloat16()
+    seconds = []
     for _ in range(3):
         started = time.perf_counter()
         kitchen.encode(weight, format)
@@ -57,7 +59,8 @@ def main() -> None:
     options = parser.parse_args()
     print("| format | fast | kitchen | fast / kitchen | best, s | 12 billion, min | peak MB |")
     print("|---|---|---|---|---|---|---|")
-    # The rates are measured in other processes, so that the commands' peaks are their own.
+    # The rates are measured in other processes, because a command that this process starts would
+    # inherit its peak memory.
     with (
         tempfile.TemporaryDirectory(dir=options.folder) as name,
         multiprocessing.Pool(1) as ours,

@@ -1,4 +1,4 @@
-"""The tests and the benchmark of the GPU path.
+"""Run the tests and the benchmarks of the GPU backend.
 
     python benchmarks/gpu.py
 
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import comfy_kitchen
@@ -31,15 +32,18 @@ Runs = dict[str, Callable[[], object]]
 
 
 def kernel_cases() -> dict[str, tuple[float, Runs]]:
-    """For each, the bytes that it must move for one weight, and who does it how."""
-    gpu, x = TritonBackend(), torch.randn(ROWS, COLUMNS, device="cuda").bfloat16()
-    one, out = torch.ones((), device="cuda"), torch.empty_like(x)
+    """For each operation, return the bytes moved per weight and each library's function for it."""
+    gpu = TritonBackend()
+    x = torch.randn(ROWS, COLUMNS, device="cuda").bfloat16()
+    one = torch.ones((), device="cuda")
+    out = torch.empty_like(x)
     codes, pairs = (x.new_empty((ROWS, COLUMNS // n), dtype=torch.uint8) for n in (1, 2))
     whole = Scales(one.reshape(1, 1), (ROWS, COLUMNS))
     blocks = Scales(torch.ones(ROWS, COLUMNS // 16, device="cuda"), (1, 16))
     fp8, fp4 = encode_constants(E4M3, "byte"), encode_constants(E2M1, "high_first")
     table = {"table": gpu.resident(byte_table(E4M3.values)), "PER_BYTE": 1}
-    stored, matrix = codes.view(torch.float8_e4m3fn), torch.eye(256, device="cuda")
+    stored = codes.view(torch.float8_e4m3fn)
+    matrix = torch.eye(256, device="cuda")
     encoders = {
         "triton": lambda: gpu.launch(programs.encode, x, whole, codes, fp8),
         "torch": lambda: (x.float() / one).clamp(-448, 448).to(stored.dtype),
@@ -94,9 +98,9 @@ def jobs(folder: Path, size: float) -> None:
     torch.cuda.reset_peak_memory_stats()
     for format in ("fp8", "int8-convrot", "nvfp4", "w4a8", "w4a4"):
         cells = []
-        for used, backend in ((u, b) for u in (cores[:2], cores) for b in ("numba", "triton")):
+        for used, backend in product((cores[:2], cores), ("numba", "triton")):
             os.sched_setaffinity(0, used)
-            for source in (small, model):  # The first compiles.
+            for source in (small, model):  # The small model only compiles the kernels.
                 planned = wp.quantize(wp.load(source), format, preset="all")
                 seconds = wp.save(planned, output, backend=backend).seconds
                 output.unlink()

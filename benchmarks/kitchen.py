@@ -12,7 +12,7 @@ Decode = Callable[[], torch.Tensor]
 
 
 def encode(weight: torch.Tensor, format: str) -> Decode:
-    """Encodes now, and gives a function that decodes."""
+    """Encode the weight, and return a function that decodes the result."""
     if format.startswith("fp8"):
         dtype = torch.float8_e4m3fn if format == "fp8" else torch.float8_e5m2
         scale = weight.abs().max().float() / torch.finfo(dtype).max

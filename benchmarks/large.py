@@ -1,4 +1,4 @@
-"""One tensor of over 2^31 elements in a file of over 4 GiB, and files of very many tensors.
+"""Convert one tensor of over 2^31 elements (over 4 GiB), and files with very many tensors.
 
 python benchmarks/large.py
 """
@@ -24,7 +24,7 @@ def write(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
 
 
 def worst_error(source: Path, result: Path) -> float:
-    """Of rows at both ends and on both sides of 2^31 elements, as safetensors reads them."""
+    """Return the largest error in the first rows, the last rows and those around element 2^31."""
     from safetensors import safe_open
 
     errors = []
@@ -38,13 +38,15 @@ def worst_error(source: Path, result: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
-    # Another process does the rest, because a child's peak memory starts from its parent's.
+    # Another process writes and checks the files, because a command that this process starts would
+    # inherit its peak memory.
     with (
         tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name,
         multiprocessing.Pool(1) as other,
     ):
         source, small, back = (Path(name) / f"{stem}.safetensors" for stem in "abc")
-        report, quantize = Path(name) / "r.json", [*WEIGHTPRESS, "quantize", source, "-o", small]
+        report = Path(name) / "r.json"
+        quantize = [*WEIGHTPRESS, "quantize", source, "-o", small]
         print("| | seconds | peak MB | error: reported | read back |\n|---|---|---|---|---|")
         other.apply(write, (source, {NAME: SHAPE}))
         for format in ("fp8", "nvfp4"):

@@ -1,4 +1,4 @@
-"""Flux-shaped BF16 files of any size, written a piece at a time."""
+"""Writing BF16 files of any size with Flux's shapes and random weights, in little memory."""
 
 from __future__ import annotations
 
@@ -27,8 +27,12 @@ _SINGLE = {"linear1": (7, 1), "linear2": (1, 5), "modulation.lin": (3, 1)}
 
 
 def flux_shapes(size: int) -> dict[str, tuple[int, ...]]:
-    """Flux.1's layers at their real width, one double block to two single ones, up to ``size``."""
-    linears, block = dict(OUTER), 0
+    """Return the shapes of Flux.1's layers, adding layers until they take ``size`` bytes.
+
+    The layers have their real widths, and there are two single blocks for each double block.
+    """
+    linears = dict(OUTER)
+    block = 0
     while True:
         layers = {
             f"single_blocks.{2 * block + n}.{k}": s for n in (0, 1) for k, s in _SINGLE.items()
@@ -49,8 +53,9 @@ def flux_shapes(size: int) -> dict[str, tuple[int, ...]]:
 def write_model(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
     header, end = {}, 0
     for name, shape in shapes.items():
-        span = [end, end := end + 2 * math.prod(shape)]
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": span}
+        size = 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end + size]}
+        end += size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     random = np.random.default_rng(0)
@@ -58,6 +63,7 @@ def write_model(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
     pool = (noise.view(np.uint32) >> 16).astype(np.uint16).data.cast("B")
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        while end:
+        remaining = end
+        while remaining:
             start = 2 * int(random.integers(1 << 20))
-            end -= file.write(pool[start : start + end])
+            remaining -= file.write(pool[start : start + remaining])

@@ -1,4 +1,8 @@
-"""What weightpress is timed against: ``python peers.py copy|torch IN OUT``, or kitchen."""
+"""The programs that weightpress is timed against.
+
+Run ``python peers.py copy IN OUT``, ``python peers.py torch IN OUT`` or
+``python peers.py kitchen IN FORMAT``.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,12 @@ import sys
 
 
 def copy(source: str, target: str) -> None:
-    """The system's own way, which on Linux never leaves the kernel."""
+    """Copy the file as the system does. On Linux, the data never leaves the kernel."""
     shutil.copyfile(source, target)
 
 
 def load_everything(source: str, target: str) -> None:
-    """The usual one-off script, on the layers that weightpress converts."""
+    """Convert to FP8 as a typical script does: load all tensors, convert them, and save."""
     import torch
     from safetensors.torch import load_file, save_file
 
@@ -26,7 +30,7 @@ def load_everything(source: str, target: str) -> None:
 
 
 def kitchen(source: str, format: str) -> None:
-    """comfy-kitchen's CPU kernels, a layer at a time. It has no writer, so it is spared that."""
+    """Encode each layer with comfy-kitchen's CPU kernels. Nothing is saved: it has no writer."""
     from kitchen import encode
     from safetensors import safe_open
 

@@ -1,4 +1,4 @@
-"""A real model to FP8 and back through the command line, judged by transformers.
+"""Quantize and dequantize a real model on the command line, and measure its perplexity.
 
 python benchmarks/perplexity.py
 """

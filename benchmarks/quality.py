@@ -1,4 +1,4 @@
-"""Error of every format on a real encoder, beside comfy-kitchen's.
+"""Measure each format's error on a real text encoder, compared with comfy-kitchen's.
 
     python benchmarks/quality.py
 
@@ -24,12 +24,13 @@ MODEL = "google-t5/t5-base"
 Tensors = dict[str, torch.Tensor]
 
 
-def relative(results: Tensors, references: Tensors) -> float:
+def relative_error(results: Tensors, references: Tensors) -> float:
     error = sum((results[n].double() - t.double()).square().sum() for n, t in references.items())
     return float(error / sum(t.double().square().sum() for t in references.values())) ** 0.5
 
 
 def ours(source: Path, format: str, effort: str) -> tuple[Tensors, int]:
+    """Quantize and dequantize a file. Return the tensors and the quantized file's size."""
     planned = wp.quantize(wp.load(source), format, effort=effort, preset="all", target="any")
     small = wp.save(planned, source.with_name("small.safetensors"), overwrite=True)
     back = wp.dequantize(wp.load(small.output), "fp32")
@@ -55,17 +56,19 @@ def main() -> None:
         model.load_state_dict(replaced, strict=False)
         return {"state": model(tokens).last_hidden_state}
 
-    exact, count = output(weights), sum(weight.numel() for weight in weights.values())
+    exact = output(weights)
+    count = sum(weight.numel() for weight in weights.values())
     print("| format | bits | weights: fast | best | kitchen | output: fast | best | kitchen |")
     print("|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder) / "encoder.safetensors"
         wp.save_safetensors(weights, source)
         for format in formats:
-            (fast, size), (best, _) = (ours(source, format, effort) for effort in ("fast", "best"))
+            fast, size = ours(source, format, "fast")
+            best, _ = ours(source, format, "best")
             theirs = {name: kitchen.encode(weight, format)() for name, weight in weights.items()}
-            errors = [relative(result, weights) for result in (fast, best, theirs)]
-            errors += [relative(output(result), exact) for result in (fast, best, theirs)]
+            errors = [relative_error(result, weights) for result in (fast, best, theirs)]
+            errors += [relative_error(output(result), exact) for result in (fast, best, theirs)]
             cells = " | ".join(f"{error:.3%}" for error in errors)
             print(f"| {format} | {8 * size / count:.2f} | {cells} |", flush=True)
 

@@ -1,10 +1,10 @@
-"""Time and peak memory of weightpress beside a plain copy and its peers.
+"""Measure the time and peak memory of weightpress, a plain copy and other converters.
 
     python benchmarks/speed.py --size 4 --repeat 3
 
-Every run is a fresh process, start-up included. The input is in the page cache, or with ``--cold``
-is not, and the clock stops when the output is on the disk, for everyone alike. All the peers take
-an hour: choose among them with ``--rows``.
+Every run is a fresh process, and its start-up counts. The input is in the page cache, unless
+``--cold`` is given. For every program, the clock stops when the output is on the disk. Running all
+the other converters takes an hour, so choose among them with ``--rows``.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ FORMATS = ["fp8", "int8", "int8-convrot", "mxfp8", "nvfp4", "w4a8", "w4a4", "w6a
 CTQ = {"fp8": "", "int8": "--int8 --scaling_mode row", "mxfp8": "--mxfp8", "nvfp4": "--nvfp4"}
 CTQ["int8-convrot"] = f"{CTQ['int8']} --convrot"
 OUTER = ["img_in", "txt_in", "time_in", "final_layer"]
-"""What every tool leaves alone; all of them convert every other matrix."""
+"""The layers that every tool is told to keep. All other matrices are quantized."""
 Case = tuple[list[object], Path]
 
 
@@ -43,7 +43,7 @@ def make_model(path: Path, size: int) -> None:
 
 
 def prepare_model(path: Path, gigabytes: float) -> None:
-    # In another process, because a child's peak memory starts from its parent's.
+    # Another process writes it, because a command that this one starts inherits its peak memory.
     maker = multiprocessing.Process(target=make_model, args=(path, int(gigabytes * 1e9)))
     maker.start()
     maker.join()
@@ -53,16 +53,23 @@ def prepare_model(path: Path, gigabytes: float) -> None:
 def interleave(
     cases: dict[str, Case], output: Path, repeat: int, cold: bool = False
 ) -> dict[str, list[Run]]:
-    """Peers take minutes, so they run in the first round only. Rows that quantize get an error."""
+    """Run all cases in turn, ``repeat`` times, and return the runs of each.
+
+    Other converters take minutes, so they run only in the first round. That round also measures the
+    error of each output that is clearly smaller than its input.
+    """
     runs: dict[str, list[Run]] = {row: [] for row in cases}
     for round in range(repeat):
         for row, (command, source) in cases.items():
-            if round and command[:2] != WEIGHTPRESS and row != "copy":
+            if round > 0 and command[:2] != WEIGHTPRESS and row != "copy":
                 continue
-            (evict if cold else warm)(source)
+            if cold:
+                evict(source)
+            else:
+                warm(source)
             run = measure(command, output)
             shrunk = output.is_file() and output.stat().st_size < 0.9 * source.stat().st_size
-            if shrunk and not round:
+            if shrunk and round == 0:
                 run = run._replace(error=weight_error(source, output))
             remove(output)
             runs[row].append(run)
@@ -71,7 +78,11 @@ def interleave(
 
 
 def weight_error(source: Path, output: Path) -> float:
-    """Of the matrices that changed, whose weights all have one spread. ctq changes biases too."""
+    """Return the relative error over all matrices that changed.
+
+    Layers are weighted by size alone, since all weights have the same distribution. Biases are left
+    out, because convert-to-quant changes those too.
+    """
     compare = [*map(str, [*WEIGHTPRESS, "compare", source, output]), "--json"]
     tensors = json.loads(subprocess.check_output(compare))["tensors"]
     layers = [tensor for tensor in tensors if tensor["error"] and len(tensor["shape"]) == 2]
@@ -87,49 +98,53 @@ def quantized(model: Path, format: str) -> Path:
 
 
 def our_cases(model: Path, output: Path) -> dict[str, Case]:
-    """Each command, and the input that it reads."""
+    """Return each row's command, and the input that the command reads."""
     fp8, w4a8 = quantized(model, "fp8"), quantized(model, "w4a8")
     quantize = [*WEIGHTPRESS, "quantize", model, "-o", output, "--preset", "all"]
     quantize += [word for name in OUTER for word in ("--keep", name)]
-    found = {
+    cases = {
         "convert": ([*WEIGHTPRESS, "convert", model, "-o", output], model),
         "dequantize": ([*WEIGHTPRESS, "dequantize", fp8, "-o", output], fp8),
         "dequantize from w4a8": ([*WEIGHTPRESS, "dequantize", w4a8, "-o", output], w4a8),
     }
     for format, effort in [*product(FORMATS, ["fast"]), *product(["nvfp4", "w4a8"], ["best"])]:
-        row = format + " best" * (effort == "best")
-        found[row] = [*quantize, "--format", format, "--effort", effort], model
-    return found | {
+        row = f"{format} best" if effort == "best" else format
+        cases[row] = [*quantize, "--format", format, "--effort", effort], model
+    return cases | {
         "inspect": ([*WEIGHTPRESS, "inspect", fp8], fp8),
         "--help": ([*WEIGHTPRESS, "--help"], output),
     }
 
 
 def peer_cases(model: Path, output: Path) -> dict[str, Case]:
-    found = {"load-everything fp8": [*PEERS, "torch", model, output]}
-    found |= {f"comfy-kitchen {name}": [*PEERS, "kitchen", model, name] for name in FORMATS}
+    commands = {"load-everything fp8": [*PEERS, "torch", model, output]}
+    commands |= {f"comfy-kitchen {name}": [*PEERS, "kitchen", model, name] for name in FORMATS}
     ctq = shutil.which("ctq", path=os.path.dirname(sys.executable))
-    for format, flags in CTQ.items() if ctq else ():
-        flags = f"{flags} --comfy_quant --save-quant-metadata --simple --low-memory".split()
-        flags += ["--exclude-layers", "|".join(OUTER)]
-        found[f"ctq {format}"] = [ctq, "-i", model, "-o", output, *flags]
-    return {row: (command, model) for row, command in found.items()}
+    if ctq:
+        for format, flags in CTQ.items():
+            flags = f"{flags} --comfy_quant --save-quant-metadata --simple --low-memory".split()
+            flags += ["--exclude-layers", "|".join(OUTER)]
+            commands[f"ctq {format}"] = [ctq, "-i", model, "-o", output, *flags]
+    return {row: (command, model) for row, command in commands.items()}
 
 
 def compile_times(folder: Path, output: Path, repeat: int) -> None:
-    """On a small model. This also compiles every kernel for the runs that are timed."""
-    prepare_model(small := folder / "small.safetensors", 0.15)
+    """Print how much longer a first run takes, and compile all kernels for the timed runs."""
+    small = folder / "small.safetensors"
+    prepare_model(small, 0.15)
     print("| first run, less a later one | seconds |\n|---|---|")
     for row, (command, _) in our_cases(small, output).items():
         if row in ("fp8", "dequantize", "nvfp4 best", "w4a8 best"):
-            extra = [_first_less_second(command, output, folder) for _ in range(repeat)]
+            extra = [_compile_seconds(command, output, folder) for _ in range(repeat)]
             print(f"| {row} | {median(extra):.1f} |", flush=True)
         measure(command)
         remove(output)
 
 
-def _first_less_second(command: list[object], output: Path, folder: Path) -> float:
-    cache, seconds = {"NUMBA_CACHE_DIR": tempfile.mkdtemp(dir=folder)}, []
+def _compile_seconds(command: list[object], output: Path, folder: Path) -> float:
+    """Run twice with a new numba cache, and return how much longer the first run takes."""
+    cache = {"NUMBA_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
+    seconds = []
     for _ in range(2):
         seconds.append(measure(command, output, cache).seconds)
         remove(output)
@@ -137,22 +152,23 @@ def _first_less_second(command: list[object], output: Path, folder: Path) -> flo
 
 
 def show(runs: dict[str, list[Run]], size: int, cold: bool = False) -> None:
-    seconds = {row: median(run.seconds for run in found) for row, found in runs.items()}
+    seconds = {row: median(run.seconds for run in row_runs) for row, row_runs in runs.items()}
     cache = "cold" if cold else "warm"
     print(f"\n{size / 1e9:.2f} GB of BF16, {os.cpu_count()} cores, {cache} cache, writes flushed.")
     print(f"The copy takes {median(r.unflushed for r in runs['copy']):.2f} s without its flush.\n")
     print("| | seconds | range | / copy | / ours | peak MB | GB from the disk | error |")
     print("|---" * 8 + "|")
-    for row, found in runs.items():
+    for row, row_runs in runs.items():
         ours = seconds.get(row.partition(" ")[2])
+        fastest, slowest = min(row_runs).seconds, max(row_runs).seconds
         cells = [
             f"{seconds[row]:.2f}",
-            f"{min(found).seconds:.2f}-{max(found).seconds:.2f}" * (len(found) > 1),
+            f"{fastest:.2f}-{slowest:.2f}" if len(row_runs) > 1 else "",
             f"{seconds[row] / seconds['copy']:.2f}",
             f"{seconds[row] / ours:.1f}" if ours else "",
-            f"{max(run.peak for run in found) / 1e6:.0f}",
-            f"{max(run.read for run in found) / 1e9:.2f}",
-            f"{found[0].error:.3%}" if found[0].error else "",
+            f"{max(run.peak for run in row_runs) / 1e6:.0f}",
+            f"{max(run.read for run in row_runs) / 1e9:.2f}",
+            f"{row_runs[0].error:.3%}" if row_runs[0].error else "",
         ]
         print(f"| {row} | {' | '.join(cells)} |")
 

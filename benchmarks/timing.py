@@ -15,21 +15,27 @@ from typing import NamedTuple
 
 class Run(NamedTuple):
     seconds: float
-    """Until the output is on the disk."""
+    """The time until the output is on the disk."""
     unflushed: float
-    """Until the process ended."""
+    """The time until the process ended."""
     peak: int
+    """The peak resident memory, in bytes."""
     read: int
-    """From the disk, and not the page cache. It is 0 on Windows."""
+    """The bytes read from the disk and not from the page cache. It is 0 on Windows."""
     error: float = 0.0
 
 
 def files_of(path: Path) -> list[Path]:
-    return sorted(path.iterdir()) if path.is_dir() else [path] if path.exists() else []
+    if path.is_dir():
+        return sorted(path.iterdir())
+    return [path] if path.exists() else []
 
 
 def remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def flush(path: Path) -> None:
@@ -39,6 +45,7 @@ def flush(path: Path) -> None:
 
 
 def warm(path: Path) -> None:
+    """Read a file or a folder's files into the page cache."""
     buffer = bytearray(1 << 20)
     for file in files_of(path):
         with file.open("rb", buffering=0) as handle:
@@ -47,6 +54,7 @@ def warm(path: Path) -> None:
 
 
 def evict(path: Path) -> None:
+    """Drop a file or a folder's files from the page cache."""
     for file in files_of(path):
         with file.open("rb") as handle:
             os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -71,11 +79,12 @@ def measure(
 
 
 def _wait(process: subprocess.Popen[bytes]) -> tuple[int, int]:
-    """The process's peak resident memory, and the bytes that it read from the disk."""
+    """Wait for the process, and return its peak resident memory and the bytes it read from disk."""
     if sys.platform == "win32":
         import psutil
 
-        peak, watched = 0, psutil.Process(process.pid)
+        peak = 0
+        watched = psutil.Process(process.pid)
         while process.poll() is None:
             try:  # A virtual environment's python.exe is only a launcher.
                 family = [watched, *watched.children(recursive=True)]
