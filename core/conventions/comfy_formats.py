@@ -137,9 +137,7 @@ STOCK: dict[str, Callable[[_Layer], None]] = {
 """The reader for each format that ComfyUI loads."""
 FOREIGN: dict[str, Callable[[_Layer], None]] = {
     "fp8": partial(_scaled, ("F8_E4M3", "F8_E5M2")),  # ModelOpt
-    "float4_e2m1fn_x2": partial(
-        _nvfp4, "weight_block_scale", "weight_scale"
-    ),  # The early amax script
+    "float4_e2m1fn_x2": partial(_nvfp4, "weight_block_scale", "weight_scale"),  # The amax script
     "float8_e4m3fn_rowwise": partial(_scaled, ("F8_E4M3",)),  # convert-to-quant
     "float8_e4m3fn_blockwise": partial(_scaled, ("F8_E4M3",)),
     "int8_blockwise": partial(_scaled, ("I8",)),
