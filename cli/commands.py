@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from argparse import Namespace
 from contextlib import ExitStack
@@ -49,10 +50,13 @@ def convert(flags: Namespace) -> None:
 
 
 def inspect(flags: Namespace) -> None:
-    from ..core.analysis.inspection import inspect
+    from ..core.analysis.inspection import inspect_with
     from ..core.checkpoint import LoadOptions
+    from ..core.comfyui.host_options import HostOptions
 
-    inspection = inspect(flags.input, gpu=flags.gpu, **_given(flags, LoadOptions))
+    options = LoadOptions(**_given(flags, LoadOptions))
+    with HostOptions(**_given(flags, HostOptions)).loader(_surrounding_comfyui()) as loader:
+        inspection = inspect_with(loader, flags.input, options, flags.gpu)
     answer(_json(inspection.to_dict()) if flags.json else inspection.text("cli"))
 
 
@@ -90,6 +94,16 @@ def _given(flags: Namespace, options: type[Options]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _surrounding_comfyui() -> Path | None:
+    """The ComfyUI around the node pack, if this was run as ``python custom_nodes/weightpress``."""
+    pack = Path(os.path.abspath(sys.argv[0]))  # The pack may be a link, so it is not resolved.
+    if pack.name == "__main__.py":
+        pack = pack.parent
+    root = pack.parent.parent
+    is_inside = pack.parent.name == "custom_nodes" and os.path.isfile(root / "comfy" / "sd.py")
+    return root if is_inside else None
+
+
 def _json(document: dict[str, Any]) -> str:
     return json.dumps(document, indent=2, allow_nan=False)
 
@@ -112,10 +126,10 @@ def _save(checkpoint: Checkpoint, flags: Namespace) -> None:
     from ..core.saving.save import Extra, SaveOptions, write_output
 
     options = SaveOptions(**_given(flags, SaveOptions))
-    destination = options.destination(flags.output)
-    with progress_bar(flags.quiet) as progress:
+    with options.loader(_surrounding_comfyui()) as loader, progress_bar(flags.quiet) as progress:
+        destination = options.destination(flags.output, loader)
         plan = checkpoint.plan(destination, progress)
-    output = place(lay_out(plan, destination), flags.output, checkpoint.reads)
+        output = place(lay_out(plan, destination), flags.output, checkpoint.reads)
     extras: list[Extra] = []
     if flags.report:
         extras.append((flags.report, partial(report_bytes, flags.report)))

@@ -11,6 +11,7 @@ from ..core.base.errors import WeightpressError
 from ..core.base.options import Kind, Option, Options
 from ..core.base.sizes import parse_size
 from ..core.checkpoint import LoadOptions
+from ..core.comfyui.host_options import HostOptions
 from ..core.disk.reader import absolute
 from ..core.planning.options import ConvertOptions, DequantizeOptions, QuantizeOptions
 from ..core.saving.save import SaveOptions
@@ -70,6 +71,7 @@ def _inspect(parser: Parser) -> None:
         "--gpu", metavar="NAME", help="Such as 'RTX 3060'. Default: this machine's."
     )
     _add_options(parser, LoadOptions)
+    _add_options(parser, HostOptions)
 
 
 def _compare(parser: Parser) -> None:
@@ -148,6 +150,7 @@ def _add_option(parser: argparse._ActionsContainer, name: str, declared: Option)
         Kind.SIZE: {"type": _size, "metavar": "SIZE"},
         Kind.NUMBER: {"type": float},
         Kind.FILE: {"metavar": "FILE"},
+        Kind.FOLDER: {"metavar": "DIR"},
     }
     text = declared.help
     if declared.kind is Kind.PATTERNS:

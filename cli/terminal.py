@@ -54,9 +54,9 @@ def answer(text: str) -> None:
 def show_report(report: Report, quiet: bool) -> None:
     """Print the summary and the notes. Warnings are printed even if ``quiet`` is set."""
     if not quiet and report.backend is None:
-        answer(report.summary())  # In a dry run, the summary is the command's main result.
+        answer(report.summary("cli"))  # In a dry run, the summary is the command's main result.
     elif not quiet:
-        say(report.summary(), sys.stdout)
+        say(report.summary("cli"), sys.stdout)
     for note in report.notes:
         if not note.advice:
             say(f"Warning: {note.text('cli')}", sys.stderr)

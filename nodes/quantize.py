@@ -10,6 +10,7 @@ from ..core.base.errors import WeightpressError
 from ..core.base.text import printable
 from ..core.checkpoint import Checkpoint
 from ..core.comfyui.gpus import named_gpu, runs_natively
+from ..core.comfyui.loader import StockLoader
 from ..core.formats import FORMATS
 from ..core.planning.amax import apply_amax, parse_config
 from ..core.planning.options import ConvertOptions, QuantizeOptions
@@ -67,7 +68,9 @@ class WeightpressQuantize(Node):
             gpu = named_gpu(options["gpu"]) if options.get("gpu") else capabilities.gpu()
             options |= {"gpu": gpu, "recipe": _recipe(recipe, recipe_text)}
             result = quantize(checkpoint, **options)
-        lines = choice_lines(format_choices(checkpoint.opened, gpu), gpu.name if gpu else None)
+        lines = choice_lines(
+            format_choices(checkpoint.opened, gpu, StockLoader()), gpu.name if gpu else None
+        )
         asked = [FORMATS[options["format"]]] if options.get("format") else []
         lines += [note.text("graph") for note in capabilities.unloadable(asked)]
         shown = "\n".join(map(printable, lines))
@@ -92,7 +95,16 @@ class QuantizeFP8Scaled(Node):
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
         formats = choice(["fp8", "fp8-e5m2"], "fp8 is E4M3, which has half the error of E5M2.")
-        names = "keep", "fp8_matmul", "target", "preset", "base_dtype", "calibration"
+        names = (
+            "keep",
+            "fp8_matmul",
+            "target",
+            "preset",
+            "base_dtype",
+            "calibration",
+            "tables",
+            "bundled_encoder",
+        )
         return {
             "required": {"checkpoint": CHECKPOINT_INPUT, "format": formats},
             "optional": inputs_for(QuantizeOptions, *names),

@@ -80,7 +80,9 @@ class SaveSafetensors(SavedFiles, Node):
     ) -> dict[str, Any]:
         with graph_errors():
             options = SaveOptions(**keywords(SaveOptions, values), progress=progress_bar())
-            destination = options.destination(None)
+            destination = options.destination(
+                None, capabilities.loader(checkpoint.opened.container)
+            )
             plan = checkpoint.plan(destination, options.progress)
             suffix = "" if destination.folder else destination.kind.suffixes[0]
             path, notes = _output_path(plan, filename, folder, options.overwrite, suffix)
@@ -100,7 +102,7 @@ class SaveSafetensors(SavedFiles, Node):
             capabilities.make_room(plan, options.backend)
             report = write_output(output, options, extras)
         self.remember(report.files, unique_id, filename, folder)
-        report = replace(report, notes=[*notes, *report.notes])
+        report = replace(report, notes=list(dict.fromkeys([*notes, *report.notes])))
         logging.info("weightpress:\n%s", report.text("graph"))
         return with_panel(report.to_dict("graph"), report.text("graph"))
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..core.analysis.compare import compare
-from ..core.analysis.inspection import inspect
-from ..core.checkpoint import Checkpoint
+from ..core.analysis.compare import compare_plans
+from ..core.analysis.inspection import inspect_with
+from ..core.checkpoint import Checkpoint, LoadOptions
 from ..core.output.destination import Destination
 from ..core.output.files import place
 from ..core.output.layout import lay_out
@@ -26,7 +26,7 @@ class _Viewer(Node):
 class WeightpressInspect(_Viewer):
     DESCRIPTION = (
         "Shows what a file is, where it loads, and what ComfyUI would get wrong in it, with the "
-        "repair. After a quantize node it shows the plan and its exact size. It is instant."
+        "repair. After a quantize node it shows the plan and its exact size. It reads no weights."
     )
 
     @classmethod
@@ -37,19 +37,20 @@ class WeightpressInspect(_Viewer):
     def run(self, checkpoint: Checkpoint) -> dict[str, Any]:
         source = checkpoint.opened.container
         with graph_errors():
-            plan = checkpoint.plan(progress=progress_bar())
+            loader = capabilities.loader(source)
+            destination = Destination(loader=loader)
+            plan = checkpoint.plan(destination, progress_bar())
             unloadable = capabilities.unloadable(plan.formats)
             if source.loaded or checkpoint.steps:
-                report = report_of(place(lay_out(plan, Destination()), None, ()), {})
-                report = replace(report, notes=[*report.notes, *unloadable])
+                report = report_of(place(lay_out(plan, destination), None, ()), {})
+                report = replace(report, notes=list(dict.fromkeys([*report.notes, *unloadable])))
                 return with_panel(report.to_dict("graph"), report.text("graph"))
-            inspection = inspect(
-                source.path,
-                source_layout=source.source_layout,
-                weights_key=source.weights_key,
-                gpu=capabilities.gpu(),
+            options = LoadOptions(
+                source_layout=source.source_layout, weights_key=source.weights_key
             )
-        inspection = replace(inspection, notes=[*inspection.notes, *unloadable])
+            inspection = inspect_with(loader, source.path, options, capabilities.gpu())
+        unsaid = [note for note in unloadable if note not in inspection.messages]
+        inspection = replace(inspection, notes=[*inspection.notes, *unsaid])
         return with_panel(inspection.view("graph"), inspection.text("graph"))
 
 
@@ -70,5 +71,9 @@ class WeightpressCompare(_Viewer):
 
     def run(self, a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
         with graph_errors():
-            comparison = compare(a, b, progress=progress_bar())
+            plans = [
+                one.plan(capabilities.destination(one.opened.container), progress_bar())
+                for one in (a, b)
+            ]
+            comparison = compare_plans(plans[0], plans[1], "auto", progress_bar())
         return with_panel(comparison.to_dict(), str(comparison))

@@ -11,8 +11,8 @@ import weightpress
 
 ROOT = Path(__file__).parents[1]
 ORDER = """
-    kernels < core.base < core.disk < core.containers, core.formats < core.model < core.comfyui
-    < core.conventions < core.lora, core.calibration < core.output < core.checkpoint
+    kernels, core.probe < core.base < core.disk < core.containers, core.formats < core.model
+    < core.comfyui < core.conventions < core.lora, core.calibration < core.output < core.checkpoint
     < core.planning, core.saving < core.analysis < core.torch_api < cli, nodes
 """
 """A package imports only those before it. Two that a comma joins do not import each other."""
@@ -58,7 +58,7 @@ def test_packages_import_only_those_before_them():
         for other in set(map(package_of, ours)) - {package}:
             assert LEVELS[other] < LEVELS[package], f"{module} imports {other}"
         assert "weightpress" not in outside, module
-        assert package == "nodes" or not outside & HOST, module
+        assert package in ("nodes", "core.probe") or not outside & HOST, module
         assert module.startswith("kernels.cpu.dsl") or not outside & {"numba", "llvmlite"}, module
 
 

@@ -47,6 +47,7 @@ ELEMENT_BOUNDS = {
 }
 # Rotation keeps a row's length, and no rotated value exceeds it. A level is off by at most:
 ROTATED_BOUNDS = {"int8-convrot": 1 / 254, "w4a4": 1 / 14, "w4a8": 0.11, "w6a8": 0.045}
+ROTATED_BOUNDS |= {"w3a8": 0.2, "w5a8": 0.075}
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -95,10 +95,10 @@ def compare(
 
     Their tensor names may have different prefixes, and either one may have diffusers names.
     """
-    return _compare(a.plan(progress=progress), b.plan(progress=progress), backend, progress)
+    return compare_plans(a.plan(progress=progress), b.plan(progress=progress), backend, progress)
 
 
-def _compare(a: Plan, b: Plan, backend: str, progress: Progress | None) -> Comparison:
+def compare_plans(a: Plan, b: Plan, backend: str, progress: Progress | None) -> Comparison:
     a.check_scales()
     b.check_scales()
     renamed_a, renamed_b = to_comfy_names(a.weights), to_comfy_names(b.weights)

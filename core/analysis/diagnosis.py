@@ -8,10 +8,14 @@ from typing import NamedTuple
 
 from ..base.errors import Message
 from ..base.text import counted
-from ..comfyui.loader import Fault, StockLoader, has_short_runs, nearest_format
+from ..comfyui.faults import Fault, faults_in, nearest_format, wrong_because
+from ..comfyui.host import header_of
+from ..comfyui.loader import StockLoader, has_short_runs
 from ..comfyui.matmul import would_clip
+from ..comfyui.verdict import Verdict
 from ..conventions.claims import TensorClaims
 from ..model.plan import Plan
+from ..probe.messages import Header
 
 _QUIRKS = {
     "undeclared": "it has a scale but no declaration that ComfyUI reads, so it loads unscaled",
@@ -32,16 +36,38 @@ class Problem(NamedTuple):
     """Whether the model loads correctly despite this problem."""
 
 
-def diagnose(claims: TensorClaims, plan: Plan) -> list[Problem]:
-    """The problems of a file, each with a command that repairs it if there is one."""
+def diagnose(
+    claims: TensorClaims, plan: Plan, loader: StockLoader
+) -> tuple[list[Problem], Verdict]:
+    """The problems of a file, each with its repair if there is one, and the verdict on it."""
+    problems = _problems_of_the_file(claims, plan, loader)
+    if not (claims.problems or claims.unknown_method):
+        problems += [Problem(flaw.kind, flaw.message, flaw.harmless) for flaw in loader.flaws()]
+    # The verdict is about the header. A loader cannot tell that some of the weights are zeros.
+    if fatal := [p.message for p in problems if not p.loads and p.kind != "zero_filled"]:
+        reason = Message(fatal[0].cause, tensor=fatal[0].tensor)
+        return problems, wrong_because(reason, loader)
+
+    def header() -> Header:
+        (file,) = claims.container.members
+        described = ((name, tensor.dtype, tensor.shape) for name, tensor in file.tensors.items())
+        return header_of(described, file.tensors, file.metadata)
+
+    verdict = loader.verdict(plan.weights, header)
+    if verdict.verdict == "wrong" and verdict.reason:
+        problems.append(Problem("loader_error", verdict.reason))
+    return problems, verdict
+
+
+def _problems_of_the_file(claims: TensorClaims, plan: Plan, loader: StockLoader) -> list[Problem]:
     container = claims.container
     flaws = [Problem(kind, message) for kind, message in container.flaws]
     problems = list(_unreadable(claims))
-    if problems or any(flaw.kind == "zero_filled" for flaw in flaws):
+    if problems:
         return [*flaws, *problems]  # No conversion can repair these.
     source = container.path
     weights = plan.weights
-    faults = StockLoader().faults(weights)
+    faults = faults_in(weights, loader)
     if foreign := [layer for layer in claims.layers.values() if not layer.format.declaration]:
         cause = f"ComfyUI's stock loaders have no {foreign[0].format.name}"
         faults.append(Fault("foreign_format", cause, foreign, nearest_format(weights)))
@@ -57,6 +83,8 @@ def diagnose(claims: TensorClaims, plan: Plan) -> list[Problem]:
         problems.append(
             Problem("container", Message(f"stock loaders cannot open {what}.", "", source))
         )
+    if any(flaw.kind == "zero_filled" for flaw in flaws):
+        return [*flaws, *(p._replace(message=replace(p.message, command=())) for p in problems)]
     command = repair.command
     if container.source_layout:
         command += ("--source-layout", container.source_layout)

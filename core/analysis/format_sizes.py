@@ -7,44 +7,47 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..base.sizes import format_size
-from ..comfyui.diffusers_names import to_comfy_names
 from ..comfyui.families import family_of, is_text_encoder
 from ..comfyui.gpus import NO_GPU, Gpu, native_gpus, runs_natively
-from ..comfyui.layers import detector_reads, model_rule, sensitive_layers
+from ..comfyui.layers import sensitive_layers
 from ..comfyui.loader import StockLoader
 from ..comfyui.releases import first_release, release_name
+from ..comfyui.rule import model_rule
 from ..formats import FORMATS
 from ..model.encoded import unquantized
 from ..model.plan import Plan
 from ..planning.choices import Choice, fitted
 
 
-def format_choices(plan: Plan, gpu: Gpu | None) -> list[dict[str, Any]]:
+def format_choices(plan: Plan, gpu: Gpu | None, loader: StockLoader) -> list[dict[str, Any]]:
     """For each format, the size of the model if it were quantized by default, and where it runs.
 
     The sizes leave out the header and the declarations.
     """
-    renamed = to_comfy_names(plan.weights)
-    weights = renamed.weights if renamed else plan.weights
-    reasons = model_rule(weights, family_of(weights))
-    layers = [name for name, reason in reasons.items() if not reason]
+    plan = loader.renamed(plan)
+    loader, weights, family = loader.for_model(plan), plan.weights, family_of(plan.weights)
+    layers = [name for name, reason in model_rule(loader, family, "int8").items() if not reason]
     if not layers:
         return []
-    kept = sum(unquantized(weights[name], None).nbytes for name, why in reasons.items() if why)
+    kept = sum(unquantized(weights[name], None).nbytes for name in weights.keys() - layers)
     sensitive = sensitive_layers(layers)
     # A model can have thousands of layers, so those that get the same format are sized together.
     groups = defaultdict(list)
     for name in layers:
-        groups[weights[name].shape, name in sensitive, detector_reads(name)].append(name)
+        int8_only = family and family.keeps(name, "fp8")
+        groups[
+            weights[name].shape, name in sensitive, loader.detects_by_width(name), int8_only
+        ].append(name)
     text_encoder = is_text_encoder(weights)
     choices = []
     for label, format in FORMATS.items():
         size = kept
-        for (shape, is_sensitive, _), names in groups.items():
+        for (shape, is_sensitive, *_), names in groups.items():
             wanted = Choice(format.fallback if is_sensitive and format.packed else label)
-            weight = weights[names[0]]
-            fit = fitted(names[0], weight, wanted, StockLoader()).format
-            chosen = FORMATS[fit] if fit else unquantized(weight, None).format
+            if family and family.keeps(names[0], label):
+                wanted = Choice()
+            fit = fitted(names[0], wanted, loader).format
+            chosen = FORMATS[fit] if fit else unquantized(weights[names[0]], None).format
             size += len(names) * sum(part.nbytes for part in chosen.layout(shape).values())
         choices.append(
             {

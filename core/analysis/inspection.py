@@ -10,12 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import Audience, Message, PathLike
+from ..base.options import keywords_from
 from ..base.sizes import format_size
 from ..base.text import command_line, counted, some, table
 from ..checkpoint import LoadOptions
 from ..comfyui.families import family_of, is_text_encoder
 from ..comfyui.gpus import Gpu, installed_gpu, named_gpu, native_gpus
-from ..comfyui.releases import oldest_release
+from ..comfyui.host_options import HostOptions
+from ..comfyui.loader import StockLoader
+from ..comfyui.releases import oldest_release, releases_from
+from ..comfyui.verdict import Verdict
 from ..conventions.claims import TensorClaims
 from ..conventions.comfy import HEADER_KEY
 from ..model.plan import Plan
@@ -35,6 +39,11 @@ class Inspection:
     problems: Sequence[Problem]
     notes: Sequence[Message]
     weights: Mapping[str, Weight]
+    loader: Verdict
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*(problem.message for problem in self.problems), *self.notes]
 
     def to_dict(self) -> dict[str, Any]:
         problems = [
@@ -46,7 +55,13 @@ class Inspection:
             }
             for kind, message, _ in self.problems
         ]
-        return {"version": 1, "path": str(self.path), **self.facts, "problems": problems}
+        return {
+            "version": 1,
+            "path": str(self.path),
+            **self.facts,
+            "loader": self.loader.to_dict("cli"),
+            "problems": problems,
+        }
 
     def view(self, audience: Audience) -> dict[str, Any]:
         """The JSON data for the node's panel. It lists every layer, and names no folders."""
@@ -54,14 +69,14 @@ class Inspection:
             {"name": name, "shape": w.shape, "format": w.format.name, "bytes": w.nbytes}
             for name, w in self.weights.items()
         ]
-        messages = [*(problem.message for problem in self.problems), *self.notes]
         return {
             "version": 1,
             "kind": "inspection",
             "path": self.path.name,
             **self.facts,
+            "loader": self.loader.to_dict(audience),
             "problems": [{"kind": problem.kind} for problem in self.problems],
-            "notes": [replace(message, file=None).to_dict(audience) for message in messages],
+            "notes": [replace(message, file=None).to_dict(audience) for message in self.messages],
             "layers": layers,
         }
 
@@ -78,7 +93,9 @@ class Inspection:
         for name, share in facts["formats"].items():
             count = counted(share["tensors"], "tensor")
             rows.append(("Formats", f"{share['share']:6.1%}  {name} ({count})"))
-        rows.append(("ComfyUI", _releases(facts["oldest_comfyui"])))
+        rows.append(self.loader.row(audience))
+        if oldest := facts["oldest_comfyui"]:
+            rows.append(("Needs", _releases(oldest)))
         if facts["native_gpus"]:
             rows.append(("Native on", facts["native_gpus"]))
         rows.append(("Metadata", some(facts["metadata"], _SHOWN) or "none"))
@@ -104,31 +121,42 @@ class Inspection:
         return self.text("python")
 
 
+@keywords_from(HostOptions)
 def inspect(
     path: PathLike,
     *,
     source_layout: str | None = None,
     gpu: Gpu | str | None = None,
     weights_key: str | None = None,
+    **keywords: Any,
 ) -> Inspection:
     """Describe a checkpoint. A layer that cannot be decoded is listed as a problem, not raised.
 
     ``gpu`` is the GPU to check the formats against. The default is the one in this machine.
+    With ``comfyui``, that ComfyUI is asked whether the file loads.
     """
+    options = LoadOptions(source_layout=source_layout, weights_key=weights_key)
+    with HostOptions(**keywords).loader() as loader:
+        return inspect_with(loader, path, options, gpu)
+
+
+def inspect_with(
+    loader: StockLoader, path: PathLike, options: LoadOptions, gpu: Gpu | str | None
+) -> Inspection:
     if not gpu:
         card = installed_gpu()
     elif isinstance(gpu, str):
         card = named_gpu(gpu)
     else:
         card = gpu
-    claims = LoadOptions(source_layout=source_layout, weights_key=weights_key).open(path)
+    claims = options.open(path)
     plan = claims.plan()
     container = claims.container
     sizes, counts = Counter[str](), Counter[str]()
     for weight in plan.weights.values():
         sizes[weight.format.name] += weight.nbytes
         counts[weight.format.name] += 1
-    problems = diagnose(claims, plan)
+    problems, verdict = diagnose(claims, plan, loader.for_model(plan))
     family = family_of(claims.stored)
     facts = {
         "container": container.kind,
@@ -147,21 +175,21 @@ def inspect(
             {layer.format for layer in claims.layers.values()}, is_text_encoder(claims.stored)
         ),
         "gpu": card.name if card else None,
-        "choices": [] if claims.problems else format_choices(plan, card),
+        "choices": [] if claims.problems else format_choices(plan, card, loader),
         "metadata": dict(plan.metadata),
     }
-    return Inspection(container.path, facts, problems, claims.notes, plan.weights)
+    shown = {problem.message for problem in problems} | {verdict.reason}
+    notes = [*claims.notes, *(note for note in verdict.notes if note not in shown)]
+    return Inspection(container.path, facts, problems, notes, plan.weights, verdict)
 
 
 def _oldest(claims: TensorClaims, plan: Plan) -> str:
     declared = "comfy" in claims.conventions.values()
-    return oldest_release(plan.formats, HEADER_KEY in plan.metadata) if declared else "any"
+    return oldest_release(claims.layers, HEADER_KEY in plan.metadata) if declared else "any"
 
 
-def _releases(oldest: str | None) -> str:
-    if oldest is None:
-        return "no stock release loads it correctly as it is"
+def _releases(oldest: str) -> str:
     if oldest == "any":
-        return "any release that knows the architecture"
-    releases = f"a release {oldest}" if oldest.startswith("after") else f"{oldest} or newer"
-    return f"{releases}; before 0.3.68 it loads as garbage (the legacy convention serves those)"
+        return releases_from(oldest)
+    older = "before 0.3.68 it loads as garbage (the legacy convention serves those)"
+    return f"{releases_from(oldest)}; {older}"

@@ -51,6 +51,15 @@ TERMS = {
     "weights_key": Term("--weights-key", "the weights_key input", "weights_key="),
     "calibration": Term("--calibration", "the calibration input", "calibration="),
     "size": Term("--size or --bits", "the size or bits input", "size= or bits="),
+    "tables": Term("--tables", "the tables input", "tables="),
+    "bundled_encoder": Term("--bundled-encoder", "the bundled_encoder input", "bundled_encoder="),
+    "comfyui": Term("--comfyui", "comfyui=", "comfyui="),
+    "comfyui_python": Term("--comfyui-python", "comfyui_python=", "comfyui_python="),
+    "ask_host": Term(
+        "add --comfyui with the folder of your ComfyUI, or use the nodes",
+        "run it in a ComfyUI that knows the model",
+        "pass comfyui= with the folder of your ComfyUI",
+    ),
     "record_first": Term(
         "Run the model first",
         "Wire Calibrate's output to the sampler or encoder and to this node, and change the seed "

@@ -25,6 +25,7 @@ class Kind(Enum):
     SIZE = auto()
     NUMBER = auto()
     FILE = auto()
+    FOLDER = auto()
 
 
 class Option(NamedTuple):

@@ -18,7 +18,8 @@ from ..base.errors import Message, PathLike, WeightpressError
 from ..base.sizes import format_size
 from ..base.text import counted
 from ..comfyui.families import family_of
-from ..comfyui.layers import model_rule
+from ..comfyui.loader import Loader
+from ..comfyui.rule import model_rule
 from ..containers.kinds import read_file
 from ..containers.safetensors import write_tensors
 from ..disk.documents import parse_json
@@ -139,7 +140,7 @@ class Calibration:
             f"{name}.weight": Stored.plain(name, FilledTensor("F32", layer.shape, bytes(4)))
             for name, layer in self.layers.items()
         }
-        reasons = model_rule(weights, family_of(weights))
+        reasons = model_rule(Loader(weights=weights), family_of(weights))
         layers = {n: layer for n, layer in self.layers.items() if not reasons[f"{n}.weight"]}
         values = {
             f"{name}.{kind}_quantizer": amax

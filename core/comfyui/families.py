@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 
 from .prefixes import PREFIXES
 
 
+@cache
 def segments(pattern: str) -> re.Pattern[str]:
     """A pattern that matches whole segments of a dotted name."""
     return re.compile(rf"(?:^|\.)(?:{pattern})(?:\.|$)")
@@ -23,19 +24,24 @@ class Family:
     keep: str = ""
     """A regular expression for the layers to keep. It must match whole segments of a name."""
     text_encoder: bool = False
+    int8_only: str = ""
+    """Like ``keep``, for layers that are quantized only in INT8, which has the least error."""
 
-    @cached_property
-    def kept(self) -> re.Pattern[str] | None:
-        return segments(self.keep) if self.keep else None
+    def keeps(self, name: str, format: str) -> bool:
+        """Whether the layer stays in 16 bits when the model is quantized to this format."""
+        patterns = [self.keep] if format.startswith("int8") else [self.keep, self.int8_only]
+        return any(segments(pattern).search(name) for pattern in patterns if pattern)
 
 
 _FLUX = "img_in|txt_in|time_in|vector_in|guidance_in|final_layer"
 _EMBEDDERS = r"\w*embedder\w*|final_layer"
+_TOKENS = "embed_tokens|lm_head"
 
 FAMILIES = (
     Family("HunyuanVideo", "txt_in.individual_token_refiner.", _FLUX),
     Family("Flux.2", "double_stream_modulation_img.", rf"{_FLUX}|\w*stream_modulation\w*"),
     Family("Chroma", "distilled_guidance_layer.", f"{_FLUX}|distilled_guidance_layer|nerf_\\w+"),
+    Family("Hunyuan3D 2", "latent_in.weight model.latent_in.weight", f"{_FLUX}|latent_in|cond_in"),
     Family("Flux.1", "double_blocks.0.img_attn.norm.key_norm.", _FLUX),
     Family("SD3", "joint_blocks.", f"{_EMBEDDERS}|pos_embed"),
     Family("SDXL or SD1.5", "input_blocks.", "time_embed|label_emb"),
@@ -52,7 +58,8 @@ FAMILIES = (
     Family(
         "Z-Image or Lumina 2",
         "cap_embedder.1.",
-        rf"{_EMBEDDERS}|\w+_refiner|adaLN_modulation|\w+_pad_token|all_final_layer",
+        rf"{_EMBEDDERS}|adaLN_modulation|\w+_pad_token|all_final_layer",
+        int8_only=r"\w+_refiner",
     ),
     Family(
         "LTX",
@@ -61,12 +68,42 @@ FAMILIES = (
     ),
     Family("HiDream", "caption_projection.0.linear.", f"{_EMBEDDERS}|caption_projection"),
     Family("Cosmos or Anima", "blocks.0.mlp.layer1.", rf"{_EMBEDDERS}|adaln_\w+|llm_adapter"),
+    Family("Cosmos 1", "blocks.block0.blocks.0.", _EMBEDDERS),
+    Family("MiniMax H3", "video_patch_proj.", rf"{_EMBEDDERS}|\w+_patch_proj|condition_proj"),
+    Family("MiniMax Music", "diffusion_transformer.transformer.layers.0.", "latent_conditioners"),
+    Family("Krea 2", "txtfusion.", "first|last|tproj|tmlp|txtmlp"),
+    Family("Ideogram 4", "embed_image_indicator.", "llm_cond_proj|t_embedding|final_layer"),
+    Family("ACE-Step", "genre_embedder.", f"{_EMBEDDERS}|t_block|projectors"),
+    Family("ACE-Step 1.5", "encoder.lyric_encoder.", rf"{_EMBEDDERS}|time_embed\w*|quantizer"),
+    Family("OmniGen2 or Boogu", "time_caption_embed.", f"{_EMBEDDERS}|time_caption_embed|norm_out"),
+    Family("Ernie", "layers.0.mlp.linear_fc2.", "text_proj|time_embedding|final_norm"),
+    Family("Kandinsky 5", "visual_transformer_blocks.0.", r"\w+_embeddings"),
+    Family("HiDream O1", "t_embedder1.", rf"{_EMBEDDERS}|final_layer2"),
+    Family("PixelDiT", "core.patch_blocks.0. patch_blocks.0.", _EMBEDDERS),
+    Family("SeedVR2", "vid_in.proj.", "vid_in|vid_out|emb_in|txt_in"),
+    Family("CogVideoX", "time_embedding_linear_1.", "patch_embed|norm_out"),
+    Family("AuraFlow", "double_layers.0.attn.w1q. model.double_layers.0.attn.w1q.", _EMBEDDERS),
+    Family("PixArt", "t_block.1.weight", f"{_EMBEDDERS}|t_block"),
+    Family("HunyuanDiT", "mlp_t5.0.", f"{_EMBEDDERS}|mlp_t5|pooler"),
+    Family("Stable Cascade", "clf.1.weight", r"\w+_mapper"),
+    Family("Stable Audio", "transformer.rotary_pos_emb.inv_freq", r"to_\w+_embed"),
+    Family("Trellis 2", "img2shape. shape2txt. structure_model.", _EMBEDDERS),
+    Family("SAM3", "detector.backbone.", _EMBEDDERS),
+    Family("Qwen3.5", "model.language_model.layers.0.linear_attn.", _TOKENS, text_encoder=True),
+    Family(
+        "Qwen3-VL",
+        "model.visual.deepstack_merger_list. visual.deepstack_merger_list.",
+        _TOKENS,
+        text_encoder=True,
+    ),
+    Family("Gemma 4", "model.layers.0.layer_scalar", _TOKENS, text_encoder=True),
+    Family("gpt-oss", "layers.0.self_attn.sinks", _TOKENS, text_encoder=True),
     Family("T5", "encoder.block.0.", "shared|relative_attention_bias", text_encoder=True),
     Family("CLIP", "text_model.encoder.layers.0.", text_encoder=True),
     Family(
         "Llama, Qwen, Gemma or Mistral",
         "model.layers.0.self_attn.",
-        "embed_tokens|lm_head",
+        _TOKENS,
         text_encoder=True,
     ),
 )

@@ -1,32 +1,32 @@
-"""Which layers of a model to quantize, and on which layers ComfyUI's loaders apply a scale."""
+"""What the name and the shape of a tensor tell about it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable
 
-from ..formats.base import Format
+from ..formats.base import Format, is_bank
 from ..model.weights import Weight
-from .families import Family, segments
-from .prefixes import BUNDLED_ENCODERS, LOADER_PREFIXES
+from ..probe.messages import Role
+from .families import segments
+from .prefixes import BUNDLED_ENCODERS
 
-SMALLEST_SIDE = 256
+BUNDLED_ENCODER = "part of the bundled text encoder"
 _OTHER_PARTS = {
     "part of a VAE or vocoder": segments("vae|first_stage_model|audio_vae|video_vae|vocoder"),
     "part of a vision or audio tower": segments(
         "visual|vision_(?:tower|model|encoder)|audio_(?:tower|model)|multi_modal_projector"
     ),
-    "part of the bundled text encoder": re.compile(
-        "^(?:" + "|".join(map(re.escape, BUNDLED_ENCODERS)) + ")"
-    ),
+    BUNDLED_ENCODER: re.compile("^(?:" + "|".join(map(re.escape, BUNDLED_ENCODERS)) + ")"),
     "part of a LoRA": segments("lora_(?:A|B|up|down)"),
 }
 _IGNORES_SCALES = segments(
     r"vae|first_stage_model|conditioner|cond_stage_model|clip_[lgh]|ff_i\.gate"
+    r"|pixel_blocks\.\d+\.adaLN_modulation"  # This one is split in two as it is loaded.
 )
 _TABLE = re.compile(r"(?:\w*_)?embed(?:dings?|_tokens\w*|_positions)?|\w*_(?:emb|table)|w[tp]e")
 _TABLE_NAMES = ("shared", "relative_attention_bias", "token_embd")
-_ROUTERS = ("gate", "router", "wg", "shared_expert_gate")
+_ROUTERS = ("router", "wg", "shared_expert_gate")
 _BLOCK_LIST = re.compile(r"\w*(?:blocks?|layers?)|h")
 _OUTSIDE_BLOCKS = segments("caption_projection|txt_in")
 
@@ -40,11 +40,36 @@ _DETECTOR_READS = re.compile(
     r"|cond_in|input_proj|first|txtfusion\.projector|visual_embeddings\.in_layer|cam_dec\.fc_t"
     r"|(?:class|add)_embedding\.linear_1)\.weight$"
 )
-_SPLIT_ON_LOAD = segments(r"pixel_blocks\.\d+\.adaLN_modulation")
 
 
 def is_matrix(weight: Weight) -> bool:
     return weight.floating and len(weight.shape) == 2 and 0 not in weight.shape
+
+
+def mixtures_in(names: Iterable[str]) -> frozenset[str]:
+    """The modules that hold experts."""
+    return frozenset(name.partition(".experts")[0] for name in names if ".experts" in name)
+
+
+def role_by_name(name: str, weight: Weight, mixtures: Collection[str]) -> Role:
+    """A guess at the kind of module that a tensor is the weight of."""
+    if not (weight.floating and name.endswith(".weight")):
+        return "other"
+    if is_bank(weight.shape) and ".experts." in name:
+        return "experts"
+    if not is_matrix(weight):
+        return "other"
+    parent, _, module = name.removesuffix(".weight").rpartition(".")
+    # Many models call a full-size linear layer "gate", so only one in a mixture is a router.
+    is_in_mixture = parent in mixtures or "moe" in parent
+    if module in _ROUTERS or ".router." in name or (module == "gate" and is_in_mixture):
+        return "router"
+    return "table" if is_table(name) else "linear"
+
+
+def other_part(name: str) -> str | None:
+    """In words, the part of a file that a tensor belongs to, if that is not the main model."""
+    return next((part for part, pattern in _OTHER_PARTS.items() if pattern.search(name)), None)
 
 
 def is_table(name: str) -> bool:
@@ -58,51 +83,19 @@ def detector_reads(name: str) -> bool:
     return bool(_DETECTOR_READS.search(name))
 
 
-def why_no_gpu_kernel(name: str, matrix: tuple[int, int], format: Format) -> str | None:
+def why_no_gpu_kernel(weight: Weight, format: Format) -> str | None:
     """Why ComfyUI's GPU kernels for this format do not take a layer of this shape."""
-    if is_table(name):  # An embedding table is indexed, so it needs no matmul kernel.
-        return None
     for side, multiple, what in zip(
-        matrix, format.kernel_multiples, ("rows", "columns"), strict=True
+        weight.shape[-2:], format.kernel_multiples, ("rows", "columns"), strict=True
     ):
         if side % multiple:
             return f"needs a multiple of {multiple} {what}"
     return None
 
 
-def ignores_scale(name: str, weight: Weight) -> bool:
-    """Whether ComfyUI is certain to ignore a scale on this tensor.
-
-    ``why_unloadable`` is more cautious: it also rejects tensors for which this is only possible.
-    """
-    linear = is_matrix(weight) and name.endswith(".weight")
-    return not linear or bool(_IGNORES_SCALES.search(name))
-
-
-def why_unloadable(name: str, weight: Weight) -> str | None:
-    """Why ComfyUI might ignore a scale on this tensor, even if it applies the model's others."""
-    if not is_matrix(weight) or not name.endswith(".weight"):
-        return "not the weight of a linear layer"
-    for reason, pattern in _OTHER_PARTS.items():
-        if pattern.search(name):
-            return reason
-    if name.split(".")[-2] in _ROUTERS or ".router." in name:
-        return "a mixture router"
-    return "split when it is loaded" if _SPLIT_ON_LOAD.search(name) else None
-
-
-def why_kept(name: str, weight: Weight) -> str | None:
-    """Why the rule for any model leaves this tensor unquantized, or None if it quantizes it.
-
-    The rule quantizes the large linear layers of the model's numbered blocks.
-    """
-    if reason := why_unloadable(name, weight):
-        return reason
-    if is_table(name):
-        return "an embedding or position table"
-    if not _in_block(name):
-        return "outside the repeated blocks"
-    return f"a side under {SMALLEST_SIDE}" if min(weight.shape) < SMALLEST_SIDE else None
+def always_ignores_scale(name: str) -> bool:
+    """Whether the name is that of a layer whose scale ComfyUI ignores in any model."""
+    return bool(_IGNORES_SCALES.search(name))
 
 
 _MODULATION = segments(r"\w*modulation\w*|\w+_mod|adaln\w*|norm1?(_context)?\.linear")
@@ -112,25 +105,6 @@ _OUTPUT_PROJECTION = re.compile(
 )
 _DEEP = 8
 """In a stack with at least this many blocks, the blocks at each end are given more bits."""
-
-
-def model_rule(weights: Mapping[str, Weight], family: Family | None) -> dict[str, str | None]:
-    """For each tensor, the reason to leave it unquantized, or None to quantize it.
-
-    This applies the rule for any model (``why_kept``), and then the family's own list.
-    """
-    # If more than five names have one of these prefixes, ComfyUI loads only those as the model.
-    prefixes = (p for p in LOADER_PREFIXES if sum(name.startswith(p) for name in weights) > 5)
-    model_prefix = next(prefixes, "")
-    reasons = {name: why_kept(name, weight) for name, weight in weights.items()}
-    for name in weights:
-        if reasons[name]:
-            continue
-        if not name.startswith(model_prefix):
-            reasons[name] = "part of another model in the file"
-        elif family and family.kept and family.kept.search(name):
-            reasons[name] = f"{family.name} needs it in 16 bits"
-    return reasons
 
 
 def is_modulation(name: str) -> bool:
@@ -156,7 +130,7 @@ def sensitive_layers(layers: Collection[str]) -> dict[str, str]:
     return reasons
 
 
-def _in_block(name: str) -> bool:
+def in_block(name: str) -> bool:
     """Whether the tensor belongs to one of the model's repeated blocks.
 
     "blocks.3.ffn" and "blocks.3" do. "time_embedding.2" does not: it is a step of a Sequential.

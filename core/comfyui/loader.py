@@ -1,68 +1,89 @@
-"""The limits of the program that will load the output: what it accepts and what it misreads."""
+"""The limits of the program that will load the output."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
-from ..base.errors import Message, WeightpressError
-from ..base.text import counted
-from ..formats import FORMATS
-from ..formats.base import Format, Matmul
+from ..base.errors import Message
+from ..formats.base import Format, is_bank
 from ..formats.rotation import USUAL_ROTATION
 from ..formats.scaled import PER_ROW, Scaled
 from ..formats.w4a8 import Grouped
 from ..formats.widening import ExpandedCodes
 from ..model.plan import Plan
 from ..model.weights import Stored, Weight
+from ..probe.messages import Header, Role
 from .diffusers_names import to_comfy_names
-from .hazards import misread_layers
 from .layers import (
+    always_ignores_scale,
     detector_reads,
-    ignores_scale,
-    is_table,
-    why_kept,
+    mixtures_in,
+    other_part,
+    role_by_name,
     why_no_gpu_kernel,
-    why_unloadable,
 )
+from .releases import (
+    NEWEST_TESTED,
+    ROW_SCALED_BANKS,
+    TABLES_AND_BANKS,
+    Release,
+    has_row_scales,
+    needed_release,
+    release_phrase,
+)
+from .table import survey_from_table
+from .verdict import Identity, Survey, Verdict
 
-_STRICT_KERNELS = (Matmul.INT8, Matmul.INT4, Matmul.GROUPED_INT8)
-"""These kernels raise an error for an unsupported shape. The others decode the weight instead."""
+L = TypeVar("L", bound="Loader")
+NOT_LINEAR = "not the weight of a linear layer"
+IGNORED = "ComfyUI would ignore its scale"
+_HOW_TO_VERIFY = "To find out, {ask_host}."
 
 
-class Fault(NamedTuple):
-    """Layers that the loader would misread, and that cannot be repaired with the same values."""
+class Flaw(NamedTuple):
+    """A fault of the model itself, which no conversion repairs."""
 
     kind: str
-    cause: str
-    layers: Sequence[Weight]
-    format: str | None
-    """The format to quantize the model to instead, or None if it has to be dequantized."""
-
-    def message(self, source: Path, convention: str = "comfy") -> Message:
-        more = f" ({counted(len(self.layers), 'layer')})" if len(self.layers) > 1 else ""
-        if self.format:
-            remedy = "It cannot be mended unchanged: put it through {quantize}."
-            command = requantize_command(source, convention, self.format)
-        else:
-            remedy = "Put it through {dequantize}."
-            command = ("dequantize", str(source))
-        first = self.layers[0]
-        return Message(f"{self.cause}{more}.", remedy, first.path, first.name, command)
+    message: Message
+    harmless: bool = False
 
 
 @dataclass(frozen=True)
 class Loader:
     """A loader that accepts everything. It stands for any program other than ComfyUI."""
 
+    takes_banks: bool = True
+    """False if the output's convention has no form for a bank of experts."""
+    weights: Mapping[str, Weight] = field(default_factory=dict, repr=False)
+    """The model that ``for_model`` was given."""
+
     def renamed(self, plan: Plan) -> Plan:
         """The plan with its tensors renamed, if the loader needs that to find their scales."""
         return plan
 
-    def why_unscaled(self, name: str, weight: Weight, named: bool = False) -> str | None:
+    def for_model(self: L, plan: Plan) -> L:
+        """This loader with knowledge of one model, which the methods below need."""
+        return replace(self, weights=plan.weights)
+
+    @cached_property
+    def _mixtures(self) -> frozenset[str]:
+        return mixtures_in(self.weights)
+
+    def role(self, name: str) -> Role:
+        role = role_by_name(name, self.weights[name], self._mixtures)
+        return "other" if role == "experts" and not self.takes_banks else role
+
+    def loads(self, format: Format) -> bool:
+        """Whether the format is known to load, so that a size budget may choose it unasked."""
+        return bool(format.support and format.support.since <= NEWEST_TESTED)
+
+    def is_known_to_scale(self, name: str) -> bool:
+        return False
+
+    def why_unscaled(self, name: str, named: bool = False) -> str | None:
         """Why the loader would ignore a scale on this tensor, or None if it would apply it.
 
         ``named`` means that the user gave the tensor's whole name. A reason is then returned only
@@ -70,28 +91,27 @@ class Loader:
         """
         return None
 
-    def why_not_in(self, format: Format, name: str, weight: Weight) -> str | None:
-        """Why the loader rejects this layer in this format. A wider format may still work."""
+    def why_not_in(self, format: Format, name: str) -> str | None:
+        """Why the loader rejects this layer in this format. Its ``substitute`` may still work."""
         return None
+
+    def substitute(self, format: Format, name: str) -> str | None:
+        """The format to try next for a layer that cannot be in this one."""
+        return format.fallback
 
     def carried(self, weight: Weight) -> Weight:
         """The weight in a form that the loader can run, if such a form has the same values."""
         return weight
 
-    def check_model(self, plan: Plan) -> None:
-        """Raise an error if the loader drops the scales of this kind of model."""
-
-    def faults(self, weights: Mapping[str, Weight]) -> list[Fault]:
-        """The quantized layers that the loader would misread, grouped by cause."""
-        return []
-
 
 @dataclass(frozen=True)
 class StockLoader(Loader):
-    """ComfyUI's built-in loaders, as the tables in this package describe them."""
+    """ComfyUI's built-in loaders, as the table and the tensors' names describe them."""
 
-    scales_tables: bool = True
-    """Whether it applies the scale of an embedding table. False for the legacy convention."""
+    legacy: bool = False
+    """Whether the file is for the old releases that need the legacy convention."""
+    release: Release | None = None
+    """The release that the user named."""
 
     def renamed(self, plan: Plan) -> Plan:
         if (renamed := to_comfy_names(plan.weights)) is None:
@@ -100,24 +120,83 @@ class StockLoader(Loader):
         note = Message(cause, "For another reader, set {target_any}.", advice=True)
         return replace(plan, weights=renamed.weights, old_names=renamed.sources).with_notes([note])
 
-    def why_unscaled(self, name: str, weight: Weight, named: bool = False) -> str | None:
-        if not named:
-            return why_unloadable(name, weight)
-        return "ComfyUI would ignore its scale" if ignores_scale(name, weight) else None
+    @cached_property
+    def survey(self) -> Survey | None:
+        """What was seen of this model in a real ComfyUI, or None if it is unknown."""
+        return self._make_survey()
 
-    def why_not_in(self, format: Format, name: str, weight: Weight) -> str | None:
-        if obstacle := why_no_gpu_kernel(name, weight.matrix, format):
+    def _make_survey(self) -> Survey | None:
+        return self._table_survey
+
+    @cached_property
+    def _table_survey(self) -> Survey | None:
+        return survey_from_table({name: weight.shape for name, weight in self.weights.items()})
+
+    def role(self, name: str) -> Role:
+        guess = super().role(name)
+        seen = self.survey.roles.get(name) if self.survey else None
+        if seen is None or (seen == "linear" and guess == "router"):
+            return guess  # A router cannot always be told from the modules around it.
+        if seen == "experts":
+            return seen if self.takes_banks and is_bank(self.weights[name].shape) else "other"
+        # The table has one role for all the tensors of a kind, although some may be convolutions.
+        return "other" if guess == "other" else seen
+
+    def loads(self, format: Format) -> bool:
+        return bool(format.support and format.support.since <= (self.release or NEWEST_TESTED))
+
+    def is_known_to_scale(self, name: str) -> bool:
+        return bool(self.survey and name in self.survey.roles)
+
+    def why_unscaled(self, name: str, named: bool = False) -> str | None:
+        role = self.role(name)
+        if role == "other":
+            return NOT_LINEAR
+        if not named and (part := other_part(name)):
+            return part
+        if not named and role == "router":
+            return "a mixture router"
+        if self.survey and name in self.survey.unscaled:
+            return IGNORED
+        return IGNORED if always_ignores_scale(name) and not self.is_known_to_scale(name) else None
+
+    def why_not_in(self, format: Format, name: str) -> str | None:
+        role = self.role(name)
+        is_old = self.legacy or (self.release or NEWEST_TESTED) < TABLES_AND_BANKS
+        if role == "table":  # It is indexed and not multiplied, so it needs no matmul kernel.
+            if is_old:
+                return "old releases ignore an embedding's scale"
+            return (
+                None if isinstance(format, Scaled) else f"ComfyUI loads no embedding in {format.id}"
+            )
+        if role == "experts" and (is_old or not self._takes_bank_in(format)):
+            return f"ComfyUI loads no bank of experts in {format.id}"
+        if obstacle := why_no_gpu_kernel(self.weights[name], format):
             return f"{format.id} {obstacle}"
-        if format.packed and detector_reads(name):
+        if format.packed and self.detects_by_width(name):
             return f"ComfyUI detects the model by its width, which {format.id} would change"
-        if is_table(name) and not self.scales_tables:
-            return "old releases ignore an embedding's scale"
-        if is_table(name) and not isinstance(format, Scaled):
-            return f"ComfyUI loads no embedding in {format.id}"
         return None
 
+    def substitute(self, format: Format, name: str) -> str | None:
+        if self.role(name) == "experts" and not self._takes_bank_in(format):
+            if format.id == "w4a4" and self._has_row_scaled_banks():
+                return "w4a8"
+            return "nvfp4" if format.bits <= 5 else "fp8"
+        return format.fallback
+
+    def detects_by_width(self, name: str) -> bool:
+        return detector_reads(name) or bool(self.survey and name in self.survey.widths_read)
+
+    def _takes_bank_in(self, format: Format) -> bool:
+        if format.id in ("mxfp8", "w4a4"):
+            return False
+        return not has_row_scales(format) or self._has_row_scaled_banks()
+
+    def _has_row_scaled_banks(self) -> bool:
+        return (self.release or NEWEST_TESTED) >= ROW_SCALED_BANKS
+
     def carried(self, weight: Weight) -> Weight:
-        """Expand a W4A8 or W6A8 layer that the CUDA kernels reject to INT8 with the same values."""
+        """A layer whose rotation the CUDA kernels reject becomes INT8 with the same values."""
         if not (has_short_runs(weight) and isinstance(weight, Stored)):
             return weight
         assert isinstance(weight.format, Grouped)
@@ -129,73 +208,35 @@ class StockLoader(Loader):
             weight, format=Scaled("I8", PER_ROW, weight.format.rotation), tensors=tensors
         )
 
-    def check_model(self, plan: Plan) -> None:
-        if misread := misread_layers(plan.weights):
-            hazard, names = misread
-            cause = f"this model {hazard.cause}, so the result would load as noise."
-            remedy = (
-                "Use it unquantized or in ComfyUI's own layout; for another reader, set "
-                "{target_any}."
+    def identity(self) -> Identity | None:
+        return self._table_survey.identity if self._table_survey else None
+
+    def flaws(self) -> list[Flaw]:
+        """Tensors of the wrong shape or name. Only a real ComfyUI can find those."""
+        return []
+
+    def verdict(self, weights: Mapping[str, Weight], header: Callable[[], Header]) -> Verdict:
+        """The verdict on a file that holds the model as ``weights``, and has none of our faults."""
+        layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
+        needed, survey = needed_release(layers), self._table_survey
+        if needed and self.release and needed > self.release:
+            named = ".".join(map(str, self.release))
+            reason = Message(
+                f"ComfyUI {named} cannot load it: that needs {release_phrase(needed)}."
             )
-            raise WeightpressError(cause, remedy, plan.container.path, names[0])
-
-    def faults(self, weights: Mapping[str, Weight]) -> list[Fault]:
-        if misread := misread_layers(weights):
-            hazard, names = misread
-            renamed = to_comfy_names(weights)
-            format = nearest_format(renamed.weights) if renamed else None
-            layers = [weights[name] for name in names]
-            return [Fault(hazard.kind, f"this model {hazard.cause}", layers, format)]
-        faulty = defaultdict(list)
-        for name, weight in weights.items():
-            if weight.format.quantized and (fault := _layer_fault(name, weight)):
-                faulty[fault].append(weight)
-        return [
-            Fault(kind, cause, layers, nearest_format(weights))
-            for (kind, cause), layers in faulty.items()
-        ]
-
-
-def _layer_fault(name: str, layer: Weight) -> tuple[str, str] | None:
-    """The kind and the cause of the fault, if ComfyUI would misread this quantized layer."""
-    format = layer.format
-    expert_bank = len(layer.shape) == 3 and name.endswith(".weight") and ".experts." in name
-    if not expert_bank and ignores_scale(name, layer):
-        return "ignored_scale", "ComfyUI ignores the scale of what is not a model's linear layer"
-    if is_table(name) and not isinstance(format, Scaled):
-        return "ignored_scale", "ComfyUI loads embeddings only in FP8 or INT8"
-    if not (format.declaration and format.support):
-        return None
-    if format.packed and detector_reads(name):
-        return "packed_probe", "ComfyUI would build the wrong model from its packed width"
-    obstacle = why_no_gpu_kernel(name, layer.matrix, format)
-    if obstacle and format.support.matmul in _STRICT_KERNELS and not has_short_runs(layer):
-        return "gpu_shape", f"ComfyUI's GPU kernel for {format.name} {obstacle}"
-    return None
+            return Verdict("wrong", reason, self.identity(), "table", named, [reason])
+        if survey is None:
+            cause = "This model is not among those that were seen to load."
+            return Verdict("unverified", Message(cause, _HOW_TO_VERIFY))
+        if unseen := [n for n in layers if n not in survey.roles and n not in survey.unused]:
+            cause = f"It is like {survey.identity.model}, but {unseen[0]} was not seen quantized."
+            return Verdict("unverified", Message(cause, _HOW_TO_VERIFY))
+        if needed and needed > NEWEST_TESTED:
+            cause = f"It needs {release_phrase(needed)}, and none of those was tried."
+            return Verdict("unverified", Message(cause, _HOW_TO_VERIFY), survey.identity)
+        return Verdict.of("loads", survey.identity)
 
 
 def has_short_runs(layer: Weight) -> bool:
-    """Whether this is a W4A8 or W6A8 layer with a rotation size that the CUDA kernels reject."""
+    """Whether this is a layer of W3A8 to W6A8 with a rotation size that the CUDA kernels reject."""
     return isinstance(layer.format, Grouped) and layer.format.rotation != USUAL_ROTATION
-
-
-def nearest_format(weights: Mapping[str, Weight]) -> str | None:
-    """The format to suggest for quantizing a model again: the one that holds most of its bytes.
-
-    A format that weightpress cannot write counts as FP8. Returns None if the rule for any model
-    would quantize no layer.
-    """
-    sizes = Counter[str]()
-    for name, weight in weights.items():
-        if not why_kept(name, weight):
-            format = weight.format.id if weight.format.id in FORMATS else "fp8"
-            sizes[format] += weight.nbytes if weight.format.quantized else 0
-    return sizes.most_common(1)[0][0] if sizes else None
-
-
-def requantize_command(source: Path, convention: str, format: str) -> tuple[str, ...]:
-    if convention != "comfy":
-        return "quantize", str(source), "--convention", convention
-    if format != "fp8":
-        return "quantize", str(source), "--format", format
-    return "quantize", str(source)

@@ -21,6 +21,13 @@ def without_prefix(name: str) -> str:
     return name.removeprefix(next(filter(name.startswith, PREFIXES), ""))
 
 
+def model_prefix(names: Collection[str]) -> str:
+    """The prefix of the diffusion model in an all-in-one file, or else an empty string."""
+    # If more than five names have one of these prefixes, ComfyUI loads only those as the model.
+    prefixes = (p for p in LOADER_PREFIXES if sum(name.startswith(p) for name in names) > 5)
+    return next(prefixes, "")
+
+
 def loader_prefix(name: str) -> str:
     """The prefix under which ComfyUI looks for the legacy convention's marker for this layer."""
     bundled = re.match(r"text_encoders\.\w+\.transformer\.|model\.(?=(double|single)_layers)", name)

@@ -10,10 +10,10 @@ from ..base.errors import Message
 from ..base.text import brief
 from ..comfyui.matmul import full_precision, matmul_notes
 from ..comfyui.prefixes import LOADER_PREFIXES, PREFIXES
-from ..comfyui.releases import NEWEST_TESTED, first_release, oldest_release, release_phrase
+from ..comfyui.releases import NEWEST_TESTED, needed_release, oldest_release, release_phrase
 from ..disk.documents import parse_json
 from ..disk.tensors import BytesTensor, Tensor, scalar
-from ..formats.base import Format
+from ..formats.base import Format, is_bank
 from ..model.weights import Weight
 from .claims import TensorClaims, describe
 from .comfy_formats import FULL_PRECISION, read_layer
@@ -87,7 +87,7 @@ def _stored_layer(claims: TensorClaims, layer: str) -> str:
 class Comfy(Convention):
     name = "comfy"
     # Each has less error than the other formats of its size, and runs on at least as many GPUs.
-    budget_formats = ("w4a4", "w4a8", "int8-convrot")
+    budget_formats = ("w3a8", "w4a4", "w4a8", "w5a8", "w6a8", "int8-convrot")
 
     def holds(self, format: Format) -> bool:
         return format.declaration is not None
@@ -107,11 +107,10 @@ class Comfy(Convention):
         return [{HEADER_KEY: _header_text(group)} if group else {} for group in layers]
 
     def oldest_comfyui(self, layers: Layers) -> str | None:
-        formats = {layer.format for layer in layers.values()}
-        return oldest_release(formats, _can_declare_in_header(layers))
+        return oldest_release(layers, _can_declare_in_header(layers))
 
     def notes(self, layers: Layers) -> list[Message]:
-        since = first_release({layer.format for layer in layers.values()})
+        since = needed_release(layers)
         notes = matmul_notes(layers)
         if since and since > NEWEST_TESTED:
             notes.append(Message(f"It needs {release_phrase(since)}."))
@@ -130,6 +129,8 @@ def _header_text(entries: Sequence[Entry]) -> str:
 
 def _declaration(layer: Weight) -> dict[str, Any]:
     declaration = dict(layer.format.declaration or {})
+    if is_bank(layer.shape):
+        declaration["num_experts"] = layer.shape[0]
     if full_precision(layer):
         declaration[FULL_PRECISION] = True
     return declaration

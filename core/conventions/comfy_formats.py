@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from ..base.errors import WeightpressError
 from ..base.text import brief
 from ..disk.tensors import MappedTensor, Tensor
 from ..formats import FORMATS
-from ..formats.base import Format
+from ..formats.base import Format, is_bank
 from ..formats.rotation import ROTATIONS, USUAL_ROTATION
+from ..formats.scaled import WHOLE, Scaled
 from ..formats.w4a4 import W4a4
-from ..formats.w4a8 import Grouped
+from ..formats.w4a8 import GROUPED_LABELS, Grouped
 from ..model.weights import Inputs
 from .claims import TensorClaims, describe
 from .fp4 import claim_nvfp4
@@ -56,16 +58,17 @@ class _Layer(NamedTuple):
     def rotation(self, bits: int) -> int:
         """Return the declared rotation size, after checking that it divides the weight's width."""
         size: int = self.option("convrot_groupsize", USUAL_ROTATION, ROTATIONS)
-        if len(self.weight.shape) != 2 or self.weight.shape[1] * 8 // bits % size:
+        if not _is_matrix_or_bank(self.weight.shape) or self.weight.shape[-1] * 8 // bits % size:
             raise self.mismatch(f"{describe(self.weight)} is not rows of whole runs of {size}")
         return size
 
     def claim(self, format: Format, group: int) -> None:
         """Claim the tensors of the format's layout, each of which is stored as ``L.<role>``."""
         stored = self.weight.shape
-        if len(stored) != 2 or stored[1] * 8 % (format.bits * group):
+        has_banks = isinstance(format, Grouped) and is_bank(stored)
+        if not (len(stored) == 2 or has_banks) or stored[-1] * 8 % (format.bits * group):
             raise self.mismatch(f"is {describe(self.weight)}")
-        shape = (stored[0], stored[1] * 8 // format.bits)
+        shape = (*stored[:-1], stored[-1] * 8 // format.bits)
         tensors = {}
         for role, part in format.layout(shape).items():
             tensor = self.take(role)
@@ -75,6 +78,10 @@ class _Layer(NamedTuple):
             if not dtype_fits or not shape_fits:
                 raise self.mismatch(f"its {role} is {describe(tensor)}, not {list(part.shape)}")
         self.claims.claim(self.name, shape, format, tensors, self.inputs)
+
+
+def _is_matrix_or_bank(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 or is_bank(shape)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
@@ -95,9 +102,19 @@ def _scaled(dtypes: tuple[str, ...], layer: _Layer) -> None:
     if f"{name}_scale" in claims.tensors or weight.dtype == "I8":
         block = (side, side) if blockwise else None
         claim_scaled(claims, name, f"{name}_scale", layer.inputs, block, rotation)
+        _mark_scale_per_expert(claims, name)
     else:
         cause = f"it is declared as {layer.options['format']}, but {name}_scale is missing."
         claims.lacks_scale(name, cause)
+
+
+def _mark_scale_per_expert(claims: TensorClaims, name: str) -> None:
+    """FP8 with a scale for each expert is the one kind of block scaling that ComfyUI loads."""
+    layer = claims.layers.get(name)
+    if not (layer and is_bank(layer.shape) and isinstance(format := layer.format, Scaled)):
+        return
+    if format.block == (layer.shape[1], WHOLE) and format.dtype != "I8":
+        claims.layers[name] = replace(layer, format=replace(format, per_expert=True))
 
 
 def _nvfp4(block_scale: str, layer_scale: str, layer: _Layer) -> None:
@@ -121,7 +138,7 @@ def _grouped(bits: int, layer: _Layer) -> None:
     relative = stored.get(f"{layer.name}_s_rel")
     dtype = "F32" if relative and BITS[relative.dtype] > 8 else "F8_E4M3"
     group = layer.option("group_size", 16, [4, 8, *range(16, 1025, 16)])
-    codebook = bits == 4 and f"{layer.name}_codebook" in stored
+    codebook = bits == 3 or (bits == 4 and f"{layer.name}_codebook" in stored)
     layer.claim(Grouped(bits, codebook, layer.rotation(bits), group, dtype), group)
 
 
@@ -131,8 +148,7 @@ STOCK: dict[str, Callable[[_Layer], None]] = {
     "int8_tensorwise": partial(_scaled, ("I8",)),
     "nvfp4": partial(_nvfp4, "weight_scale", "weight_scale_2"),
     "convrot_w4a4": _w4a4,
-    "asym_w4a8_int8": partial(_grouped, 4),
-    "w6a8_int8": partial(_grouped, 6),
+    **{label: partial(_grouped, bits) for label, bits in GROUPED_LABELS.items()},
 }
 """The reader for each format that ComfyUI loads."""
 FOREIGN: dict[str, Callable[[_Layer], None]] = {
@@ -154,8 +170,7 @@ _OPTIONS = {
     "int8_tensorwise": _ROTATION_OPTIONS,
     "int8_blockwise": _ROTATION_OPTIONS,
     "convrot_w4a4": _ROTATION_OPTIONS | {"linear_dtype", "quant_group_size"},
-    "asym_w4a8_int8": _ROTATION_OPTIONS | {"codebook"},
-    "w6a8_int8": _ROTATION_OPTIONS,
+    **dict.fromkeys(GROUPED_LABELS, _ROTATION_OPTIONS | {"codebook"}),
 }
 """The options that each format's reader handles, besides the common ones."""
 

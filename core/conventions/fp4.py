@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ...kernels.numbers import E2M1
 from ..base.dtypes import BITS, Shape
 from ..disk.tensors import MappedTensor, Tensor, as_float32
+from ..formats.base import is_bank
 from ..formats.nibbles import Nibbles
 from ..formats.nvfp4 import GROUP, Nvfp4
 from ..formats.swizzle import TILE_ROWS, padded_shape, swizzle
@@ -67,12 +68,15 @@ def claim_nvfp4(
     """
     weight, scale, layer_scale = tensors
     shape = unpacked_shape(claims, name, weight, GROUP)
-    if len(shape) != 2 or 0 in shape:
-        raise claims.error(name, f"it is NVFP4 of shape {list(shape)}, but only matrices are read.")
+    if not (len(shape) == 2 or (is_bank(shape) and layout == "comfy")) or 0 in shape:
+        cause = (
+            f"it is NVFP4 of shape {list(shape)}, but only matrices and ComfyUI's banks are read."
+        )
+        raise claims.error(name, cause)
     low_first, is_swizzled = LAYOUTS[layout]
-    grid = shape[0], shape[1] // GROUP
-    expected = padded_shape(*grid) if is_swizzled else grid
-    flat = is_swizzled and scale.shape == (expected[0] * expected[1],)
+    experts, grid = shape[:-2], (shape[-2], shape[-1] // GROUP)
+    expected = (*experts, *(padded_shape(*grid) if is_swizzled else grid))
+    flat = is_swizzled and scale.shape == (*experts, expected[-2] * expected[-1])
     if scale.dtype not in ("F8_E4M3", "U8") or not (flat or scale.shape == expected):
         cause = f"its block scales are {describe(scale)}, but the {layout} layout of NVFP4 needs"
         raise claims.error(name, f"{cause} F8_E4M3 {list(expected)}.", SAY_WHICH)
@@ -85,7 +89,8 @@ def claim_nvfp4(
         "weight_scale": scale if is_swizzled else swizzled(scale, "F8_E4M3"),
         "weight_scale_2": claims.floats(name, layer_scale),
     }
-    claims.claim(name, shape, Nvfp4(), parts, inputs)
+    per_expert = bool(experts) and layer_scale.shape == experts
+    claims.claim(name, shape, Nvfp4(per_expert), parts, inputs)
 
 
 def claim_mxfp4(

@@ -18,5 +18,7 @@ FORMATS: dict[str, Format] = {
     "w4a8": Grouped(bits=4, codebook=True),
     "w4a4": W4a4(),
     "w6a8": Grouped(bits=6),
+    "w3a8": Grouped(bits=3, codebook=True),
+    "w5a8": Grouped(bits=5),
 }
 """The formats that can be written, by the names that users type."""

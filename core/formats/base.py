@@ -29,6 +29,8 @@ class Part(NamedTuple):
     dtype: str
     shape: Shape
     stripe: int | None = 1
+    expert_rows: int | None = None
+    """In a bank of experts, the rows of each. The tensor's first axis then counts the experts."""
 
     @property
     def nbytes(self) -> int:
@@ -39,6 +41,11 @@ class Part(NamedTuple):
 
         ``height`` is the number of rows in the whole weight.
         """
+        if self.expert_rows:
+            expert, row = divmod(rows.start, self.expert_rows)
+            one = Part(self.dtype, self.shape[1:], self.stripe)
+            start, stop, stripes = one.span(range(row, row + len(rows)), self.expert_rows)
+            return expert * one.nbytes + start, expert * one.nbytes + stop, stripes
         if self.stripe is None:
             return 0, self.nbytes, 1
         size = self.nbytes // -(-height // self.stripe)
@@ -220,3 +227,24 @@ class Format(ABC):
 def matrix_shape(shape: Shape) -> tuple[int, int]:
     """Return a shape as (rows, columns). The last axis is the columns; a vector is one column."""
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
+
+
+def is_bank(shape: Shape) -> bool:
+    """Whether the shape is that of a stack of matrices, such as a bank of experts."""
+    return len(shape) == 3 and min(shape[1:]) >= 16
+
+
+def bank_layout(parts: dict[str, Part], shape: Shape, per_expert: bool = False) -> dict[str, Part]:
+    """The layout for ``shape``, given that of one matrix. A bank repeats it for each expert.
+
+    The experts share what belongs to the whole layer, unless ``per_expert`` is set.
+    """
+    if len(shape) == 2:
+        return parts
+    experts, rows, _ = shape
+    return {
+        role: Part(part.dtype, (experts, *part.shape), part.stripe, rows)
+        if part.stripe or per_expert
+        else part
+        for role, part in parts.items()
+    }

@@ -13,7 +13,7 @@ import numpy as np
 from ...kernels.backend import Backend, Candidates, Scales
 from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
 from ..base.dtypes import Shape
-from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, matrix_shape
+from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, bank_layout
 from .scale_search import neighbours
 from .scaled import scale_for
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
@@ -31,6 +31,8 @@ _TABLE = byte_table(E2M1.values, "high_first")
 
 @dataclass(frozen=True)
 class Nvfp4(Format):
+    per_expert: bool = False
+    """Whether each expert of a bank has its own float32 scale. We write one for the whole bank."""
     id = "nvfp4"
     bits = input_bits = 4
     fallback = "fp8"
@@ -46,12 +48,13 @@ class Nvfp4(Format):
         return {"format": "nvfp4"}
 
     def layout(self, shape: Shape) -> dict[str, Part]:
-        rows, columns = matrix_shape(shape)
-        return {
-            "weight": Part("U8", (*shape[:-1], columns // 2)),
+        rows, columns = shape[-2:]
+        parts = {
+            "weight": Part("U8", (rows, columns // 2)),
             "weight_scale": Part("F8_E4M3", padded_shape(rows, columns // GROUP), TILE_ROWS),
             "weight_scale_2": Part("F32", (), None),
         }
+        return bank_layout(parts, shape, self.per_expert)
 
     def encode(
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend

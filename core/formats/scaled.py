@@ -13,7 +13,17 @@ import numpy as np
 from ...kernels.backend import Backend, Scales
 from ...kernels.numbers import E4M3, E5M2, INT8, Array, Block, Element, Loss, byte_table, grid_shape
 from ..base.dtypes import CODE_VALUES, Shape
-from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, matrix_shape
+from .base import (
+    Arrays,
+    Format,
+    LayerSettings,
+    Matmul,
+    Part,
+    Support,
+    bank_layout,
+    is_bank,
+    matrix_shape,
+)
 from .gptq import row_candidates
 from .rotation import decode_rotated, rotated, rotation_for
 from .scale_search import clipped_rows
@@ -41,6 +51,8 @@ class Scaled(Format):
     block: Block = PER_TENSOR
     rotation: int = 0
     """How many columns are rotated together before encoding, or 0 for no rotation."""
+    per_expert: bool = False
+    """Whether each block is one expert of a bank, which is a form that ComfyUI loads."""
 
     @property
     def id(self) -> str:
@@ -49,7 +61,7 @@ class Scaled(Format):
 
     @property
     def variant(self) -> str:
-        if self.block == (PER_ROW if self.dtype == "I8" else PER_TENSOR):
+        if self.per_expert or self.block == (PER_ROW if self.dtype == "I8" else PER_TENSOR):
             return ""
         if self.block == PER_TENSOR:
             return "per tensor"
@@ -63,7 +75,7 @@ class Scaled(Format):
         if self.dtype == "I8" and self.block in (PER_TENSOR, PER_ROW):
             options = {"convrot": True, "convrot_groupsize": self.rotation}
             return {"format": "int8_tensorwise"} | (options if self.rotation else {})
-        declarable = self.dtype in _LABELS and self.block == PER_TENSOR
+        declarable = self.dtype in _LABELS and (self.block == PER_TENSOR or self.per_expert)
         return {"format": _LABELS[self.dtype]} if declarable else None
 
     @property
@@ -100,6 +112,10 @@ class Scaled(Format):
         return replace(self, rotation=rotation_for(columns)) if self.rotation else self
 
     def layout(self, shape: Shape) -> dict[str, Part]:
+        if is_bank(shape) and (self.per_expert or (self.dtype, self.block) == ("I8", PER_ROW)):
+            scale = Part("F32", (), None) if self.per_expert else Part("F32", (shape[1], 1))
+            parts = {"weight": Part(self.dtype, shape[1:]), "weight_scale": scale}
+            return bank_layout(parts, shape, self.per_expert)
         matrix = matrix_shape(shape)
         grid: Shape = () if self.block == PER_TENSOR else grid_shape(matrix, self._block(matrix))
         if len(shape) > 2 and self.block[1] and not shape[-2] % self.block[0]:

@@ -1,4 +1,4 @@
-"""The INT8 layer that a W4A8 or W6A8 layer expands to, which has exactly the same values."""
+"""The INT8 layer that a layer of W3A8 to W6A8 expands to, which has exactly the same values."""
 
 from __future__ import annotations
 

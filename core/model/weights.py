@@ -14,7 +14,7 @@ from ..base import limits
 from ..base.dtypes import COMPUTE, FLOATS, NUMPY, Shape
 from ..disk.reader import Extent
 from ..disk.tensors import Tensor
-from ..formats.base import Arrays, Format, Part, matrix_shape
+from ..formats.base import Arrays, Format, Part, is_bank, matrix_shape
 from ..formats.plain import Plain
 from .workers import Worker
 
@@ -117,7 +117,13 @@ class Weight(ABC):
         limits.check(width, limits.ROW_LENGTH, "values in a row", self.path, self.name)
         multiple = math.lcm(self.row_multiple, row_multiple)
         step = max(elements // (width * multiple), 1) * multiple
-        return [range(start, min(start + step, height)) for start in range(0, height, step)]
+        # Each expert has scales of its own, so no range spans two of them.
+        span = self.shape[1] if is_bank(self.shape) else max(height, 1)
+        return [
+            range(start, min(start + step, first + span))
+            for first in range(0, height, span)
+            for start in range(first, first + span, step)
+        ]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

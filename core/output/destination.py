@@ -13,6 +13,7 @@ from ..containers.kinds import OTHER_MODEL_SUFFIXES, OUTPUT_KINDS, SAFETENSORS, 
 from ..conventions import CONVENTIONS
 from ..conventions.writer import Convention
 from ..disk.reader import absolute
+from ..model.plan import Plan
 
 _OTHER_SUFFIXES = (*OTHER_MODEL_SUFFIXES, ".safetensor", ".pkl", ".npz", ".zip")
 
@@ -34,7 +35,11 @@ class Destination:
 
     @classmethod
     def of(
-        cls, path: PathLike | None, convention: str, shard_size: str | int | None = None
+        cls,
+        path: PathLike | None,
+        convention: str,
+        shard_size: str | int | None,
+        stock: StockLoader,
     ) -> Destination:
         """The destination for an output path.
 
@@ -42,9 +47,10 @@ class Destination:
         """
         chosen = CONVENTIONS[convention]
         kind = None if path is None else output_kind_of(absolute(path))
-        loader = Loader()
+        loader = Loader(takes_banks=False)
         if chosen.for_comfyui:
-            loader = StockLoader(scales_tables=convention != "legacy")
+            is_legacy = convention == "legacy"
+            loader = replace(stock, legacy=is_legacy, takes_banks=not is_legacy)
         is_folder = (not chosen.for_comfyui) if path is None else (kind is None)
         return cls(
             kind or SAFETENSORS,
@@ -56,7 +62,10 @@ class Destination:
 
     def for_target(self, target: str) -> Destination:
         """This destination, but without the loader's limits if the target is ``any``."""
-        return replace(self, loader=Loader()) if target == "any" else self
+        return replace(self, loader=Loader(self.loader.takes_banks)) if target == "any" else self
+
+    def for_model(self, plan: Plan) -> Destination:
+        return replace(self, loader=self.loader.for_model(plan))
 
 
 def output_kind_of(path: Path) -> OutputKind | None:

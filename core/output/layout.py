@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 from ..base.dtypes import COMPUTE
 from ..base.errors import Message, WeightpressError
 from ..base.text import counted
-from ..comfyui.loader import requantize_command
+from ..comfyui.faults import faults_in, requantize_command, wrong_because
+from ..comfyui.host import header_of
+from ..comfyui.loader import StockLoader
+from ..comfyui.verdict import Verdict
 from ..containers import side_files
 from ..containers.base import Container, Header
 from ..containers.kinds import SAFETENSORS, OutputKind
@@ -20,6 +23,7 @@ from ..conventions.writer import Convention, Entry
 from ..model.computed import Decoded, rounded
 from ..model.plan import Plan
 from ..model.weights import Weight
+from ..probe import messages
 from .destination import Destination
 
 CONVERTED = "converted"
@@ -52,6 +56,8 @@ class Layout:
     """The keys to add to a folder's ``config.json``."""
     oldest_comfyui: str | None
     """The first ComfyUI release whose stock loaders read the output, or None if none does."""
+    verdict: Verdict | None
+    """``arranged`` sets this only if the verdict is clear without asking the loader."""
 
     @property
     def mirrors_source(self) -> bool:
@@ -96,14 +102,25 @@ class Layout:
 
 
 def lay_out(plan: Plan, destination: Destination) -> Layout:
-    """Work out the contents of each output file.
+    """Work out the contents of each output file, and ask the loader for its verdict on them."""
+    layout = arranged(plan, destination)
+    verdict = layout.verdict or _verdict(layout)
+    if verdict.refuses and verdict.reason and plan.target == "comfy":
+        remedy = "Choose another format, name that layer in {keep}, or set {target_any}."
+        raise WeightpressError.of(replace(verdict.reason, remedy=remedy, file=plan.container.path))
+    return replace(layout, plan=layout.plan.with_notes(verdict.notes), verdict=verdict)
+
+
+def arranged(plan: Plan, destination: Destination) -> Layout:
+    """The layout without the loader's verdict, which can take seconds.
 
     Raises an error if the convention cannot hold a layer, or if the loader would misread one.
     """
     plan.check_scales()
+    destination = destination.for_model(plan)
     convention = destination.convention
     weights, plan = _as_written(plan, destination)
-    faults = destination.loader.faults(weights)
+    faults = faults_in(weights, destination.loader)
     if faults and plan.target == "comfy":
         raise WeightpressError.of(faults[0].message(plan.container.path, convention.name))
     layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
@@ -116,15 +133,36 @@ def lay_out(plan: Plan, destination: Destination) -> Layout:
         for group, added in zip(groups, convention.metadata(groups), strict=True)
     ]
     notes = [*_decoded_notes(plan), *convention.notes(layers), *_shard_notes(files, destination)]
-    loads = len(files) == 1 and not faults
+    oldest, obstacle = convention.oldest_comfyui(layers), None
+    if faults:
+        obstacle = Message(f"{faults[0].cause}.", tensor=faults[0].layers[0].name)
+    elif oldest is None:
+        obstacle = Message(f"ComfyUI does not read the {convention.name} convention.")
+    elif len(files) > 1:
+        obstacle = Message("ComfyUI does not read shards.")
     return Layout(
         plan.with_notes(notes),
         destination,
         files,
         convention.side_entries(entries),
         convention.config(weights),
-        convention.oldest_comfyui(layers) if loads else None,
+        None if obstacle else oldest,
+        wrong_because(obstacle, destination.loader) if obstacle else None,
     )
+
+
+def _verdict(layout: Layout) -> Verdict:
+    (file,) = layout.files
+    loader = layout.destination.loader
+    if not isinstance(loader, StockLoader):  # Nothing is quantized, so any convention is ComfyUI's.
+        loader = StockLoader().for_model(layout.plan)
+
+    def header() -> messages.Header:
+        extras = {name: tensor for entry in file.entries for name, tensor in entry.extras.items()}
+        described = (tensor for entry in file.entries for tensor in entry.tensors())
+        return header_of(described, extras, file.metadata)
+
+    return loader.verdict({entry.name: entry.weight for entry in file.entries}, header)
 
 
 def _as_written(plan: Plan, destination: Destination) -> tuple[dict[str, Weight], Plan]:
@@ -142,7 +180,7 @@ def _as_written(plan: Plan, destination: Destination) -> tuple[dict[str, Weight]
     if not widened:
         return weights, plan
     cause = (
-        f"{counted(len(widened), 'layer')} that would crash the GPU kernels of W4A8 and W6A8 "
+        f"{counted(len(widened), 'layer')} that would crash the GPU kernels of W3A8 to W6A8 "
         "became INT8, which is larger and has the same values."
     )
     plan = replace(plan, reasons={**plan.reasons, **widened})

@@ -19,8 +19,10 @@ from ..base.patterns import nearest
 from ..base.text import brief, counted, some
 from ..checkpoint import Checkpoint, Step
 from ..comfyui.families import family_of
-from ..comfyui.layers import is_matrix, model_rule
+from ..comfyui.layers import is_matrix
+from ..comfyui.loader import Loader
 from ..comfyui.prefixes import align
+from ..comfyui.rule import model_rule
 from ..disk.documents import any_case, read_json, read_text
 from ..disk.reader import absolute
 from ..disk.yaml_documents import parse_yaml
@@ -99,16 +101,13 @@ class _ApplyAmax(Step[Mapping[str, str]]):
         return _match(plan, self._weight_amax, self._disabled, self._artefact)
 
     def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+        destination = destination.for_model(plan)
         choices = dict.fromkeys(plan.weights, Choice(None, "not in the artefact"))
         defaulted = 0
         skipped = {}
         for layer, name in self.matched(plan).items():
             weight = plan.weights[name]
-            reason = (
-                destination.loader.why_unscaled(name, weight)
-                if is_matrix(weight)
-                else "not a matrix"
-            )
+            reason = destination.loader.why_unscaled(name) if is_matrix(weight) else "not a matrix"
             if layer in self._disabled:
                 choices[name] = Choice(None, "disabled in the config")
             elif reason:
@@ -123,7 +122,7 @@ class _ApplyAmax(Step[Mapping[str, str]]):
                     input_amax=self._input_amax.get(layer),
                 )
         notes = [*self._config.notes, *not_carried_out("the artefact", skipped)]
-        notes += _beyond_the_rule(plan, choices)
+        notes += _beyond_the_rule(destination.loader, choices)
         if defaulted:
             notes.append(
                 Message(f"No dtype is set for {counted(defaulted, 'layer')}: using FP8 E4M3.")
@@ -136,9 +135,9 @@ class _ApplyAmax(Step[Mapping[str, str]]):
         return apply_choices(plan, choices, encoding, destination).with_notes(notes)
 
 
-def _beyond_the_rule(plan: Plan, choices: Mapping[str, Choice]) -> list[Message]:
+def _beyond_the_rule(loader: Loader, choices: Mapping[str, Choice]) -> list[Message]:
     """A warning about the layers that the artefact quantizes but ``model_rule`` would keep."""
-    reasons = model_rule(plan.weights, family_of(plan.weights))
+    reasons = model_rule(loader, family_of(loader.weights))
     names = [name for name, choice in choices.items() if choice.format and reasons[name]]
     if not names:
         return []

@@ -12,11 +12,12 @@ from ..base.errors import WeightpressError
 from ..base.sizes import format_size
 from ..comfyui.gpus import runs_natively
 from ..comfyui.layers import is_modulation, sensitive_layers
+from ..comfyui.rule import is_table_or_head
 from ..formats import FORMATS
 from ..model.plan import Plan
 from ..model.workers import Progress
 from ..output.destination import Destination
-from ..output.layout import lay_out
+from ..output.layout import arranged
 from .choices import Choice, Encoding, apply_choices, chosen_weight, fitted
 from .costs import LayerOption, measure_costs
 
@@ -71,7 +72,7 @@ class Budget:
             result = planned(selected)
             if self.size is None:
                 return result
-            excess = lay_out(result, request.destination).most_bytes - self.size
+            excess = arranged(result, request.destination).most_bytes - self.size
             if excess <= 0:
                 return result
             # The headers have grown with the new formats, which leaves less for the layers.
@@ -82,7 +83,11 @@ class Budget:
         if self.format:
             fallback = FORMATS[self.format].fallback
             return [self.format, fallback] if fallback else [self.format]
-        formats = destination.convention.budget_formats
+        preferred, loads = destination.convention.budget_formats, destination.loader.loads
+        formats = [name for name in preferred if loads(FORMATS[name])]
+        if not formats:  # The release is older than the integer formats.
+            has_nvfp4 = loads(FORMATS["nvfp4"]) and destination.convention.holds(FORMATS["nvfp4"])
+            formats = ["nvfp4", "fp8"] if has_nvfp4 else ["fp8"]
         gpu = destination.gpu
         native = [name for name in formats if gpu and runs_natively(FORMATS[name], gpu)]
         return native or formats
@@ -95,7 +100,7 @@ class Budget:
         layers = [smallest.weights[name] for name in request.free]
         least = sum(layer.nbytes for layer in layers)
         count = sum(math.prod(layer.shape) for layer in layers)
-        whole = lay_out(smallest, request.destination).most_bytes
+        whole = arranged(smallest, request.destination).most_bytes
         room = self.size - whole + least if self.size else int((self.bits or 0) * count / 8)
         if room >= least:
             return room
@@ -152,15 +157,17 @@ def _options(name: str, request: Request, formats: Sequence[str]) -> list[LayerO
         current in FORMATS
         and not weight.format.variant
         and convention.holds(convention.carried(weight).format)
-        and fitted(name, weight, Choice(current), loader).format == current
+        and fitted(name, Choice(current), loader).format == current
     )
     choices: dict[str | None, Choice] = {
         None: replace(choice, format=None, reason=_REASON, as_stored=stays)
     }
     for format in formats:
-        needs_8_bits = FORMATS[format].packed and is_modulation(name)
+        needs_8_bits = FORMATS[format].packed and (
+            is_modulation(name) or is_table_or_head(name, loader)
+        )
         wanted = replace(choice, format=FORMATS[format].fallback if needs_8_bits else format)
-        fit = fitted(name, weight, wanted, loader)
+        fit = fitted(name, wanted, loader)
         choices[fit.format] = replace(fit, reason="") if fit.format else fit
     kept, *others = (
         LayerOption(alternative, chosen_weight(weight, alternative, request.encoding, convention))

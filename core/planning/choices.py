@@ -10,8 +10,8 @@ from ..base.errors import Message, WeightpressError
 from ..base.text import counted, some
 from ..calibration.statistics import LayerStatistics
 from ..checkpoint import Checkpoint
-from ..comfyui.layers import is_matrix, is_table
-from ..comfyui.loader import Loader
+from ..comfyui.faults import refuse_misread_model
+from ..comfyui.loader import NOT_LINEAR, Loader
 from ..conventions.writer import Convention
 from ..formats import FORMATS
 from ..formats.base import Format
@@ -56,19 +56,18 @@ def apply_choices(
     plan.check_scales()
     weights, reasons = {}, {}
     for name, weight in plan.weights.items():
-        choice = fitted(name, weight, choices[name], destination.loader)
+        choice = fitted(name, choices[name], destination.loader)
         if choice.reason:
             reasons[name] = choice.reason
         weights[name] = chosen_weight(weight, choice, encoding, destination.convention)
+    refuse_misread_model(replace(plan, weights=weights), destination.loader)
     if not any(w.format.quantized and w is not plan.weights[n] for n, w in weights.items()):
         raise _nothing_to_quantize(plan, reasons)
     notes = _requantizing_notes(plan)
     if encoding.fp8_matmul:
         notes += unused_fp8_matmul(weights)
     notes += _unused_calibration(weights, choices)
-    result = replace(plan, weights=weights, reasons=reasons).with_notes(notes)
-    destination.loader.check_model(result)
-    return result
+    return replace(plan, weights=weights, reasons=reasons).with_notes(notes)
 
 
 def without_dequantized_mark(checkpoint: Checkpoint) -> Checkpoint:
@@ -80,19 +79,20 @@ def without_dequantized_mark(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
-def why_unfit(name: str, weight: Weight, loader: Loader, named: bool) -> str | None:
+def why_unfit(name: str, loader: Loader, named: bool) -> str | None:
     """Why a tensor that the user asked for cannot be quantized, or None if it can.
 
     ``named`` is true if the user gave its whole name, and false if a pattern matched it.
     """
-    if not is_matrix(weight) or not name.endswith(".weight"):
-        return "not the weight of a linear layer"
-    if not named and is_table(name):
+    role = loader.role(name)
+    if role == "other":
+        return NOT_LINEAR
+    if not named and role == "table":
         return "an embedding or position table"
-    return loader.why_unscaled(name, weight, named)
+    return loader.why_unscaled(name, named)
 
 
-def fitted(name: str, weight: Weight, choice: Choice, loader: Loader) -> Choice:
+def fitted(name: str, choice: Choice, loader: Loader) -> Choice:
     """The choice, with its format replaced by wider fallbacks until the layer can use it.
 
     If no fallback works, the result has no format.
@@ -100,13 +100,13 @@ def fitted(name: str, weight: Weight, choice: Choice, loader: Loader) -> Choice:
     while choice.format:
         format = FORMATS[choice.format]
         obstacle: str | None
-        if weight.matrix[1] % format.column_multiple:
+        if loader.weights[name].matrix[1] % format.column_multiple:
             obstacle = f"{format.id} needs a multiple of {format.column_multiple} columns"
         else:
-            obstacle = loader.why_not_in(format, name, weight)
+            obstacle = loader.why_not_in(format, name)
         if not obstacle:
             break
-        choice = replace(choice, format=format.fallback, reason=obstacle)
+        choice = replace(choice, format=loader.substitute(format, name), reason=obstacle)
     return choice
 
 

@@ -20,6 +20,7 @@ from ..comfyui.prefixes import align
 from ..containers import open_container
 from ..conventions import read_layers
 from ..formats import FORMATS
+from ..formats.base import is_bank
 from ..model.plan import Plan
 from ..model.weights import Weight
 from .choices import Choice, not_carried_out, why_unfit
@@ -56,7 +57,7 @@ def match_example(plan: Plan, example: Plan, override: str | None, input_scales:
     theirs = _under_our_names(example, plan)
     layers = {}
     for name, weight in theirs.items():
-        if len(weight.shape) == 2 and (format := format_name(weight)):
+        if (len(weight.shape) == 2 or is_bank(weight.shape)) and (format := format_name(weight)):
             layers[name] = format
     if not layers:
         remedy = "Give a quantized model in {like}."
@@ -88,7 +89,7 @@ def choices_like(
     choices = dict.fromkeys(plan.weights, Choice(None, "not quantized in the like model"))
     dropped = {}
     for name, choice in match.choices.items():
-        reason = why_unfit(name, plan.weights[name], loader, named=name in match.scaled)
+        reason = why_unfit(name, loader, named=name in match.scaled)
         choices[name] = Choice(None, reason) if reason else choice
         if reason and name in match.scaled:
             dropped[name] = reason

@@ -52,7 +52,7 @@ class QuantizeOptions(Options):
         None,
         Kind.CHOICE,
         "By default it is what the like model or the recipe says, or else fp8. With a size, it is "
-        "the narrowest format to use.",
+        "mixed with its 8-bit fallback and with 16 bits.",
         choices=FORMATS,
         unset="auto",
     )
@@ -116,6 +116,15 @@ class QuantizeOptions(Options):
         Kind.TEXT,
         "The GPU that the file is for, such as RTX 3060. A size is fitted with the formats that it "
         "runs natively, and other formats give a warning.",
+    )
+    tables: bool = option(
+        False,
+        Kind.SWITCH,
+        "Also quantize the embedding tables and lm_head, to 8 bits. In an all-in-one file, this "
+        "includes the bundled text encoder.",
+    )
+    bundled_encoder: bool = option(
+        False, Kind.SWITCH, "In an all-in-one file, also quantize the text encoder, if it can be."
     )
     backend: str = "auto"
     """The backend that reads the sample of the weights for a size budget or a calibration."""

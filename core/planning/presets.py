@@ -25,11 +25,11 @@ def choices_by_preset(
 ) -> dict[str, Choice]:
     choices = {}
     for name, weight in weights.items():
-        if not is_matrix(weight):
+        if not (is_matrix(weight) or loader.role(name) == "experts"):
             reason: str | None = "not a matrix"
         elif word := next((word for word in PRESETS[preset] if word in name), None):
             reason = f"the preset keeps '{word}'"
         else:
-            reason = loader.why_unscaled(name, weight)
+            reason = loader.why_unscaled(name)
         choices[name] = Choice(None, reason) if reason else Choice(format)
     return choices

@@ -14,12 +14,12 @@ from ..calibration.statistics import Calibration, LayerStatistics, load_calibrat
 from ..checkpoint import Checkpoint, Step
 from ..comfyui.families import family_of
 from ..comfyui.gpus import Gpu, named_gpu, runs_natively
-from ..comfyui.layers import model_rule, sensitive_layers
+from ..comfyui.layers import sensitive_layers
 from ..comfyui.loader import Loader
+from ..comfyui.rule import bundled_encoder_layers, model_rule, tables
 from ..formats import FORMATS
 from ..lora.apply import refuse_lora
 from ..model.plan import Goal, Plan
-from ..model.weights import Weight
 from ..model.workers import Progress
 from ..output.destination import Destination
 from .budget import Budget, Request
@@ -39,7 +39,9 @@ def quantize(checkpoint: Checkpoint, format: str | None = None, **keywords: Any)
     the layers whose names contain a pattern. ``effort`` is ``fast``, ``best``, or ``auto``, which
     is ``best`` below 8 bits. ``base_dtype`` casts the other floating-point tensors. ``fp8_matmul``
     lets ComfyUI use FP8 matmul on layers with no input scale, which clips large inputs.
-    ``target="any"`` allows models that ComfyUI would misread, and renames nothing.
+    ``target="any"`` allows models that ComfyUI would misread, and renames nothing. ``tables``
+    adds the embedding tables and ``lm_head``, and ``bundled_encoder`` the text encoder of an
+    all-in-one file.
 
     ``calibration`` gives input scales, and the Hessians for GPTQ rounding. ``size`` or ``bits``
     sets a budget, and each layer's format is then chosen to fit it. The candidates are ``format``
@@ -108,18 +110,29 @@ class _Quantize(Step[_Matches]):
 
     def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
         options = self._options
-        loader = destination.loader
         plan.check_scales()
-        plan = loader.renamed(plan)
+        plan = destination.loader.renamed(plan)
+        destination = destination.for_model(plan)
+        loader = destination.loader
         matches = self.matched(plan)
         choices, notes = self._choose_layers(plan, matches, loader)
+        extra, extra_notes = self._extra_layers(loader)
+        choices |= {name: choice for name, choice in extra.items() if not choices[name].format}
+        notes += extra_notes
         pinned, recipe_notes = self._recipe.choices(plan, matches.recipe, loader)
         choices |= pinned
         for name, pattern in matches.kept.items():
             if choices[name].format:
                 choices[name] = Choice(None, f"matches '{pattern}'")
         if self._calibration:
-            choices, idle_notes = with_statistics(choices, matches.statistics)
+            # A calibration records only the linear layers of the main model.
+            recorded = {
+                name: choice
+                for name, choice in choices.items()
+                if name not in extra and loader.role(name) != "experts"
+            }
+            calibrated, idle_notes = with_statistics(recorded, matches.statistics)
+            choices |= calibrated
             notes += [*self._calibration.notes, *idle_notes]
         plan = plan.with_notes([*recipe_notes, *notes])
         effort = options.effort or self._recipe.effort or "auto"
@@ -145,21 +158,42 @@ class _Quantize(Step[_Matches]):
             return choices_by_preset(plan.weights, self._options.preset, format, loader), []
         if format == KEEP:
             return dict.fromkeys(plan.weights, Choice(None, "not in the recipe")), []
-        return _choices_by_rule(plan.weights, format)
+        family = family_of(plan.weights)
+        reasons = model_rule(loader, family, format)
+        choices = {name: Choice(None, why) for name, why in reasons.items() if why}
+        choices |= _in_format([name for name, why in reasons.items() if not why], format)
+        unknown = "The architecture is unknown, so it got the rule for any model."
+        return choices, [] if family else [Message(unknown, advice=True)]
+
+    def _extra_layers(self, loader: Loader) -> tuple[dict[str, Choice], list[Message]]:
+        """The choices for the tables and the bundled text encoder, if they were asked for."""
+        options = self._options
+        format = options.format or self._recipe.format or "fp8"
+        format = "fp8" if format == KEEP else format
+        with_encoder = options.tables or options.bundled_encoder
+        choices = _in_format(bundled_encoder_layers(loader), format) if with_encoder else {}
+        notes = []
+        if options.bundled_encoder and not choices:
+            cause = "The file has no bundled text encoder that ComfyUI loads quantized."
+            notes.append(Message(cause, "Leave {bundled_encoder} off."))
+        names = []
+        if options.tables:
+            names = tables(loader, in_bundled_encoder=True)
+            if not names and not choices:
+                notes.append(Message("The model has no table that can be quantized.", advice=True))
+        elif options.size is not None and not (options.preset or self._recipe.format == KEEP):
+            names = list(filter(loader.is_known_to_scale, tables(loader, with_encoder)))
+        wide = FORMATS[format].fallback if FORMATS[format].packed else format
+        return choices | dict.fromkeys(names, Choice(wide)), notes
 
 
-def _choices_by_rule(
-    weights: Mapping[str, Weight], format: str
-) -> tuple[dict[str, Choice], list[Message]]:
-    family = family_of(weights)
-    reasons = model_rule(weights, family)
-    choices = {name: Choice(None, why) if why else Choice(format) for name, why in reasons.items()}
+def _in_format(layers: Sequence[str], format: str) -> dict[str, Choice]:
+    """The choices for these layers. Below 8 bits, the sensitive ones get a wider format."""
+    choices = dict.fromkeys(layers, Choice(format))
     if FORMATS[format].packed:
-        layers = [name for name, why in reasons.items() if not why]
         for name, why in sensitive_layers(layers).items():
             choices[name] = Choice(FORMATS[format].fallback, why)
-    unknown = Message("The architecture is unknown, so it got the rule for any model.", advice=True)
-    return choices, [] if family else [unknown]
+    return choices
 
 
 def _kept(plan: Plan, patterns: Sequence[str]) -> dict[str, str]:

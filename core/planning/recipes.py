@@ -23,7 +23,6 @@ from ..disk.yaml_documents import parse_yaml
 from ..formats import FORMATS
 from ..model.encoded import Encoded
 from ..model.plan import Plan
-from ..model.weights import Weight
 from .choices import EFFORTS, Choice, fitted, not_carried_out, why_unfit
 from .like import format_name
 
@@ -90,21 +89,21 @@ class Recipe:
         if format == KEEP:
             return dict.fromkeys(names, Choice(None, "kept by the recipe"))
         named = key in (names[0], without_prefix(names[0]))
-        choices = {name: _choice(name, weights[name], format, loader, named) for name in names}
+        choices = {name: _choice(name, format, loader, named) for name in names}
         if any(choice.format for choice in choices.values()):
             return choices
         name = max(names, key=lambda name: weights[name].nbytes)
         cause = f"the recipe's '{key}' cannot be carried out: {choices[name].reason}."
         remedy = "Remove the entry."
-        if _choice(name, weights[name], format, loader, named=True).format:
+        if _choice(name, format, loader, named=True).format:
             remedy = "Remove the entry or, to quantize the tensor even so, give its whole name."
         raise WeightpressError(cause, remedy, self.file, name)
 
 
-def _choice(name: str, weight: Weight, format: str, loader: Loader, named: bool) -> Choice:
-    if reason := why_unfit(name, weight, loader, named):
+def _choice(name: str, format: str, loader: Loader, named: bool) -> Choice:
+    if reason := why_unfit(name, loader, named):
         return Choice(None, reason)
-    return fitted(name, weight, Choice(format), loader)
+    return fitted(name, Choice(format), loader)
 
 
 def read_recipe(path: PathLike) -> Recipe:

@@ -57,6 +57,7 @@ def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
         architecture=family.name if family else None,
         error=total.relative if measured else None,
         lora=lora,
+        loader=output.layout.verdict,
         oldest_comfyui=output.layout.oldest_comfyui,
         native_gpus=native_gpus(
             {entry.weight.format for entry in entries}, is_text_encoder(plan.weights)
@@ -114,4 +115,4 @@ def _clipping_notes(entries: list[Entry], measured: Mapping[str, Measured]) -> l
         f"The weights of {counted(len(clipped), 'layer')} exceed the artefact's amax and were "
         f"clipped; in {worst} they reach {excess[worst]:.3g} times that."
     )
-    return [Message(cause, "Check that the artefact was made from this plan.")]
+    return [Message(cause, "Check that the artefact was made from this checkpoint.")]

@@ -13,6 +13,7 @@ from ..base.errors import Audience, Message
 from ..base.sizes import format_size
 from ..base.text import counted, printable, table
 from ..comfyui.releases import releases_from
+from ..comfyui.verdict import Verdict
 
 VERSION = 1
 
@@ -69,6 +70,7 @@ class Report:
     lora: LoraReport | None = None
     oldest_comfyui: str | None = None
     native_gpus: str | None = None
+    loader: Verdict | None = None
 
     @property
     def worst(self) -> TensorReport | None:
@@ -95,12 +97,13 @@ class Report:
             "lora": asdict(self.lora) if self.lora else None,
             "warnings": [note.without_folder().text(audience) for note in self.notes],
             "notes": [note.to_dict(audience) for note in self.notes],
+            "loader": self.loader and self.loader.to_dict(audience),
             "oldest_comfyui": self.oldest_comfyui,
             "native_gpus": self.native_gpus,
             "tensors": [vars(tensor) | {"shape": list(tensor.shape)} for tensor in self.tensors],
         }
 
-    def summary(self) -> str:
+    def summary(self, audience: Audience = "python") -> str:
         """A table of the main figures, without the notes and warnings."""
         sizes = f"{format_size(self.input_bytes)} -> {format_size(self.output_bytes)}"
         if not self.backend:
@@ -112,8 +115,10 @@ class Report:
         ]
         if self.architecture:
             rows.append(("Model", self.architecture))
+        if self.loader:
+            rows.append(self.loader.row(audience))
         if self.oldest_comfyui and self.native_gpus:
-            rows.append(("Loads in", releases_from(self.oldest_comfyui)))
+            rows.append(("Needs", releases_from(self.oldest_comfyui)))
             rows.append(("Native on", self.native_gpus))
         if self.backend:
             rows.append(("Time", f"{self.seconds:.1f} s, backend {self.backend}"))
@@ -139,7 +144,7 @@ class Report:
     def text(self, audience: Audience) -> str:
         """The summary, followed by the notes and warnings as worded for ``audience``."""
         notes = (f"{'Note' if n.advice else 'Warning'}: {n.text(audience)}" for n in self.notes)
-        return "\n".join([self.summary(), *notes])
+        return "\n".join([self.summary(audience), *notes])
 
     def __str__(self) -> str:
         return self.text("python")

@@ -11,9 +11,11 @@ from typing import Any
 
 from ...kernels import BACKENDS
 from ..base.errors import Message, PathLike, WeightpressError, explained
-from ..base.options import Kind, Options, keywords_from, option
+from ..base.options import Kind, keywords_from, option
 from ..base.text import counted
 from ..checkpoint import Checkpoint
+from ..comfyui.host_options import HostOptions
+from ..comfyui.loader import StockLoader
 from ..containers.shards import set_name
 from ..conventions import CONVENTIONS
 from ..disk.job_files import JobFiles
@@ -35,7 +37,7 @@ Extra = tuple[Path, Callable[[Report], bytes]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SaveOptions(Options):
+class SaveOptions(HostOptions):
     convention: str = option(
         "comfy",
         Kind.CHOICE,
@@ -60,8 +62,8 @@ class SaveOptions(Options):
     )
     progress: Progress | None = None
 
-    def destination(self, path: PathLike | None) -> Destination:
-        return Destination.of(path, self.convention, self.shard_size)
+    def destination(self, path: PathLike | None, loader: StockLoader) -> Destination:
+        return Destination.of(path, self.convention, self.shard_size, loader)
 
 
 @keywords_from(SaveOptions)
@@ -72,8 +74,9 @@ def save(checkpoint: Checkpoint, path: PathLike | None = None, **keywords: Any) 
     size, and writes nothing. ``progress`` is called with the bytes done and the total bytes.
     """
     options = SaveOptions(**keywords)
-    destination = options.destination(path)
-    layout = lay_out(checkpoint.plan(destination), destination)
+    with options.loader() as loader:
+        destination = options.destination(path, loader)
+        layout = lay_out(checkpoint.plan(destination), destination)
     return write_output(place(layout, path, checkpoint.reads), options)
 
 

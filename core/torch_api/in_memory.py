@@ -28,10 +28,10 @@ class InMemory(NamedTuple):
     report: Report
 
 
-def in_memory(plan: Plan, progress: Progress | None = None) -> InMemory:
+def in_memory(plan: Plan, destination: Destination, progress: Progress | None = None) -> InMemory:
     """Return the tensors and metadata that ``save`` would write. The same code produces them."""
     started = time.perf_counter()
-    output = place(lay_out(plan, Destination()), None, ())
+    output = place(lay_out(plan, destination), None, ())
     (file,) = output.files
     plan.container.check_unchanged()
     pool = pool_for(output, "auto", progress)

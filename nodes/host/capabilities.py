@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 
 from ...core.base.errors import Message
 from ...core.comfyui.gpus import Gpu, amd_gpu, apple_gpu, nvidia_gpu
-from ...core.comfyui.releases import first_release, release_phrase
+from ...core.comfyui.host import Host, Probe
+from ...core.comfyui.host_loader import HostLoader
+from ...core.comfyui.releases import missing_formats
+from ...core.containers.base import Container
 from ...core.formats.base import Format
 from ...core.model.encoded import mostly_searching
 from ...core.model.plan import Plan
+from ...core.output.destination import Destination
 from ...kernels import GPU_BYTES
+from . import folders
 
 
 def gpu() -> Gpu | None:
@@ -45,11 +51,22 @@ def unloadable(formats: Iterable[Format]) -> list[Message]:
         from comfy.quant_ops import QUANT_ALGOS as known
     except ImportError:
         known = {}
-    causes = {
-        f"This ComfyUI cannot load {format.name}: that needs {release_phrase(since)}."
-        for format in set(formats)
-        if format.declaration and format.declaration["format"] not in known
-        if (since := first_release([format]))
-    }
-    remedy = "Update it, choose another format, or for FP8 set {convention} to legacy."
-    return [Message(cause, remedy) for cause in sorted(causes)]
+    return missing_formats(formats, known)
+
+
+def loader(source: Container) -> HostLoader:
+    """This ComfyUI's stock loaders, to be asked about a model from ``source``."""
+    folder = None if source.loaded else folders.kind_for(source.path)
+    return HostLoader(host=Host(_probe), folder=folder)
+
+
+def destination(source: Container) -> Destination:
+    """One file, for this ComfyUI."""
+    return Destination(loader=loader(source))
+
+
+@cache
+def _probe() -> Probe:
+    from ...core.probe import asking
+
+    return asking.Probe()

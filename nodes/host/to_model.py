@@ -36,7 +36,7 @@ def load_model(checkpoint: Checkpoint, disable_dynamic: bool = False) -> tuple[A
     if model is None:
         raise WeightpressError(
             "ComfyUI does not recognise it as a diffusion model.",
-            "For a text encoder, use WeightpressToClip; for a new model, update ComfyUI.",
+            "For a text encoder, use Checkpoint to CLIP; for a new model, update ComfyUI.",
             checkpoint.opened.container.path,
         )
     model.cached_patcher_init = _model_again, (checkpoint,)
@@ -81,12 +81,13 @@ def _clip_again(checkpoints: Sequence[Checkpoint], kind: str, disable_dynamic: b
 
 def _converted(checkpoint: Checkpoint) -> InMemory:
     refuse_lora(checkpoint.opened)
-    plan = checkpoint.plan(progress=progress_bar())
+    destination = capabilities.destination(checkpoint.opened.container)
+    plan = checkpoint.plan(destination, progress_bar())
     if unloadable := capabilities.unloadable(plan.formats):
         remedy = "Update it, or choose another format."
         raise WeightpressError.of(replace(unloadable[0], remedy=remedy))
     capabilities.make_room(plan, "auto")
-    return in_memory(replace(plan, target="comfy"), progress_bar())
+    return in_memory(replace(plan, target="comfy"), destination, progress_bar())
 
 
 def _declared(converted: InMemory) -> Any:
@@ -106,6 +107,6 @@ def _call(loader: Callable[..., Any], state: object, **options: object) -> Any:
 def _no_text_encoder(checkpoint: Checkpoint) -> WeightpressError:
     return WeightpressError(
         "ComfyUI does not recognise it as a text encoder.",
-        "For a diffusion model, use WeightpressToModel; for a new encoder, update ComfyUI.",
+        "For a diffusion model, use Checkpoint to Model; for a new encoder, update ComfyUI.",
         checkpoint.opened.container.path,
     )

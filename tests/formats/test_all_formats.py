@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From Triton
 @pytest.mark.parametrize("effort", ["fast", "best"])
 @pytest.mark.parametrize("format", ERRORS)
 def test_kitchen_decodes_it_as_we_do(tmp_path, small_chunks, format, effort, columns):
-    weight = noise(160, 768 if columns == 320 and format in ("w4a8", "w6a8") else columns)
+    weight = noise(160, 768 if columns == 320 and format.endswith("a8") else columns)
     report = quantized(tmp_path, weight, format, effort)
     assert report.tensors[0].format == format
     theirs = kitchen_decodes(read(report.output))

@@ -97,7 +97,7 @@ def test_the_largest_fp16_weights_stay_finite(tmp_path, format, effort):
     assert report.error == pytest.approx(error.item(), rel=0.01, abs=1e-4) and report.error < 0.15
 
 
-INTEGER = "int8 int8-convrot w4a8 w4a4 w6a8"
+INTEGER = "int8 int8-convrot w4a8 w4a4 w6a8 w3a8 w5a8"
 
 
 @pytest.mark.parametrize(

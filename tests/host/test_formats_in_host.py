@@ -1,17 +1,11 @@
 """Every format, and every family, in the stock loader."""
 
-import json
-from dataclasses import replace
-
 import pytest
 import torch
 from comfy_server import WorkflowFailed, conversion
 from helpers import decoded, noise, read, relative_error, write
 
 import weightpress as wp
-from weightpress.core.comfyui.families import family_of
-from weightpress.core.disk.tensors import FilledTensor
-from weightpress.core.model.weights import Stored
 
 LABELS = {
     "fp8": "float8_e4m3fn",
@@ -99,51 +93,3 @@ def test_diffusers_names_become_what_the_loader_makes_of_them(comfy, family):
     assert max(relative_error(ours[key], theirs[key]) for key in ours) < 0.01
     if family == "flux":
         assert relative_error(comfy.sample(output.name)[0], comfy.sample(name)[0]) < 0.02
-
-
-FAMILIES = [
-    "Flux.1",
-    "Flux.2",
-    "Chroma",
-    "SD3",
-    "SDXL",
-    "SD1.5",
-    "Wan",
-    "HunyuanVideo",
-    "Qwen-Image",
-    "Z-Image",
-    "Lumina",
-    "LTX",
-    "HiDream",
-    "Cosmos",
-    "Anima",
-    "T5",
-    "Llama",
-    "Qwen3",
-    "Gemma",
-    "Mistral",
-]
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_detector_sees_a_4_bit_model_as_it_sees_the_source(comfy, model, family):
-    """On the real model's names and shapes, with no weights."""
-    shapes = json.loads(comfy.run(probe=("ProbeShapes", {"family": family}))["probe"]["json"][0])
-    zeros = {name: FilledTensor("BF16", tuple(shape), b"\0") for name, shape in shapes.items()}
-    source = replace(wp.load(model), weights={n: Stored.plain(n, t) for n, t in zeros.items()})
-
-    def detected(shapes):
-        return comfy.run(probe=("ProbeDetect", {"shapes": json.dumps(shapes)}))["probe"]["json"][0]
-
-    expected = detected(shapes)
-    assert expected != "None"
-    for format in ("nvfp4", "w4a4", "w4a8"):
-        for preset in (None, "all"):
-            planned = wp.quantize(source, format, preset=preset)
-            stored = {
-                name: weight.layout["weight"].shape
-                for name, weight in planned.plan().weights.items()
-            }
-            assert sum(list(stored[name]) != shapes[name] for name in shapes) >= 2
-            assert detected(stored) == expected
-    assert family.replace("Qwen3", "Qwen") in family_of(shapes).name

@@ -1,6 +1,5 @@
 """Files from each convention's own library decode to that library's own values."""
 
-import inspect
 import json
 import shutil
 
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import FIXTURES, converted, declare, decoded, noise, raw, read, relative_error, write
+from one_layer import skip_without_bits
 
 import weightpress as wp
 
@@ -107,14 +107,13 @@ def kitchen_layer(kitchen, kind, weight):
         codes, scale = kitchen.quantize_convrot_w4a4_weight(weight)
         values = kitchen.dequantize_convrot_w4a4_weight(codes, scale)
         return {"": codes, "_scale": scale}, {"format": "convrot_w4a4"}, values
-    options = {"w4a8": {}, "w4a8_uniform": {"codebook": False}, "w6a8": {"bits": 6}}[kind]
-    if not options.keys() <= inspect.signature(kitchen.quantize_w4a8_int8_weight).parameters.keys():
-        pytest.skip("this comfy-kitchen has no 6-bit format")
+    skip_without_bits(bits := int(kind[1]))
+    options = {"w4a8": {}, "w4a8_uniform": {"codebook": False}}.get(kind, {"bits": bits})
     codes, relative, rows, _, codebook = kitchen.quantize_w4a8_int8_weight(weight, **options)
     values = kitchen.dequantize_w4a8_int8_weight(codes, relative, rows, codebook, output_dtype=f32)
     tensors = {"": codes, "_s_rel": relative, "_s_channel": rows}
     tensors |= {} if codebook is None else {"_codebook": codebook}
-    return tensors, {"format": "w6a8_int8" if kind == "w6a8" else "asym_w4a8_int8"}, values
+    return tensors, {"format": "asym_w4a8_int8" if bits == 4 else f"{kind}_int8"}, values
 
 
 @pytest.mark.parametrize(
@@ -130,6 +129,8 @@ def kitchen_layer(kitchen, kind, weight):
         "w4a8",
         "w4a8_uniform",
         "w6a8",
+        "w3a8",
+        "w5a8",
     ],
 )
 def test_comfy_kitchens_formats(tmp_path, kitchen, backend_name, small_chunks, kind):

@@ -16,13 +16,14 @@ from comfy_kitchen.backends import cuda
 from comfy_kitchen.constraints import validate_function_call
 from safetensors.torch import load_file
 
+GROUPED = {"w3a8_int8": 3, "asym_w4a8_int8": 4, "w5a8_int8": 5, "w6a8_int8": 6}
 KERNEL_RULES = {
     "convrot fused kernel only supports group_size 256": (
-        ("asym_w4a8_int8", "w6a8_int8"),
+        GROUPED,
         lambda rows, columns, options: options["convrot_groupsize"] == 256,
     ),
     "dimensions multiple of 4": (
-        ("int8_tensorwise", "convrot_w4a4", "asym_w4a8_int8", "w6a8_int8"),
+        ("int8_tensorwise", "convrot_w4a4", *GROUPED),
         lambda rows, columns, options: not rows % 4 and not columns % 4,
     ),
     "INT4 linear requires K divisible by 64": (
@@ -38,7 +39,7 @@ KERNEL_RULES = {
         lambda rows, columns, options: not rows % 32 and not columns % 32,
     ),
 }
-BITS = {"nvfp4": 4, "convrot_w4a4": 4, "asym_w4a8_int8": 4, "w6a8_int8": 6}
+BITS = {"nvfp4": 4, "convrot_w4a4": 4, **GROUPED}
 
 
 def calls(format, parts):

@@ -1,6 +1,6 @@
 """Quantizing a model of one layer, and decoding it with comfy-kitchen."""
 
-import inspect
+import importlib
 
 import pytest
 import torch
@@ -21,6 +21,8 @@ ERRORS = {  # On Gaussian weights: the most at fast, and at best.
     "w4a8": (0.076, 0.072),
     "w4a4": (0.14, 0.112),
     "w6a8": (0.022, 0.02),
+    "w3a8": (0.157, 0.147),
+    "w5a8": (0.043, 0.0395),
 }
 
 
@@ -30,6 +32,12 @@ def quantized(tmp_path, weight, format, effort="fast", backend="numba"):
     return wp.save(
         planned, tmp_path / f"{effort}_{backend}.safetensors", backend=backend, overwrite=True
     )
+
+
+def skip_without_bits(bits):
+    module = importlib.import_module("comfy_kitchen.backends.eager.w4a8_int8")
+    if bits not in getattr(module, "_SUPPORTED_BITS", [4]):
+        pytest.skip(f"this comfy-kitchen has no {bits}-bit format")
 
 
 def kitchen_decodes(tensors):
@@ -52,10 +60,8 @@ def kitchen_decodes(tensors):
             return kitchen.dequantize_int8_simple(codes, scale)
         case "convrot_w4a4":
             return kitchen.dequantize_convrot_w4a4_weight(codes, scale, size)
-        case "w6a8_int8" if (
-            "bits" not in inspect.signature(kitchen.quantize_w4a8_int8_weight).parameters
-        ):
-            pytest.skip("this comfy-kitchen has no 6-bit format")
+        case "w3a8_int8" | "w5a8_int8" | "w6a8_int8":
+            skip_without_bits(int(declared["format"][1]))
     parts = (tensors.get(f"{NAME}_{role}") for role in ("s_rel", "s_channel", "codebook"))
     return kitchen.dequantize_w4a8_int8_weight(
         codes, *parts, convrot_groupsize=size, output_dtype=f32

@@ -9,6 +9,7 @@ const MOST_COLUMNS = 64;
 const FORMAT_COLOURS = {
   fp8: "#3d8bd9", "fp8-e5m2": "#7a6fdb", int8: "#2aa7a0", "int8-convrot": "#43a567",
   mxfp8: "#58b9e0", nvfp4: "#e8943a", w4a8: "#d9689f", w4a4: "#dc5a4d", w6a8: "#bdb13b",
+  w3a8: "#a8473f", w5a8: "#b583d6",
 };
 const UNQUANTIZED = "var(--kept)";
 

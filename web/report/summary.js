@@ -12,10 +12,12 @@ function shrinking(before, after) {
 }
 
 function whereItLoads(data) {
-  const oldest = data.oldest_comfyui;
-  const releases = { any: "Any ComfyUI", null: "Not in stock ComfyUI as it is" }[oldest];
+  const { loader, oldest_comfyui: oldest } = data;
+  const newer = oldest?.startsWith("after") ? "" : " or newer";
   return [
-    ["Loads in", releases ?? `ComfyUI ${oldest}${oldest.startsWith("after") ? "" : " or newer"}`],
+    // A result that an earlier release stored in the browser has no verdict.
+    [loader?.verdict === "loads" ? "Loads in" : "Loader", loader?.text],
+    ["Needs", oldest && oldest !== "any" && `ComfyUI ${oldest}${newer}`],
     ["Native on", data.native_gpus],
   ];
 }

@@ -134,22 +134,6 @@ def ProbeDiffusers(family, name):
     return {}
 
 
-@node({"family": TEXT}, output=True)
-def ProbeShapes(family):
-    return {"ui": {"json": [json.dumps(families.shapes(family))]}}
-
-
-@node({"shapes": TEXT}, output=True)
-def ProbeDetect(shapes):
-    tensors = {
-        name: torch.empty(shape, device="meta") for name, shape in json.loads(shapes).items()
-    }
-    found = comfy.sd.detect_te_model(tensors) or comfy.model_detection.detect_unet_config(
-        tensors, ""
-    )
-    return {"ui": {"json": [repr(found)]}}
-
-
 models.register(node)
 
 from . import calibration  # noqa: E402, F401

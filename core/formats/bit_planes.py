@@ -1,0 +1,60 @@
+"""How W3A8 to W6A8 store a row of codes: as one or two bit planes, one after the other.
+
+| bits | first plane    | second plane   |
+|------|----------------|----------------|
+| 3    | the low 2 bits | the top bit    |
+| 4    | all 4 bits     |                |
+| 5    | the low 4 bits | the top bit    |
+| 6    | the low 4 bits | the top 2 bits |
+
+In each plane, the first column is in the lowest bits of the first byte.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+
+from ...kernels.numbers import Array
+
+_PLANE_BITS = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
+
+
+def pack(codes: Array, bits: int, out: Array) -> None:
+    """Pack rows of ``codes``, one code per byte, into the rows of bytes ``out``."""
+    for width, shift, columns in _planes(bits, codes.shape[1]):
+        # A word holds the codes of one output byte. One multiplication gathers their fields in
+        # the word's top byte, and no two partial products overlap.
+        count = 8 // width
+        word = np.dtype(f"<u{count}").type
+        mask = sum((2**width - 1) << (8 * index + shift) for index in range(count))
+        top = 8 * (count - 1)
+        factor = sum(1 << (top - shift + (width - 8) * index) for index in range(count))
+        fields = codes.view(word) & word(mask)
+        fields *= word(factor)
+        np.right_shift(fields, word(top), out=out[:, columns], casting="unsafe")
+
+
+def unpack(packed: Array, bits: int, codes: Array) -> Array:
+    """Unpack rows of bytes into ``codes``, one code per byte, and return that array."""
+    codes[:] = 0
+    for width, shift, columns in _planes(bits, codes.shape[1]):
+        codes |= _spread(width, shift).take(packed[:, columns]).view(np.uint8)
+    return codes
+
+
+def _planes(bits: int, length: int) -> Iterator[tuple[int, int, slice]]:
+    """For each plane of a row of this length: its bits per code, their shift, and its bytes."""
+    shift = 0
+    for width in _PLANE_BITS[bits]:
+        yield width, shift, slice(length * shift // 8, length * (shift + width) // 8)
+        shift += width
+
+
+@cache
+def _spread(width: int, shift: int) -> Array:
+    """For each byte of a plane, a word that has each of its fields in a byte of its own."""
+    fields = (np.arange(256)[:, None] >> np.arange(0, 8, width)) & (2**width - 1)
+    return (fields << shift).astype(np.uint8).view(f"<u{8 // width}").ravel()
