@@ -67,7 +67,8 @@ class Host:
             tensors = {name: ("BF16", shape) for name, shape in _TINY_FLUX.items()}
             header = Header(tensors=tensors, declarations={}, metadata={})
             outcome = self.load(_with_fp8(header, [_REHEARSED_LAYER]), "UNETLoader")
-            if _REHEARSED_LAYER not in outcome["scaled"]:
+            is_seen = _REHEARSED_LAYER in outcome["scaled"]
+            if not is_seen or f"{_REHEARSED_LAYER}_scale" in outcome["unused"]:
                 self._failure = CheckFailed(outcome["error"] or "it saw no scale in a test model")
                 raise self._failure
         return abilities
@@ -77,7 +78,7 @@ class Host:
     ) -> HostModel | None:
         """What the host takes these weights for, or None if none of its loaders knows them."""
         release = self.abilities["release"]
-        key = tuple((name, weight.shape) for name, weight in weights.items())
+        key = tuple((name, weight.shape) for name, weight in weights.items()), str(metadata)
         if key not in self._models:
             header = _unquantized_header(weights, metadata)
             outcome = self._ask(lambda probe: probe.identify(header, folder))

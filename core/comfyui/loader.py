@@ -139,8 +139,7 @@ class StockLoader(Loader):
             return guess  # A router cannot always be told from the modules around it.
         if seen == "experts":
             return seen if self.takes_banks and is_bank(self.weights[name].shape) else "other"
-        # The table has one role for all the tensors of a kind, although some may be convolutions.
-        return "other" if guess == "other" else seen
+        return "other" if guess == "other" else seen  # Such as a matrix of integers.
 
     def loads(self, format: Format) -> bool:
         return bool(format.support and format.support.since <= (self.release or NEWEST_TESTED))

@@ -14,6 +14,8 @@ BUNDLED_ENCODERS = ("text_encoders.", "cond_stage_model.", "conditioner.")
 """The prefixes of the text encoders in an all-in-one file."""
 _WRAPPERS = {*"".join(PREFIXES).split(".")[:-1], "module", "unet", "_orig_mod"}
 """The name segments that come from a wrapper around a model, and not from one of its layers."""
+_BARE_MODEL = re.compile(r"model\.(double|single)_(layers|blocks)\.")
+"""For AuraFlow and Hunyuan3D, the loader strips a plain ``model.``. Text encoders keep it."""
 _MOST_SEGMENTS = 4
 
 
@@ -28,10 +30,17 @@ def model_prefix(names: Collection[str]) -> str:
     return next(prefixes, "")
 
 
+def stripped_prefix(name: str) -> str:
+    """The prefix that ComfyUI's diffusion-model loader strips from this name."""
+    return next(
+        filter(name.startswith, LOADER_PREFIXES), "model." if _BARE_MODEL.match(name) else ""
+    )
+
+
 def loader_prefix(name: str) -> str:
     """The prefix under which ComfyUI looks for the legacy convention's marker for this layer."""
-    bundled = re.match(r"text_encoders\.\w+\.transformer\.|model\.(?=(double|single)_layers)", name)
-    return next(filter(name.startswith, LOADER_PREFIXES), bundled[0] if bundled else "")
+    bundled = re.match(r"text_encoders\.\w+\.transformer\.", name)
+    return bundled[0] if bundled else stripped_prefix(name)
 
 
 def align(names: Collection[str], others: Collection[str]) -> dict[str, str]:

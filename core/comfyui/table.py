@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ..base.dtypes import Shape
 from .layers import in_block, other_part
-from .prefixes import BUNDLED_ENCODERS, LOADER_PREFIXES
+from .prefixes import BUNDLED_ENCODERS, stripped_prefix
 from .verdict import Identity, Survey
 
 UNSCALED, UNUSED = "unscaled", "unused"
@@ -72,17 +72,20 @@ def survey_from_table(shapes: Mapping[str, Shape]) -> Survey | None:
         roles,
         unscaled={name for name, role in seen.items() if role == UNSCALED},
         unused={name for name, role in seen.items() if role == UNUSED},
-        widths_read={name for name in kinds if without_loader_prefix(name) in entry.widths_read},
+        widths_read={
+            name for name, short in short_names(kinds).items() if short in entry.widths_read
+        },
     )
 
 
 def layer_kinds(shapes: Mapping[str, Shape]) -> dict[str, str]:
-    """The kind of each weight that has two or more dimensions."""
-    return {
-        name: _NUMBER.sub("#", without_loader_prefix(name)).removesuffix(".weight")
-        for name, shape in shapes.items()
-        if len(shape) > 1 and name.endswith(".weight")
-    }
+    """The kind of each weight with two or more dimensions. It gives that number if it is more."""
+    names = [name for name, shape in shapes.items() if len(shape) > 1 and name.endswith(".weight")]
+    kinds = {}
+    for name, short in short_names(names).items():
+        kind, dimensions = _NUMBER.sub("#", short).removesuffix(".weight"), len(shapes[name])
+        kinds[name] = kind if dimensions == 2 else f"{kind}.{dimensions}D"
+    return kinds
 
 
 def signature_of(shapes: Mapping[str, Shape]) -> str:
@@ -96,8 +99,10 @@ def signature_of(shapes: Mapping[str, Shape]) -> str:
     return f"{depth + 1} blocks, {'x'.join(map(str, tallest))}"
 
 
-def without_loader_prefix(name: str) -> str:
-    return name.removeprefix(next(filter(name.startswith, LOADER_PREFIXES), ""))
+def short_names(names: Collection[str]) -> dict[str, str]:
+    """Each name as the loader sees it, without the diffusion model's prefix."""
+    prefix = next(filter(None, map(stripped_prefix, names)), "")
+    return {name: name.removeprefix(prefix) for name in names}
 
 
 def _is_bundled(name: str) -> bool:

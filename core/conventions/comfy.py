@@ -9,7 +9,7 @@ from typing import Any
 from ..base.errors import Message
 from ..base.text import brief
 from ..comfyui.matmul import full_precision, matmul_notes
-from ..comfyui.prefixes import LOADER_PREFIXES, PREFIXES
+from ..comfyui.prefixes import PREFIXES, stripped_prefix
 from ..comfyui.releases import NEWEST_TESTED, needed_release, oldest_release, release_phrase
 from ..disk.documents import parse_json
 from ..disk.tensors import BytesTensor, Tensor, scalar
@@ -119,7 +119,7 @@ class Comfy(Convention):
 
 def _can_declare_in_header(names: Iterable[str]) -> bool:
     """Whether no name has a loader's prefix. Stock loaders disagree on whether a header has it."""
-    return not any(name.startswith(LOADER_PREFIXES) for name in names)
+    return not any(map(stripped_prefix, names))
 
 
 def _header_text(entries: Sequence[Entry]) -> str:

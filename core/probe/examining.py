@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .messages import Header, Outcome, Role
-from .weightless import Weightless
+from .weightless import Weightless, is_quantized
 
 _SIZE_MISMATCH = re.compile(r"size mismatch for (\S+): .*?(\[[\d, ]*\]).*?(\[[\d, ]*\])")
 
@@ -45,7 +45,7 @@ def examine(
         if len(weights) != 1 or homes[weights[0]] > 1:
             continue  # The loader fused this tensor with others, or split it.
         name, shape = weights[0], list(slot.tensor.shape)
-        if hasattr(slot.tensor, "__tensor_flatten__"):
+        if is_quantized(slot.tensor):
             outcome["scaled"][name] = slot.shape
         elif shape != slot.shape:
             outcome["misshapen"][name] = shape, slot.shape

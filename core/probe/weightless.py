@@ -42,15 +42,12 @@ class Weightless(TorchFunctionMode):
 
     def sources(self, tensor: torch.Tensor) -> frozenset[str]:
         """The tensors of the file that this one was made from."""
-        if hasattr(tensor, "__tensor_flatten__"):
-            inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-            return frozenset().union(*map(self.sources, inner))
-        return self._sources.get(id(tensor.untyped_storage()), (None, frozenset()))[1]
+        marks = (self._sources.get(id(storage)) for storage in _storages(tensor))
+        return frozenset().union(*(mark[1] for mark in marks if mark))
 
     def _mark(self, tensor: torch.Tensor, sources: frozenset[str]) -> None:
         # Views and parameters share their tensor's storage. Holding it keeps its id from reuse.
-        if not hasattr(tensor, "__tensor_flatten__"):
-            storage = tensor.untyped_storage()
+        for storage in _storages(tensor):
             self._sources[id(storage)] = storage, sources
 
     def __torch_function__(
@@ -115,8 +112,22 @@ class _WatchedShape(tuple[int, ...]):
         self._report()
         return super().__iter__()
 
+    def __repr__(self) -> str:
+        return repr(torch.Size(self))
+
     def numel(self) -> int:
         return torch.Size(self).numel()
+
+
+def is_quantized(tensor: torch.Tensor) -> bool:
+    """ComfyUI's quantized weight is a tensor subclass that wraps its codes and its scales."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def _storages(tensor: Any) -> list[object]:
+    if is_quantized(tensor):
+        return [getattr(tensor, name).untyped_storage() for name in tensor.__tensor_flatten__()[0]]
+    return [tensor.untyped_storage()]
 
 
 def _tensors(values: Sequence[Any]) -> Iterator[torch.Tensor]:

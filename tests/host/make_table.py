@@ -41,7 +41,7 @@ def seen_in(host, headers):
         models = entry["models"].setdefault(table.signature_of(shapes), [])
         models[:] = sorted({*models, model.identity.model})
         widths = (key for key in survey.widths_read if key in survey.roles)
-        widths = {table.without_loader_prefix(key) for key in widths if not detector_reads(key)}
+        widths = {table.short_names(shapes)[key] for key in widths if not detector_reads(key)}
         entry["widths_read"] = sorted({*entry["widths_read"], *widths})
     return {"comfyui": host.abilities["release"], "entries": list(entries.values())}
 
@@ -50,10 +50,10 @@ def roles_by_kind(survey, shapes):
     seen = defaultdict(list)
     for name, kind in table.layer_kinds(shapes).items():
         role = survey.roles.get(name, table.UNUSED if name in survey.unused else table.UNSCALED)
-        seen[kind].append((len(shapes[name]) != 2, PRECEDENCE.index(role)))
+        seen[kind].append(role)
     kinds = defaultdict(list)
-    for kind in sorted(seen):  # Matrices come before the convolutions that share their kind.
-        kinds[PRECEDENCE[min(seen[kind])[1]]].append(kind)
+    for kind in sorted(seen):
+        kinds[min(seen[kind], key=PRECEDENCE.index)].append(kind)
     return {role: " ".join(names) for role, names in sorted(kinds.items())}
 
 

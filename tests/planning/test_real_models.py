@@ -106,7 +106,7 @@ def test_a_format_that_no_tested_release_loads_is_not_verified(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"shard_size": "5GB"}, "shards"), ({"convention": "sidecar"}, "sidecar")],,
+    [({"shard_size": "5GB"}, "shards"), ({"convention": "sidecar"}, "sidecar")],
 )
 def test_what_no_stock_loader_opens(tmp_path, options, cause):
     verdict = planned(tmp_path, "Flux.1", "fp8", save=options).to_dict()["loader"]

@@ -123,6 +123,8 @@ def serve(variable, base, frontend=None):
     with log.open("wb") as output:
         process = subprocess.Popen(command, cwd=root, stdout=output, stderr=output)
 
+    server.pid = process.pid
+
     def answers():
         assert process.poll() is None, log.read_text()
         with contextlib.suppress(OSError):

@@ -32,6 +32,9 @@ PROBES = {
 }
 
 
+PROBES["new"] = PROBES["wan"] | {"blocks.0.plain.weight": (WIDTH, WIDTH)}
+
+
 def node(required, returns=(), output=False):
     def define(function):
         members = {
@@ -136,4 +139,4 @@ def ProbeDiffusers(family, name):
 
 models.register(node)
 
-from . import calibration  # noqa: E402, F401
+from . import calibration, new_model  # noqa: E402, F401

@@ -1,25 +1,15 @@
 """The names and shapes of real models, from ComfyUI's own classes, built without weights."""
 
 import comfy.model_detection as detection
-import comfy.ops
 import comfy.utils
 import torch
 from safetensors.torch import load_file
 
-_FLUX = {
-    "double_blocks.0.img_attn.norm.key_norm.scale": (128,),
-    "single_blocks.0.linear1.weight": (1,),
+_Z_IMAGE = {
+    "cap_embedder.1.weight": (3840, 2560),
+    "noise_refiner.0.attention.k_norm.weight": (128,),
+    "layers.0.attention.qkv.weight": (1,),
 }
-_FLUX_IN = {"img_in.weight": (3072, 64), "txt_in.weight": (3072, 4096)}
-_COSMOS = {"blocks.0.mlp.layer1.weight": (8192, 2048), "x_embedder.proj.1.weight": (2048, 68)}
-
-
-def _lumina(width, text):
-    return {
-        "cap_embedder.1.weight": (width, text),
-        "noise_refiner.0.attention.k_norm.weight": (128,),
-        "layers.0.attention.qkv.weight": (1,),
-    }
 
 
 def _sd3(depth):
@@ -34,39 +24,6 @@ def _sd3(depth):
     }
 
 
-PROBES = {
-    "Flux.1": _FLUX | _FLUX_IN | {"vector_in.in_layer.weight": (3072, 768)},
-    "Flux.2": _FLUX | _FLUX_IN | {"double_stream_modulation_img.lin.weight": (1,)},
-    "Chroma": _FLUX | _FLUX_IN | {"distilled_guidance_layer.norms.0.scale": (5120,)},
-    "SD3": _sd3(24),
-    "Wan": {
-        "head.modulation": (1, 2, 5120),
-        "head.head.weight": (64, 5120),
-        "patch_embedding.weight": (5120, 16, 1, 2, 2),
-        "blocks.0.ffn.0.weight": (13824, 5120),
-    },
-    "HunyuanVideo": _FLUX | {
-        "txt_in.individual_token_refiner.blocks.0.norm1.weight": (3072,),
-        "img_in.proj.weight": (3072, 16, 1, 2, 2),
-        "final_layer.linear.weight": (64, 3072),
-        "txt_in.input_embedder.weight": (3072, 4096),
-        "vector_in.in_layer.weight": (3072, 768),
-    },
-    "Qwen-Image": {
-        "txt_norm.weight": (3584,),
-        "img_in.weight": (3072, 64),
-        "transformer_blocks.0.img_mod.1.weight": (1,),
-    },
-    "Z-Image": _lumina(3840, 2560),
-    "Lumina": _lumina(2304, 2304),
-    "LTX": {
-        "adaln_single.emb.timestep_embedder.linear_1.bias": (2048,),
-        "transformer_blocks.0.attn2.to_k.weight": (2048, 2048),
-    },
-    "HiDream": {"caption_projection.0.linear.weight": (2560, 4096)},
-    "Cosmos": _COSMOS,
-    "Anima": _COSMOS | {"llm_adapter.blocks.0.cross_attn.q_proj.weight": (1024, 1024)},
-}  # fmt: skip
 _UNET = {
     "use_checkpoint": False,
     "image_size": 32,
@@ -89,33 +46,17 @@ UNETS = {
         "context_dim": 768,
     },
 }  # fmt: skip
-LANGUAGE_MODELS = {
-    "Llama": "Llama2",
-    "Qwen3": "Qwen3_4B",
-    "Gemma": "Gemma2_2B",
-    "Mistral": "Mistral3Small24B",
-}
 
 
 def shapes(family):
-    return {name: list(tensor.shape) for name, tensor in _build(family).state_dict().items()}
-
-
-def _build(family):
-    arguments = torch.bfloat16, "meta", comfy.ops.manual_cast
-    if family == "T5":
-        from comfy.text_encoders import sd3_clip
-
-        return sd3_clip.T5XXLModel(device="meta", dtype=torch.bfloat16).transformer
-    if family in LANGUAGE_MODELS:
-        from comfy.text_encoders import llama
-
-        return getattr(llama, LANGUAGE_MODELS[family])({}, *arguments)
-    return _diffusion_model(PROBES.get(family), UNETS.get(family))
+    model = (
+        _diffusion_model(_Z_IMAGE) if family == "Z-Image" else _diffusion_model({}, UNETS[family])
+    )
+    return {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
 
 
 def _diffusion_model(probes, unet=None):
-    probes = {name: torch.empty(shape, device="meta") for name, shape in (probes or {}).items()}
+    probes = {name: torch.empty(shape, device="meta") for name, shape in probes.items()}
     config = detection.model_config_from_unet_config(
         unet or detection.detect_unet_config(probes, "")
     )

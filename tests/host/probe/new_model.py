@@ -1,0 +1,36 @@
+"""A model class that no release of ComfyUI has, and a look at what the check must not disturb."""
+
+import comfy.model_management
+import comfy.model_patcher
+import comfy.sd
+import comfy.supported_models
+import comfy.utils
+import torch
+
+from . import WIDTH, node
+
+
+class Tomorrow(comfy.supported_models.WAN21_T2V):
+    """Wan, with one layer in each block that does not come from ComfyUI's operations."""
+
+    required_keys = ("{}blocks.0.plain.weight",)
+
+    def get_model(self, state_dict, prefix="", device=None):
+        model = super().get_model(state_dict, prefix, device)
+        for block in model.diffusion_model.blocks:
+            block.plain = torch.nn.Linear(WIDTH, WIDTH, device=device)
+            block.register_forward_hook(lambda block, inputs, output: block.plain(output.float()))
+        return model
+
+
+comfy.supported_models.models.insert(0, Tomorrow)
+
+
+@node({"nonce": ("STRING", {})}, output=True)
+def ProbeState(nonce):
+    modules = comfy.sd, comfy.utils, comfy.model_patcher, comfy.model_management, torch.nn.Module
+    functions = {
+        f"{m.__name__}.{k}": id(v) for m in modules for k, v in vars(m).items() if callable(v)
+    }
+    loaded = len(comfy.model_management.current_loaded_models)
+    return {"ui": {"state": [functions, loaded, torch.get_rng_state().tolist()]}}
