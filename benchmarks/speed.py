@@ -28,7 +28,7 @@ from timing import Run, evict, flush, measure, remove, warm
 HERE = Path(__file__).resolve().parent
 WEIGHTPRESS = [sys.executable, HERE.parent]
 PEERS = [sys.executable, HERE / "peers.py"]
-FORMATS = ["fp8", "int8", "int8-convrot", "mxfp8", "nvfp4", "w4a8", "w4a4", "w6a8"]
+FORMATS = ["fp8", "int8", "int8-convrot", "mxfp8", "nvfp4", "w4a8", "w4a4", "w6a8", "w3a8", "w5a8"]
 CTQ = {"fp8": "", "int8": "--int8 --scaling_mode row", "mxfp8": "--mxfp8", "nvfp4": "--nvfp4"}
 CTQ["int8-convrot"] = f"{CTQ['int8']} --convrot"
 OUTER = ["img_in", "txt_in", "time_in", "final_layer"]

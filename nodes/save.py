@@ -143,4 +143,4 @@ def _names_in(folder: Path) -> set[str]:
     """The case-folded names in a folder, and the name of each set of shards there."""
     with explained("read", folder):
         names = os.listdir(folder) if folder.is_dir() else []
-    return {form.casefold() for name in names for form in (name, shards.set_name(name))}
+    return {form.casefold() for name in names for form in (name, shards.unsharded_name(name))}

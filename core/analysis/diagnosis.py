@@ -10,7 +10,7 @@ from ..base.errors import Message
 from ..base.text import counted
 from ..comfyui.faults import Fault, faults_in, nearest_format, wrong_because
 from ..comfyui.host import header_of
-from ..comfyui.loader import StockLoader, has_short_runs
+from ..comfyui.loader import StockLoader, has_unsupported_rotation
 from ..comfyui.matmul import would_clip
 from ..comfyui.verdict import Verdict
 from ..conventions.claims import TensorClaims
@@ -121,7 +121,7 @@ def _quirks(claims: TensorClaims) -> dict[str, list[str]]:
     named = {kind: list(claims.quirks.get(kind, ())) for kind in _QUIRKS}
     named["undeclared"] += claims.quirks.get("unmarked", ())
     for name, layer in claims.layers.items():
-        if has_short_runs(layer):
+        if has_unsupported_rotation(layer):
             named["short_rotation"].append(name)
         if claims.conventions[name] not in ("comfy", "legacy", "gguf"):
             named["undeclared"].append(name)

@@ -156,7 +156,8 @@ def inspect_with(
     for weight in plan.weights.values():
         sizes[weight.format.name] += weight.nbytes
         counts[weight.format.name] += 1
-    problems, verdict = diagnose(claims, plan, loader.for_model(plan))
+    loader = loader.for_model(plan)
+    problems, verdict = diagnose(claims, plan, loader)
     family = family_of(claims.stored)
     facts = {
         "container": container.kind,

@@ -18,7 +18,7 @@ from ..model.weights import Weight
 class Scheme(NamedTuple):
     """The mapping between ComfyUI's names and diffusers' names for one architecture."""
 
-    tell_by: str
+    marker: str
     """The name of a tensor that identifies the diffusers form of this architecture."""
     modules: Mapping[str, Sequence[str]]
     """For each ComfyUI module, the diffusers modules whose rows it stacks, in order.
@@ -150,12 +150,12 @@ class Renamed(NamedTuple):
 
 def has_diffusers_names(names: Collection[str]) -> bool:
     """A quick test of whether ``to_comfy_names`` might rename a model with these tensors."""
-    return any(scheme.tell_by in names for scheme in SCHEMES)
+    return any(scheme.marker in names for scheme in SCHEMES)
 
 
 def to_comfy_names(weights: Mapping[str, Weight]) -> Renamed | None:
     """Rename and fuse the weights. Returns None unless the whole model fits one of the schemes."""
-    scheme = next((scheme for scheme in SCHEMES if scheme.tell_by in weights), None)
+    scheme = next((scheme for scheme in SCHEMES if scheme.marker in weights), None)
     sources = _group(weights, scheme) if scheme else None
     if not sources or not any("blocks." in name or "layers." in name for name in sources):
         return None

@@ -19,7 +19,7 @@ def segments(pattern: str) -> re.Pattern[str]:
 @dataclass(frozen=True)
 class Family:
     name: str
-    tell_by: str
+    marker: str
     """The start of a tensor name that identifies the family. Spaces separate alternatives."""
     keep: str = ""
     """A regular expression for the layers to keep. It must match whole segments of a name."""
@@ -112,7 +112,7 @@ FAMILIES = (
 
 def family_of(names: Collection[str]) -> Family | None:
     for family in FAMILIES:
-        starts = tuple(p + start for p in ("", *PREFIXES) for start in family.tell_by.split())
+        starts = tuple(p + start for p in ("", *PREFIXES) for start in family.marker.split())
         if any(name.startswith(starts) for name in names):
             return family
     return None

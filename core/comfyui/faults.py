@@ -17,7 +17,7 @@ from ..model.weights import Weight
 from .diffusers_names import to_comfy_names
 from .hazards import HAZARDS, Hazard, misread_layers
 from .layers import why_no_gpu_kernel
-from .loader import Loader, StockLoader, has_short_runs
+from .loader import Loader, StockLoader, has_unsupported_rotation
 from .rule import why_kept
 from .verdict import Verdict
 
@@ -124,7 +124,11 @@ def _layer_fault(name: str, layer: Weight, loader: StockLoader) -> tuple[str, st
     if format.packed and loader.detects_by_width(name):
         return "packed_probe", "ComfyUI would build the wrong model from its packed width"
     obstacle = why_no_gpu_kernel(layer, format)
-    if obstacle and format.support.matmul in _STRICT_KERNELS and not has_short_runs(layer):
+    if (
+        obstacle
+        and format.support.matmul in _STRICT_KERNELS
+        and not has_unsupported_rotation(layer)
+    ):
         return "gpu_shape", f"ComfyUI's GPU kernel for {format.name} {obstacle}"
     return None
 

@@ -37,7 +37,9 @@ class HostLoader(StockLoader):
     """The model that ``for_model`` was given."""
 
     def for_model(self, plan: Plan) -> HostLoader:
-        return replace(super().for_model(plan), plan=plan)
+        if self.weights is plan.weights:
+            return self
+        return replace(self, weights=plan.weights, plan=plan)
 
     def _make_survey(self) -> Survey | None:
         model = self._known_model()

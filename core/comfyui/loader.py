@@ -66,7 +66,7 @@ class Loader:
 
     def for_model(self: L, plan: Plan) -> L:
         """This loader with knowledge of one model, which the methods below need."""
-        return replace(self, weights=plan.weights)
+        return self if self.weights is plan.weights else replace(self, weights=plan.weights)
 
     @cached_property
     def _mixtures(self) -> frozenset[str]:
@@ -99,7 +99,7 @@ class Loader:
         """The format to try next for a layer that cannot be in this one."""
         return format.fallback
 
-    def carried(self, weight: Weight) -> Weight:
+    def losslessly_converted(self, weight: Weight) -> Weight:
         """The weight in a form that the loader can run, if such a form has the same values."""
         return weight
 
@@ -194,9 +194,9 @@ class StockLoader(Loader):
     def _has_row_scaled_banks(self) -> bool:
         return (self.release or NEWEST_TESTED) >= ROW_SCALED_BANKS
 
-    def carried(self, weight: Weight) -> Weight:
+    def losslessly_converted(self, weight: Weight) -> Weight:
         """A layer whose rotation the CUDA kernels reject becomes INT8 with the same values."""
-        if not (has_short_runs(weight) and isinstance(weight, Stored)):
+        if not (has_unsupported_rotation(weight) and isinstance(weight, Stored)):
             return weight
         assert isinstance(weight.format, Grouped)
         tensors = {
@@ -236,6 +236,6 @@ class StockLoader(Loader):
         return Verdict.of("loads", survey.identity)
 
 
-def has_short_runs(layer: Weight) -> bool:
+def has_unsupported_rotation(layer: Weight) -> bool:
     """Whether this is a layer of W3A8 to W6A8 with a rotation size that the CUDA kernels reject."""
     return isinstance(layer.format, Grouped) and layer.format.rotation != USUAL_ROTATION

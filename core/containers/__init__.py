@@ -34,8 +34,8 @@ def locate(path: Path) -> Location:
     if shards.is_index(path.name):
         index = path
     else:
-        index = path.with_name(shards.set_name(path.name) + shards.INDEX_SUFFIX)
-    if path == index or (path.name != shards.set_name(path.name) and index.is_file()):
+        index = path.with_name(shards.unsharded_name(path.name) + shards.INDEX_SUFFIX)
+    if path == index or (path.name != shards.unsharded_name(path.name) and index.is_file()):
         weight_map = shards.read_weight_map(index)
         files = sorted(set(weight_map.values()))
         if path == index or path in files:

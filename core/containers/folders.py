@@ -27,7 +27,7 @@ _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_stat
 
 def stem_of(path: Path) -> str:
     """A checkpoint's name, without shard numbers or extension."""
-    return path.name if path.is_dir() else Path(shards.set_name(path.name)).stem
+    return path.name if path.is_dir() else Path(shards.unsharded_name(path.name)).stem
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -37,8 +37,10 @@ def checkpoints_in(folder: Path) -> list[Path]:
     names = [name for name in names if not side_files.is_side_file(folder / name)]
     names = [name for name in names if not _TRAINER_STATE.fullmatch(name)]
     indexes = [folder / name for name in sorted(names) if shards.is_index(name)]
-    indexed = {shards.set_name(index.name) for index in indexes}
-    others = [folder / n for n in shards.one_per_set(names) if shards.set_name(n) not in indexed]
+    indexed = {shards.unsharded_name(index.name) for index in indexes}
+    others = [
+        folder / n for n in shards.one_per_set(names) if shards.unsharded_name(n) not in indexed
+    ]
     listed = {path for index in indexes for path in files_of(index)} if others else set()
     return [*indexes, *(path for path in others if path not in listed)]
 
@@ -102,7 +104,7 @@ def _neighbours(main: Path) -> list[Path]:
     return [
         path
         for path in checkpoints_in(main.parent)
-        if shards.set_name(path.name) != shards.set_name(main.name)
+        if shards.unsharded_name(path.name) != shards.unsharded_name(main.name)
         # By default, a file converted from X is named X_bf16, X_nvfp4 and so on.
         and not path.name.startswith(f"{stem_of(main)}_")
     ]
@@ -175,7 +177,7 @@ def side_scales(weights: Path, described: bool) -> ContainerFile | None:
         if owned or path.name == side_files.SIDECAR:
             member = read_file(path)
             owner = member.metadata.get(side_files.OWNER_KEY)
-            present = [shards.set_name(other.name) for other in checkpoints_in(path.parent)]
+            present = [shards.unsharded_name(other.name) for other in checkpoints_in(path.parent)]
             if owner == side_files.owner_name(weights) or (owned and owner not in present):
                 return member
     return None
@@ -187,7 +189,7 @@ def sidecar_owners(sidecar: Path) -> set[str]:
         path: side_scales(path, is_described(path)) for path in checkpoints_in(sidecar.parent)
     }
     return {
-        shards.set_name(path.name)
+        shards.unsharded_name(path.name)
         for path, scales in scales_of.items()
         if scales and scales.file.path == sidecar
     }

@@ -47,7 +47,7 @@ OUTPUT_KINDS = (SAFETENSORS,)
 
 def kind_of(name: str) -> str | None:
     """Return the key in ``KINDS`` that a file name's extension stands for, or None."""
-    whole = shards.set_name(name).lower()
+    whole = shards.unsharded_name(name).lower()
     return next((key for key, kind in KINDS.items() if whole.endswith(kind.suffixes)), None)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from ..base import limits
 from ..base.errors import DOWNLOAD_AGAIN, WeightpressError
 from ..base.text import brief
-from ..disk.documents import any_case, read_json
+from ..disk.documents import normalize_keys, read_json
 from .base import ContainerFile
 
 INDEX_SUFFIX = ".index.json"
@@ -24,7 +24,7 @@ def shard_name(stem: str, number: int, count: int) -> str:
     return f"{stem}-{number:05}-of-{count:05}.safetensors"
 
 
-def set_name(name: str) -> str:
+def unsharded_name(name: str) -> str:
     """Remove shard numbers or the index suffix: ``X-00001-of-00004.bin`` gives ``X.bin``."""
     if is_index(name):
         return name[: -len(INDEX_SUFFIX)]
@@ -64,7 +64,7 @@ def numbered_set(path: Path) -> list[Path]:
 
 def read_weight_map(index: Path) -> dict[str, Path]:
     """Read an index, and return the path of the shard that holds each tensor."""
-    weight_map = any_case(read_json(index, "the index"), "the index", index).get("weight_map")
+    weight_map = normalize_keys(read_json(index, "the index"), "the index", index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise WeightpressError("the index has no weight_map.", DOWNLOAD_AGAIN, index)
     limits.check(len(weight_map), limits.TENSORS, "tensors", index)

@@ -33,4 +33,4 @@ def candidates(weights: Path) -> list[Path]:
 
 
 def owner_name(weights: Path) -> str:
-    return shards.set_name(weights.name)
+    return shards.unsharded_name(weights.name)

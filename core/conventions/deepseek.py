@@ -102,7 +102,7 @@ class Deepseek(Convention):
     def variant(self, format: Format) -> Format:
         return _BLOCKS if format == FORMATS["fp8"] else format
 
-    def carried(self, weight: Weight) -> Weight:
+    def losslessly_converted(self, weight: Weight) -> Weight:
         """Repeat a stored FP8 layer's one scale in every block. Cast unscaled FP8 to BF16."""
         if isinstance(weight.format, Plain) and weight.format.dtype in FP8_VALUES:
             # Readers of this convention would report FP8 with no scale as a missing scale.

@@ -64,7 +64,7 @@ class Convention(ABC):
         """Return the form of ``format`` that layers are encoded in for this convention."""
         return format
 
-    def carried(self, weight: Weight) -> Weight:
+    def losslessly_converted(self, weight: Weight) -> Weight:
         """Return the weight in a form that the convention holds, if one has the same values.
 
         Otherwise the weight is returned unchanged.

@@ -58,7 +58,7 @@ def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return mapping
 
 
-def any_case(document: Mapping[str, Any], what: str, file: PathLike | None) -> dict[str, Any]:
+def normalize_keys(document: Mapping[str, Any], what: str, file: PathLike | None) -> dict[str, Any]:
     """Normalize the top-level keys, so that ``Weight-Map`` becomes ``weight_map``."""
     keys = ("_".join(key.lower().replace("-", " ").split()) for key in document)
     try:

@@ -22,7 +22,7 @@ class Hessian(NamedTuple):
     """U, as [width, rank]."""
 
     @classmethod
-    def white(cls, width: int) -> Hessian:
+    def identity(cls, width: int) -> Hessian:
         """Return the identity, which stands for uncorrelated channels of equal size."""
         return cls(np.ones((width, 1, 1), np.float32), np.zeros((width, 1), np.float32))
 

@@ -97,7 +97,7 @@ def _transformer(layers: Pieces, weights: Mapping[str, Weight]) -> Aliases:
                     yield diffusers[0], _halves(layer)
                 else:
                     yield from _split(layer, diffusers, _width(weights[layer.weight]))
-        elif scheme.tell_by.removesuffix(".weight") in layers:
+        elif scheme.marker.removesuffix(".weight") in layers:
             fused = {
                 comfy: diffusers
                 for comfy, diffusers in table.items()

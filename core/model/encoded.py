@@ -207,7 +207,7 @@ def unquantized(weight: Weight, dtype: str | None) -> Weight:
     return weight
 
 
-def mostly_searching(weights: Iterable[Weight]) -> bool:
+def benefits_from_gpu(weights: Iterable[Weight]) -> bool:
     """Whether the job is mainly a search for scales below 8 bits, at which a GPU is faster.
 
     Other encoding is limited by the disk, and GPTQ by the CPU.

@@ -127,7 +127,7 @@ def _leaves_false_config(path: Path, reads: Sequence[Path]) -> bool:
     with explained("read", config):
         if not config.is_file() or identity(config) in map(identity, reads):
             return False
-        old = [p for p in checkpoints_in(path.parent) if shards.set_name(p.name) == path.name]
+        old = [p for p in checkpoints_in(path.parent) if shards.unsharded_name(p.name) == path.name]
         return any(map(is_described, old))
 
 

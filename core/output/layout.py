@@ -87,7 +87,7 @@ class Layout:
         return json_bytes({"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))})
 
     @property
-    def most_bytes(self) -> int:
+    def max_bytes(self) -> int:
         """An upper bound on the output's size, whatever its name. Copied files do not count.
 
         For an output of one file, this is the exact size.
@@ -174,9 +174,9 @@ def _as_written(plan: Plan, destination: Destination) -> tuple[dict[str, Weight]
     loader = destination.for_target(plan.target).loader
     weights, widened = {}, {}
     for name, weight in plan.weights.items():
-        if (runnable := loader.carried(weight)) is not weight:
+        if (runnable := loader.losslessly_converted(weight)) is not weight:
             widened[name] = "widened to INT8 for the GPU kernels"
-        weights[name] = destination.convention.carried(rounded(runnable))
+        weights[name] = destination.convention.losslessly_converted(rounded(runnable))
     if not widened:
         return weights, plan
     cause = (

@@ -39,17 +39,17 @@ def check_output(output: Output, overwrite: bool, extras: Collection[Path] = ())
 def _old_models(output: Output) -> list[Path]:
     """The checkpoints in the output's folder that have the output's name, sharded or not."""
     ours = [*(file.path for file in output.files), *output.documents]
-    names = {os.path.normcase(shards.set_name(path.name)) for path in ours}
+    names = {os.path.normcase(shards.unsharded_name(path.name)) for path in ours}
     present = folders.checkpoints_in(output.folder)
-    return [path for path in present if os.path.normcase(shards.set_name(path.name)) in names]
+    return [path for path in present if os.path.normcase(shards.unsharded_name(path.name)) in names]
 
 
 def _leftovers(output: Output, old: Sequence[Path], job: JobFiles) -> list[Path]:
     """The files to remove: those of the replaced models that the output does not overwrite."""
-    names = {shards.set_name(path.name) for path in old}
+    names = {shards.unsharded_name(path.name) for path in old}
     listed = {path for main in old for path in folders.files_of(main) if kind_of(path.name)}
     candidates = [
-        p for p in output.folder.iterdir() if shards.set_name(p.name) in names or p in listed
+        p for p in output.folder.iterdir() if shards.unsharded_name(p.name) in names or p in listed
     ]
     if output.path == output.folder or any(map(folders.is_described, old)):
         candidates += [output.folder / name for name in folders.QUANTIZATION_CONFIGS]
@@ -77,7 +77,9 @@ def _scales_old_model(sidecar: Path, output: Output, old_names: set[str]) -> boo
     if owners:
         return not others
     # No checkpoint owns these scales, but an output with a standard name would be read with them.
-    alone = {shards.set_name(p.name) for p in folders.checkpoints_in(output.folder)} <= old_names
+    alone = {
+        shards.unsharded_name(p.name) for p in folders.checkpoints_in(output.folder)
+    } <= old_names
     return alone and folders.stem_of(output.files[0].path) in folders.STANDARD_STEMS
 
 

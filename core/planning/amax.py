@@ -23,7 +23,7 @@ from ..comfyui.layers import is_matrix
 from ..comfyui.loader import Loader
 from ..comfyui.prefixes import align
 from ..comfyui.rule import model_rule
-from ..disk.documents import any_case, read_json, read_text
+from ..disk.documents import normalize_keys, read_json, read_text
 from ..disk.reader import absolute
 from ..disk.yaml_documents import parse_yaml
 from ..lora.apply import refuse_lora
@@ -169,7 +169,7 @@ def _match(
 
 def _read_artefact(path: Path) -> tuple[dict[str, float], dict[str, float]]:
     """Return the amax of each layer's weight, and the amax of each layer's input."""
-    document = any_case(read_json(path, "the artefact"), "the artefact", path)
+    document = normalize_keys(read_json(path, "the artefact"), "the artefact", path)
     entries = document.get("amax_values")
     amax_by_kind: dict[str, dict[str, float]] = {"weight": {}, "input": {}}
     if not isinstance(entries, dict):
@@ -206,7 +206,7 @@ def _pattern(text: Any, file: PathLike | None) -> Expression:
 
 
 def parse_config(text: str, file: PathLike | None) -> Config:
-    document = any_case(parse_yaml(text, "the config", file), "the config", file)
+    document = normalize_keys(parse_yaml(text, "the config", file), "the config", file)
     unknown = [key for key in document if key not in _KEYS]
     if unknown and len(unknown) == len(document):
         cause = f"the config has {some(unknown)}, but neither disable_list nor per_layer_dtype."

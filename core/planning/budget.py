@@ -72,7 +72,7 @@ class Budget:
             result = planned(selected)
             if self.size is None:
                 return result
-            excess = arranged(result, request.destination).most_bytes - self.size
+            excess = arranged(result, request.destination).max_bytes - self.size
             if excess <= 0:
                 return result
             # The headers have grown with the new formats, which leaves less for the layers.
@@ -100,7 +100,7 @@ class Budget:
         layers = [smallest.weights[name] for name in request.free]
         least = sum(layer.nbytes for layer in layers)
         count = sum(math.prod(layer.shape) for layer in layers)
-        whole = arranged(smallest, request.destination).most_bytes
+        whole = arranged(smallest, request.destination).max_bytes
         room = self.size - whole + least if self.size else int((self.bits or 0) * count / 8)
         if room >= least:
             return room
@@ -156,7 +156,7 @@ def _options(name: str, request: Request, formats: Sequence[str]) -> list[LayerO
     stays = (
         current in FORMATS
         and not weight.format.variant
-        and convention.holds(convention.carried(weight).format)
+        and convention.holds(convention.losslessly_converted(weight).format)
         and fitted(name, Choice(current), loader).format == current
     )
     choices: dict[str | None, Choice] = {

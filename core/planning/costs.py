@@ -79,7 +79,7 @@ def _costs(
     statistics = options[0].choice.statistics
     source = smallest.source
     values, rows = _sample(source, worker)
-    hessian = statistics.input.hessian() if statistics else Hessian.white(source.matrix[1])
+    hessian = statistics.input.hessian() if statistics else Hessian.identity(source.matrix[1])
     errors = []
     with np.errstate(all="ignore"):  # A NaN is reported later, when the tensor is saved.
         for option in options:

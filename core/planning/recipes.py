@@ -15,7 +15,7 @@ from ..checkpoint import Checkpoint
 from ..comfyui.layers import is_matrix
 from ..comfyui.loader import Loader
 from ..comfyui.prefixes import without_prefix
-from ..disk.documents import any_case, read_text
+from ..disk.documents import normalize_keys, read_text
 from ..disk.job_files import JobFiles
 from ..disk.reader import absolute
 from ..disk.staging import write_file
@@ -118,7 +118,7 @@ def parse_recipe(text: str, file: PathLike | None) -> Recipe:
             raise WeightpressError(cause, "", file)
         return word
 
-    document = any_case(parse_yaml(text, "the recipe", file), "the recipe", file)
+    document = normalize_keys(parse_yaml(text, "the recipe", file), "the recipe", file)
     document = {one_of("key", key, _KEYS): value for key, value in document.items()}
     if not document:
         raise WeightpressError("the recipe is empty.", "Give it a format, or layers.", file)

@@ -85,7 +85,7 @@ def _slots(model: torch.nn.Module) -> Iterator[_Slot]:
     modules = dict(model.named_modules())
     for path, module in modules.items():
         role, shape = _weight_of(module, modules[path.rpartition(".")[0]])
-        parameters: dict[str, Any] = dict(module.named_parameters(recurse=False))
+        parameters: dict[str, Any] = {k: v for k, v in module._parameters.items() if v is not None}
         if shape and not hasattr(module, "parametrizations"):
             parameters.pop("weight", None)
             yield _Slot(f"{path}.weight", role, shape, getattr(module, "weight", None))

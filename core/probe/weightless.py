@@ -30,7 +30,7 @@ class Weightless(TorchFunctionMode):
         self.widths_read: set[str] = set()
         self.has_built = False
         """Whether a parameter was made, which shows that a loader recognised the file."""
-        self._has_copied = False
+        self._has_marked_real_tensors = False
         self._sources: dict[int, tuple[object, frozenset[str]]] = {}
         self._matrices: dict[int, tuple[torch.Tensor, str]] = {}
 
@@ -42,8 +42,11 @@ class Weightless(TorchFunctionMode):
 
     def sources(self, tensor: torch.Tensor) -> frozenset[str]:
         """The tensors of the file that this one was made from."""
-        marks = (self._sources.get(id(storage)) for storage in _storages(tensor))
-        return frozenset().union(*(mark[1] for mark in marks if mark))
+        sources: frozenset[str] = frozenset()
+        for storage in _storages(tensor):
+            if id(storage) in self._sources:
+                sources |= self._sources[id(storage)][1]
+        return sources
 
     def _mark(self, tensor: torch.Tensor, sources: frozenset[str]) -> None:
         # Views and parameters share their tensor's storage. Holding it keeps its id from reuse.
@@ -69,16 +72,13 @@ class Weightless(TorchFunctionMode):
             result = function(*args, **kwargs)
             if type(result) is torch.Tensor and result.numel() > _LARGEST_REAL_TENSOR:
                 result = result.to("meta")
-            if not self._has_copied:  # No real tensor holds anything of the file yet.
+            if not self._has_marked_real_tensors:  # This saves much time in some constructors.
                 return result
-        changed = result
-        if function is torch.Tensor.copy_:
-            self._has_copied, inputs = True, inputs[1:]
-        elif function is torch.Tensor.__setitem__:
-            self._has_copied, changed = True, args[0]
-        if sources := frozenset().union(*map(self.sources, inputs)):
-            for tensor in _tensors([changed]):
+        read = inputs[1:] if function is torch.Tensor.copy_ else inputs
+        if sources := frozenset().union(*map(self.sources, read)):
+            for tensor in _tensors([args[0] if function is torch.Tensor.__setitem__ else result]):
                 self._mark(tensor, sources)
+                self._has_marked_real_tensors |= not tensor.is_meta
         return result
 
     def _attribute(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:

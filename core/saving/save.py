@@ -16,11 +16,11 @@ from ..base.text import counted
 from ..checkpoint import Checkpoint
 from ..comfyui.host_options import HostOptions
 from ..comfyui.loader import StockLoader
-from ..containers.shards import set_name
+from ..containers.shards import unsharded_name
 from ..conventions import CONVENTIONS
 from ..disk.job_files import JobFiles
 from ..disk.staging import Staging, staging, write_file
-from ..model.encoded import mostly_searching
+from ..model.encoded import benefits_from_gpu
 from ..model.workers import Pool, Progress
 from ..output.destination import Destination
 from ..output.files import Output, place
@@ -109,7 +109,7 @@ def _write_model(output: Output, options: SaveOptions) -> Report:
     started = time.perf_counter()
     source = output.layout.plan.container
     source.check_unchanged()
-    with staging(output.paths, set_name(output.files[0].path.name)) as area:
+    with staging(output.paths, unsharded_name(output.files[0].path.name)) as area:
         check_output(output, options.overwrite)
         pool = pool_for(output, options.backend, options.progress)
         measured = _write_weights(output, area, pool)
@@ -125,7 +125,7 @@ def _write_model(output: Output, options: SaveOptions) -> Report:
 
 def pool_for(output: Output, backend: str, progress: Progress | None) -> Pool:
     total = sum(entry.nbytes for file in output.all_files for entry in file.entries)
-    return Pool(backend, total, progress, mostly_searching(output.layout.plan.weights.values()))
+    return Pool(backend, total, progress, benefits_from_gpu(output.layout.plan.weights.values()))
 
 
 def _write_weights(output: Output, area: Staging, pool: Pool) -> dict[str, Measured]:

@@ -12,7 +12,7 @@ from ...core.comfyui.host_loader import HostLoader
 from ...core.comfyui.releases import missing_formats
 from ...core.containers.base import Container
 from ...core.formats.base import Format
-from ...core.model.encoded import mostly_searching
+from ...core.model.encoded import benefits_from_gpu
 from ...core.model.plan import Plan
 from ...core.output.destination import Destination
 from ...kernels import GPU_BYTES
@@ -40,7 +40,7 @@ def make_room(plan: Plan, backend: str) -> None:
     """Ask ComfyUI's memory manager to free the VRAM that the job needs, if it uses the GPU."""
     import comfy.model_management as management
 
-    uses_gpu = mostly_searching(plan.weights.values()) if backend == "auto" else backend != "numba"
+    uses_gpu = benefits_from_gpu(plan.weights.values()) if backend == "auto" else backend != "numba"
     if uses_gpu and (device := management.get_torch_device()).type == "cuda":
         management.free_memory(GPU_BYTES, device)
 
