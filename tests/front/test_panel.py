@@ -403,7 +403,7 @@ def test_kept_follows_the_keep_text_as_the_node_reads_it(host, page, titled, mod
     host.finish(host.queue(), {SAVE: titled("saved")})
     expect_report(page, "saved")
     for patterns in (["attn"], [LAYER], ["0.*.weight", "mlp"], []):
-        plan = wp.quantize(wp.load(model), "int8", keep=patterns)
+        plan = wp.quantize(wp.load(model), "int8", keep=patterns).plan()
         kept = [name for name, reason in plan.reasons.items() if reason.startswith("matches")]
         assert bool(kept) == bool(patterns)
         page.locator("textarea").filter(visible=True).fill(" , ".join(patterns))
