@@ -15,7 +15,7 @@ from ..core.base.errors import Message, check_choice, explained
 from ..core.checkpoint import Checkpoint
 from ..core.containers import shards
 from ..core.model.plan import Plan
-from ..core.output.destination import output_kind_of
+from ..core.output.destination import Destination, output_kind_of
 from ..core.output.files import default_name, place
 from ..core.output.layout import lay_out
 from ..core.planning.recipes import recipe_text
@@ -84,8 +84,7 @@ class SaveSafetensors(SavedFiles, Node):
                 None, capabilities.loader(checkpoint.opened.container)
             )
             plan = checkpoint.plan(destination, options.progress)
-            suffix = "" if destination.folder else destination.kind.suffixes[0]
-            path, notes = _output_path(plan, filename, folder, options.overwrite, suffix)
+            path, notes = _output_path(plan, filename, folder, options.overwrite, destination)
             if options.convention == "comfy":
                 notes += capabilities.unloadable(plan.formats)
             extras: list[Extra] = []
@@ -112,7 +111,7 @@ def _written(what: str, path: Path) -> Message:
 
 
 def _output_path(
-    plan: Plan, filename: str, folder: str, overwrite: bool, suffix: str
+    plan: Plan, filename: str, folder: str, overwrite: bool, destination: Destination
 ) -> tuple[Path, list[Message]]:
     """The path to save to, and a warning for each file that would hide it from the loader."""
     places = folders.save_folders()
@@ -123,7 +122,9 @@ def _output_path(
         kind, base = places.get(kind) or (kind, folders.paths_of(kind)[0])
     else:
         kind, base = places[folder]
-    stem = re.sub(r"\.safetensors$", "", filename.strip(), flags=re.I) or default_name(plan)
+    ending = destination.kind.suffixes[0]
+    stem = re.sub(f"{re.escape(ending)}$", "", filename.strip(), flags=re.I) or default_name(plan)
+    suffix = "" if destination.folder else ending
     check_name(stem)
     output_kind_of(Path(stem))  # This refuses a name such as x.ckpt.
     # The loader lists all folders of a kind together. If two files share a name, it uses the first.

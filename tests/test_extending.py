@@ -1,5 +1,6 @@
-"""A new format, convention or family is one definition and one row of a table."""
+"""A new format, convention, container or family is one definition and one row of a table."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +9,16 @@ import torch
 from helpers import declaration_of, decoded, noise, read, relative_error, scaled, write
 
 import weightpress as wp
+from weightpress.core.base.dtypes import byte_count
 from weightpress.core.comfyui import families
+from weightpress.core.containers.base import Header
+from weightpress.core.containers.kinds import OUTPUT_KINDS, OutputKind
 from weightpress.core.conventions import READERS
 from weightpress.core.conventions.scales import claim_scaled
 from weightpress.core.formats import FORMATS
 from weightpress.core.formats.base import Format, Matmul, Part, Support
 from weightpress.core.model.weights import Inputs
+from weightpress.core.output import destination
 from weightpress.kernels.backend import Scales
 from weightpress.kernels.numbers import INT8, byte_table
 
@@ -65,6 +70,24 @@ def test_a_convention(tmp_path, monkeypatch):
         decoded(path)
     monkeypatch.setitem(READERS, "gain", read_gain)
     assert torch.equal(decoded(path)[NAME], codes.float() * scale)
+
+
+def test_an_output_container(model, tmp_path, monkeypatch):
+    def make_header(tensors, metadata):
+        offsets, end = {}, 256
+        for name, dtype, shape in tensors:
+            offsets[name], end = end, end + byte_count(dtype, shape)
+        return Header(b"RAW".ljust(256), offsets, end)
+
+    raw = OutputKind((".raw",), make_header, verify=lambda staged, final, header: None)
+    monkeypatch.setattr(destination, "OUTPUT_KINDS", (*OUTPUT_KINDS, raw))
+    checkpoint, folder = wp.quantize(wp.load(model)), tmp_path / "out"
+    assert wp.save(checkpoint, folder / "one.raw").output.read_bytes().startswith(b"RAW")
+    wp.save(checkpoint, folder / "many.raw", shard_size="100KB")
+    shards = set(json.loads((folder / "many.raw.index.json").read_text())["weight_map"].values())
+    assert len(shards) > 1 and shards == {path.name for path in folder.glob("many-*.raw")}
+    with pytest.raises(wp.WeightpressError, match=r"\.safetensors or \.raw"):
+        wp.save(checkpoint, folder / "model.ckpt")
 
 
 def test_a_family(model, monkeypatch):

@@ -1,4 +1,7 @@
-"""Containers: finding the files of a checkpoint and reading their headers."""
+"""Containers: finding the files of a checkpoint, reading their headers, and writing new headers.
+
+``kinds.py`` lists the kinds of file that can be read, and those that can be written.
+"""
 
 from __future__ import annotations
 

@@ -20,8 +20,8 @@ def is_index(name: str) -> bool:
     return name.lower().endswith(INDEX_SUFFIX)
 
 
-def shard_name(stem: str, number: int, count: int) -> str:
-    return f"{stem}-{number:05}-of-{count:05}.safetensors"
+def shard_name(stem: str, number: int, count: int, suffix: str) -> str:
+    return f"{stem}-{number:05}-of-{count:05}{suffix}"
 
 
 def unsharded_name(name: str) -> str:

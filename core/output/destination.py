@@ -75,5 +75,6 @@ def output_kind_of(path: Path) -> OutputKind | None:
             return kind
     if (kind_of(path.name) or path.suffix.lower() in _OTHER_SUFFIXES) and not path.is_dir():
         cause = f"weightpress does not write {path.suffix} files."
-        raise WeightpressError(cause, "End the name in .safetensors.", path)
+        endings = " or ".join(kind.suffixes[0] for kind in OUTPUT_KINDS)
+        raise WeightpressError(cause, f"End the name in {endings}.", path)
     return None

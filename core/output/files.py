@@ -102,15 +102,14 @@ def place(layout: Layout, given: PathLike | None, reads: Sequence[Path]) -> Outp
 
 def _file_names(layout: Layout, main: Path) -> list[str]:
     """The name of each file of weights. ``main`` is the path to use if there is only one."""
-    count = len(layout.files)
+    count, suffixes = len(layout.files), layout.destination.kind.suffixes
     if layout.mirrors_source:
         names = [member.file.path.name for member in layout.plan.container.members]
-        suffixes = layout.destination.kind.suffixes
         if len({name.lower() for name in names if name.lower().endswith(suffixes)}) == count:
             return names
     elif count == 1:
         return [main.name]
-    return [shards.shard_name(main.stem, number + 1, count) for number in range(count)]
+    return [shards.shard_name(main.stem, number + 1, count, suffixes[0]) for number in range(count)]
 
 
 def _stem_in_folder(source: Container) -> str:
