@@ -22,7 +22,10 @@ _OTHER_SPELLINGS = {"base_dtype": ["--base_dtype"]}
 
 
 def apply_aliases(flags: argparse.Namespace) -> None:
-    """Accept an input given with another tool's flag, such as ``--file``, with its defaults."""
+    """Accept an input that is given with another tool's flag, such as ``--file``.
+
+    Options that the user left out then get that tool's defaults, and not weightpress's.
+    """
     if "convention" not in flags:  # Only the commands that write a model have such flags.
         return
     alias = getattr(flags, "input_alias", None)

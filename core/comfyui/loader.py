@@ -86,8 +86,8 @@ class Loader:
     def why_unscaled(self, name: str, named: bool = False) -> str | None:
         """Why the loader would ignore a scale on this tensor, or None if it would apply it.
 
-        ``named`` means that the user gave the tensor's whole name. A reason is then returned only
-        if the loader is certain to ignore the scale.
+        With ``named``, routers and other parts of the file, such as a vision tower, are not ruled
+        out merely for being such. It is for a tensor that was chosen already, as by its whole name.
         """
         return None
 

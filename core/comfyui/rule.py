@@ -85,7 +85,11 @@ def _why_not_a_block_layer(name: str, loader: Loader) -> str | None:
 
 
 def _why_ignored(name: str, loader: Loader) -> str | None:
-    """A file for another program gets the same layers as one for ComfyUI, where names can tell."""
+    """The reason why the loader would ignore this layer's scale, or None if it would apply it.
+
+    A name whose scale ComfyUI always ignores gets a reason from any loader, so that a file for
+    another program keeps that layer too.
+    """
     if always_ignores_scale(name) and not loader.is_known_to_scale(name):
         return IGNORED
     return loader.why_unscaled(name, named=True)

@@ -127,7 +127,9 @@ def encode(
         difference = rounded * scale - tl.abs(value)
         error += difference * difference
         signal += value * value
-    if out.dtype.element_ty == tl.float32:  # A float32 output asks for errors, not codes.
+    # The backend's ``errors`` method passes a float32 ``out``. It gets each value's squared
+    # rounding error in place of its code.
+    if out.dtype.element_ty == tl.float32:
         tl.store(out + offsets, error, mask=inside)
     else:
         tl.store(out + offsets, byte.to(tl.uint8), mask=inside)

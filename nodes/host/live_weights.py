@@ -128,7 +128,8 @@ def _decoded_format(module: Any) -> tuple[Plain, Inputs]:
     if scale is None or smoothed or scale.numel() != 1:
         return format, Inputs()
     input_scale = float(scale)
-    is_calibrated = input_scale > 0 and input_scale != 1  # Writers store 1 if they measured none.
+    # Tools that quantize without a calibration store an input scale of 1 as a placeholder.
+    is_calibrated = input_scale > 0 and input_scale != 1
     if not is_calibrated:
         return format, Inputs()
     full_precision = getattr(module, "_full_precision_mm_config", False)
