@@ -67,7 +67,8 @@ class Probe:
                 fit = _fit(outcome, header)
                 if 1 - fit.unused >= _RECOGNISED or outcome["probe_failed"]:
                     outcomes.append(outcome)
-                # What the diffusion model's loader leaves, the checkpoint's loader may use.
+                # The diffusion model's loader ends the search only if it leaves nothing unused.
+                # Even a small rest may be a bundled VAE, which the checkpoint's loader would use.
                 most_unused = 0 if node == "UNETLoader" else _MOST_UNUSED
                 if fit.faultless and fit.unused <= most_unused and fit.missing <= _MOST_MISSING:
                     return max(outcomes, key=lambda outcome: _fit(outcome, header))
@@ -191,7 +192,8 @@ def _companion(header: Header) -> Header:
 def _fit(outcome: Outcome, header: Header) -> _Fit:
     sizes = {name: math.prod(shape) for name, (_, shape) in header["tensors"].items()}
     total = max(sum(sizes.values()), 1)
-    unused = sum(sizes[name] for name in outcome["unused"]) / total
+    used = sum(sizes.values()) - sum(sizes[name] for name in outcome["unused"])
+    unused = (total - used) / total  # So no loader has recognised a file that has no values.
     missing = sum(map(math.prod, outcome["missing"].values())) / total
     faultless = not (outcome["error"] or outcome["misshapen"]) and 1 - unused >= _RECOGNISED
     return _Fit(faultless, (1 - unused) / (1 + missing), unused, missing)

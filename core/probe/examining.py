@@ -36,7 +36,7 @@ def examine(
     for model in models:
         slots = [(slot, _sources(slot.tensor, mode)) for slot in _slots(model)]
         filled += [(slot, sources) for slot, sources in slots if sources]
-        outcome["missing"] |= _missing(slots)
+        outcome["missing"] |= _missing(model, slots)
         used.update(*(sources for _, sources in slots), *map(mode.sources, model.buffers()))
     homes = Counter(name for _, sources in filled for name in sources)
     for slot, sources in filled:
@@ -65,20 +65,34 @@ def _sources(tensor: torch.Tensor | None, mode: Weightless) -> frozenset[str]:
     return frozenset() if tensor is None else mode.sources(tensor)
 
 
-def _missing(slots: Sequence[tuple[_Slot, frozenset[str]]]) -> dict[str, list[int]]:
-    """The empty parameters of the smallest submodule that holds all the filled ones.
+def _missing(
+    model: torch.nn.Module, slots: Sequence[tuple[_Slot, frozenset[str]]]
+) -> dict[str, list[int]]:
+    """The empty parameters of the network that holds all the filled ones.
 
-    The rest of the model belongs to other files, as with the two text encoders of Flux.
+    That is one text encoder, the diffusion model, or else the whole of ``model``. The rest belongs
+    to other files, as with the two text encoders of Flux.
     """
     filled = [slot.name for slot, sources in slots if sources]
     if not filled:
         return {}
-    part = "".join(os.path.commonprefix(filled).rpartition(".")[:2])  # noqa: RUF071
+    shared = _shared_path(filled)
+    networks = (
+        f"{path}."
+        for path, module in model.named_modules()
+        if path == "diffusion_model" or hasattr(module, "load_sd")
+    )
+    network = max(filter(shared.startswith, networks), key=len, default="")
     return {
-        slot.name.removeprefix(part): slot.shape
+        slot.name.removeprefix(_shared_path([shared, slot.name])): slot.shape
         for slot, sources in slots
-        if not sources and slot.name.startswith(part)
+        if not sources and slot.name.startswith(network)
     }
+
+
+def _shared_path(names: Sequence[str]) -> str:
+    """The modules that all these names start with, including the last dot."""
+    return "".join(os.path.commonprefix(names).rpartition(".")[:2])  # noqa: RUF071
 
 
 def _slots(model: torch.nn.Module) -> Iterator[_Slot]:
