@@ -12,8 +12,11 @@ from ..comfyui.faults import Fault, faults_in, nearest_format, wrong_because
 from ..comfyui.host import header_of
 from ..comfyui.loader import StockLoader, has_unsupported_rotation
 from ..comfyui.matmul import would_clip
+from ..comfyui.releases import Release, needed_for_legacy, needed_release
 from ..comfyui.verdict import Verdict
 from ..conventions.claims import TensorClaims
+from ..conventions.comfy import HEADER_KEY
+from ..lora.keys import is_lora
 from ..model.plan import Plan
 from ..probe.messages import Header
 
@@ -33,7 +36,7 @@ class Problem(NamedTuple):
     kind: str
     message: Message
     loads: bool = False
-    """Whether the model loads correctly despite this problem."""
+    """Whether the model may load correctly despite this problem."""
 
 
 def diagnose(
@@ -41,8 +44,11 @@ def diagnose(
 ) -> tuple[list[Problem], Verdict]:
     """The problems of a file, each with its repair if there is one, and the verdict on it."""
     problems = _problems_of_the_file(claims, plan, loader)
+    if is_lora(plan.weights):
+        cause = "It is a LoRA, not a model. Whether it fits a model is not checked."
+        return problems, Verdict("unverified", Message(cause))
     if not (claims.problems or claims.unknown_method):
-        problems += [Problem(flaw.kind, flaw.message, flaw.harmless) for flaw in loader.flaws()]
+        problems += [Problem(flaw.kind, flaw.message, flaw.uncertain) for flaw in loader.flaws()]
     # The verdict is about the header. A loader cannot tell that some of the weights are zeros.
     if fatal := [p.message for p in problems if not p.loads and p.kind != "zero_filled"]:
         reason = Message(fatal[0].cause, tensor=fatal[0].tensor)
@@ -53,10 +59,16 @@ def diagnose(
         described = ((name, tensor.dtype, tensor.shape) for name, tensor in file.tensors.items())
         return header_of(described, file.tensors, file.metadata)
 
-    verdict = loader.verdict(plan.weights, header)
+    verdict = loader.verdict(plan.weights, header, _needed_release(claims, plan))
     if verdict.verdict == "wrong" and verdict.reason:
         problems.append(Problem("loader_error", verdict.reason))
     return problems, verdict
+
+
+def _needed_release(claims: TensorClaims, plan: Plan) -> Release | None:
+    if "comfy" in claims.conventions.values():
+        return needed_release(claims.layers, HEADER_KEY in plan.metadata)
+    return needed_for_legacy(claims.layers)
 
 
 def _problems_of_the_file(claims: TensorClaims, plan: Plan, loader: StockLoader) -> list[Problem]:

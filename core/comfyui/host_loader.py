@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,11 +17,10 @@ from .host import CheckFailed, Host, HostModel
 from .layers import in_block, other_part
 from .loader import Flaw, StockLoader
 from .prefixes import model_prefix
-from .releases import has_row_scales, missing_formats
+from .releases import Release, has_row_scales, missing_formats
+from .table import OPTIONAL
 from .verdict import Identity, Survey, Verdict
 
-_OPTIONAL = re.compile(r"text_projection|logit_scale|lm_head|audio_projector")
-"""Parameters that text encoders have, but that many good files leave out."""
 _MOST_UNUSED = 0.02
 """If more of a diffusion model's values are unused, the host has taken it for another model."""
 _NEWER = "It may be for a newer ComfyUI, or for another pack's loader."
@@ -43,7 +41,7 @@ class HostLoader(StockLoader):
 
     def _make_survey(self) -> Survey | None:
         model = self._known_model()
-        is_sound = model and all(flaw.harmless for flaw in _flaws(model))
+        is_sound = model and all(flaw.uncertain for flaw in _flaws(model))
         if model and is_sound and self.host.abilities["formats"]:
             with suppress(CheckFailed):
                 return model.survey
@@ -72,18 +70,27 @@ class HostLoader(StockLoader):
         model = self._known_model()
         return list(_flaws(model)) if model else []
 
-    def verdict(self, weights: Mapping[str, Weight], header: Callable[[], Header]) -> Verdict:
-        by_table = super().verdict(weights, header)
+    def verdict(
+        self, weights: Mapping[str, Weight], header: Callable[[], Header], needed: Release | None
+    ) -> Verdict:
+        by_table = super().verdict(weights, header, needed)
         if self.host.only_if_unknown and by_table.verdict != "unverified":
             return by_table
         try:
-            return self._ask(weights, header) or by_table
+            by_host = self._ask(weights, header)
         except CheckFailed as failure:
             cause = f"Your ComfyUI could not be asked whether this loads: {_as_sentence(failure)}"
             note = Message(cause, "The answer comes from weightpress's own table instead.")
             if by_table.verdict == "unverified":  # Its remedy would be to ask this same host.
                 by_table = replace(by_table, reason=Message("The check with your ComfyUI failed."))
             return replace(by_table, notes=[*by_table.notes, note])
+        if by_host is None:
+            return by_table
+        if by_table.verdict != "wrong":
+            return by_host
+        # The named release is too old for the file, whatever the host's own release makes of it.
+        worse = by_host if by_host.verdict == "wrong" else by_table
+        return replace(worse, notes=[*by_table.notes, *by_host.notes])
 
     @property
     def _is_spared(self) -> bool:
@@ -109,10 +116,12 @@ class HostLoader(StockLoader):
         release, known = self.host.abilities["release"], self.host.abilities["formats"]
         layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
         if (model := self._model) is None:
-            reason = Message(f"Your ComfyUI {release} cannot open this model.", _NEWER)
+            hint = self._prefix_hint()
+            cause = f"Your ComfyUI {release} cannot open this model. {hint}".strip()
+            reason = Message(cause, "Save the model without that prefix." if hint else _NEWER)
             return Verdict("unverified", reason, None, "host", release, [reason])
         formats = {layer.format for layer in layers.values()}
-        objections = [flaw.message for flaw in _flaws(model) if not flaw.harmless]
+        objections = [flaw.message for flaw in _flaws(model) if not flaw.uncertain]
         if not self.legacy:
             objections += missing_formats(formats, known)
         banks = [n for n, w in layers.items() if is_bank(w.shape) and has_row_scales(w.format)]
@@ -125,10 +134,10 @@ class HostLoader(StockLoader):
             return None
         if layers and (fault := _difference(model, model.load(header()), layers)):
             return replace(Verdict.of("wrong", model.identity, fault), refuses=True)
-        if warning := _unused_blocks(model):
-            return replace(Verdict.of("unverified", model.identity, warning), notes=[warning])
-        notes = [flaw.message for flaw in _flaws(model)]
-        return replace(Verdict.of("loads", model.identity), notes=notes)
+        doubts = [*filter(None, [_unused_blocks(model)]), *(flaw.message for flaw in _flaws(model))]
+        if doubts:
+            return replace(Verdict.of("unverified", model.identity, doubts[0]), notes=doubts)
+        return Verdict.of("loads", model.identity)
 
 
 def _flaws(model: HostModel) -> Iterator[Flaw]:
@@ -140,18 +149,15 @@ def _flaws(model: HostModel) -> Iterator[Flaw]:
         yield Flaw("wrong_shape", Message(cause, remedy, tensor=tensor))
     tensors = model.header["tensors"]
     for tensor, shape in outcome["missing"].items():
-        if (
-            other_part(tensor)
-            or _OPTIONAL.search(tensor)
-            or _is_among(tensor, outcome["misshapen"])
-        ):
+        if other_part(tensor) or OPTIONAL.search(tensor) or _is_among(tensor, outcome["misshapen"]):
             continue
-        cause = f"ComfyUI's {name} needs it, but the file lacks it."
+        # Some models have a vector outside the blocks that they never use, and we cannot tell.
+        uncertain = len(shape) < 2 and not in_block(tensor)
+        cause = f"ComfyUI's {name} {'expects' if uncertain else 'needs'} it, but the file lacks it."
         if twins := [other for other in outcome["unused"] if list(tensors[other][1]) == shape]:
             cause += f" The file has an unused tensor of that shape: {some(twins, 1)}."
-        # ComfyUI has vectors that it never uses, and good files lack them.
-        harmless = len(shape) < 2 and not in_block(tensor)
-        yield Flaw("missing_tensor", Message(cause, remedy, tensor=tensor), harmless)
+        advice = "The model is right only if it never uses that tensor." if uncertain else remedy
+        yield Flaw("missing_tensor", Message(cause, advice, tensor=tensor), uncertain)
     if outcome["error"] and not outcome["misshapen"]:
         cause = f"{model.identity.title} fails on it: {_as_sentence(outcome['error'])}"
         yield Flaw("loader_error", Message(cause, remedy))

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from ..base.errors import Message
+from ..formats import FORMATS
 from ..formats.base import Format, is_bank
 from ..formats.rotation import USUAL_ROTATION
 from ..formats.scaled import PER_ROW, Scaled
@@ -25,13 +26,15 @@ from .layers import (
     role_by_name,
     why_no_gpu_kernel,
 )
+from .prefixes import TRAINER_PREFIXES
 from .releases import (
     NEWEST_TESTED,
     ROW_SCALED_BANKS,
     TABLES_AND_BANKS,
     Release,
     has_row_scales,
-    needed_release,
+    needed_for_legacy,
+    release_number,
     release_phrase,
 )
 from .table import survey_from_table
@@ -48,7 +51,8 @@ class Flaw(NamedTuple):
 
     kind: str
     message: Message
-    harmless: bool = False
+    uncertain: bool = False
+    """True if the model may work in spite of it."""
 
 
 @dataclass(frozen=True)
@@ -214,18 +218,24 @@ class StockLoader(Loader):
         """Tensors of the wrong shape or name. Only a real ComfyUI can find those."""
         return []
 
-    def verdict(self, weights: Mapping[str, Weight], header: Callable[[], Header]) -> Verdict:
-        """The verdict on a file that holds the model as ``weights``, and has none of our faults."""
+    def verdict(
+        self, weights: Mapping[str, Weight], header: Callable[[], Header], needed: Release | None
+    ) -> Verdict:
+        """The verdict on a file that holds the model as ``weights``, and has none of our faults.
+
+        ``needed`` is the first release that reads the file's formats in the file's convention.
+        """
         layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
-        needed, survey = needed_release(layers), self._table_survey
+        survey = self._table_survey
         if needed and self.release and needed > self.release:
-            named = ".".join(map(str, self.release))
-            reason = Message(
-                f"ComfyUI {named} cannot load it: that needs {release_phrase(needed)}."
-            )
+            named = release_number(self.release)
+            reason = _too_old(named, needed, layers)
             return Verdict("wrong", reason, self.identity(), "table", named, [reason])
         if survey is None:
-            cause = "This model is not among those that were seen to load."
+            cause = f"This model is not among those that were seen to load. {self._prefix_hint()}"
+            return Verdict("unverified", Message(cause.strip(), _HOW_TO_VERIFY))
+        if survey.lacking:
+            cause = f"It is like {survey.identity.model}, but lacks {survey.lacking}."
             return Verdict("unverified", Message(cause, _HOW_TO_VERIFY))
         if unseen := [n for n in layers if n not in survey.roles and n not in survey.unused]:
             cause = f"It is like {survey.identity.model}, but {unseen[0]} was not seen quantized."
@@ -234,6 +244,27 @@ class StockLoader(Loader):
             cause = f"It needs {release_phrase(needed)}, and none of those was tried."
             return Verdict("unverified", Message(cause, _HOW_TO_VERIFY), survey.identity)
         return Verdict.of("loads", survey.identity)
+
+    def _prefix_hint(self) -> str:
+        """For a model that is not recognised, a sentence that names a trainer's prefix, or ""."""
+        names = [name for name in self.weights if name.endswith(".weight") and not other_part(name)]
+        for prefix in TRAINER_PREFIXES:
+            if names and all(name.startswith(prefix) for name in names):
+                return (
+                    f"The likely cause is the prefix '{prefix}' on its names, "
+                    "which ComfyUI does not strip."
+                )
+        return ""
+
+
+def _too_old(named: str, needed: Release, layers: Mapping[str, Weight]) -> Message:
+    """Why the release that the user named cannot load these layers."""
+    estimate = ", by our estimate" if needed > NEWEST_TESTED else ""
+    cause = f"ComfyUI {named} cannot load it: that needs {release_number(needed)} or newer"
+    is_plain_fp8 = all(layer.format == FORMATS["fp8"] for layer in layers.values())
+    fits_legacy = is_plain_fp8 and not needed_for_legacy(layers)
+    remedy = "For that release, set {convention} to legacy." if fits_legacy else ""
+    return Message(f"{cause}{estimate}.", remedy)
 
 
 def has_unsupported_rotation(layer: Weight) -> bool:

@@ -12,6 +12,8 @@ PREFIXES = (*LOADER_PREFIXES, "diffusion_model.", "transformer.")
 """The loader's prefixes, plus those that only trainers and other tools use."""
 BUNDLED_ENCODERS = ("text_encoders.", "cond_stage_model.", "conditioner.")
 """The prefixes of the text encoders in an all-in-one file."""
+TRAINER_PREFIXES = ("diffusion_model.", "transformer.", "module.", "unet.", "_orig_mod.")
+"""Trainers put these before every name, and ComfyUI's loaders do not strip them."""
 _WRAPPERS = {*"".join(PREFIXES).split(".")[:-1], "module", "unet", "_orig_mod"}
 """The name segments that come from a wrapper around a model, and not from one of its layers."""
 _BARE_MODEL = re.compile(r"model\.(double|single)_(layers|blocks)\.")

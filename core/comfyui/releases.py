@@ -37,10 +37,12 @@ def has_row_scales(format: Format) -> bool:
     return isinstance(format, Grouped) or (isinstance(format, Scaled) and format.block == PER_ROW)
 
 
-def needed_release(layers: Mapping[str, Weight]) -> Release | None:
-    """The first release that loads these quantized layers; None if ComfyUI has none of them."""
+def needed_release(layers: Mapping[str, Weight], declared_in_header: bool) -> Release | None:
+    """The first release that loads these declared layers; None if ComfyUI has none of them."""
     if (since := first_release({layer.format for layer in layers.values()})) is None:
         return None
+    if not declared_in_header:
+        since = max(since, TENSOR_DECLARATIONS)
     for name, layer in layers.items():
         if is_bank(layer.shape):
             since = max(
@@ -53,11 +55,14 @@ def needed_release(layers: Mapping[str, Weight]) -> Release | None:
 
 def oldest_release(layers: Mapping[str, Weight], declared_in_header: bool) -> str:
     """The name of the first release that loads a file with these quantized layers, or "any"."""
-    if (since := needed_release(layers)) is None:
-        return "any"
-    if not declared_in_header:
-        since = max(since, TENSOR_DECLARATIONS)
-    return release_name(since)
+    since = needed_release(layers, declared_in_header)
+    return release_name(since) if since else "any"
+
+
+def needed_for_legacy(layers: Mapping[str, Weight]) -> Release | None:
+    """The first release that loads these layers in the legacy convention; None if all do."""
+    is_new = any(is_table(name) or is_bank(layer.shape) for name, layer in layers.items())
+    return TABLES_AND_BANKS if is_new else None
 
 
 def missing_formats(formats: Iterable[Format], known: Collection[str]) -> list[Message]:
@@ -78,10 +83,14 @@ def parse_release(text: str) -> Release:
     return tuple(map(int, match[1].split(".")))
 
 
+def release_number(release: Release) -> str:
+    return ".".join(map(str, release))
+
+
 def release_name(release: Release) -> str:
     if release > NEWEST_TESTED:
-        return f"after {release_name(NEWEST_TESTED)}"
-    return ".".join(map(str, release))
+        return f"after {release_number(NEWEST_TESTED)}"
+    return release_number(release)
 
 
 def releases_from(name: str) -> str:
@@ -92,4 +101,6 @@ def releases_from(name: str) -> str:
 
 
 def release_phrase(release: Release) -> str:
-    return releases_from(release_name(release))
+    phrase = releases_from(release_name(release))
+    is_estimate = release > NEWEST_TESTED
+    return f"{phrase}, probably {release_number(release)} or newer" if is_estimate else phrase

@@ -60,6 +60,8 @@ class Survey:
     unused: Collection[str]
     widths_read: Collection[str]
     """The tensors by whose number of columns the loader detects the model."""
+    lacking: str | None = None
+    """A layer or a block that the model in the table has, and this one does not."""
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,17 @@ class Verdict:
         if self.verdict == "unverified":
             return f"not verified. {reason}"
         if self.identity is None:
-            return f"no stock loader opens it correctly. {reason}"
-        how = "checked with your" if self.checked_by == "host" else "a model that was seen in"
-        opens = f"{self.identity.title}, as {self.identity.model} ({how} ComfyUI {self.comfyui})"
-        return (
-            opens if self.verdict == "loads" else f"it does not load correctly in {opens}. {reason}"
-        )
+            return f"{reason} No stock loader opens it correctly."
+        opens = f"{self.identity.title}, as {self.identity.model}"
+        if self.checked_by == "host":
+            opens += f" (checked with your ComfyUI {self.identity.comfyui})"
+        elif self.verdict == "loads":
+            opens += f" (by weightpress's table of models seen in ComfyUI {self.identity.comfyui})"
+        else:
+            opens += " (by weightpress's table)"
+        if self.verdict == "loads":
+            return opens
+        return f"{reason} It does not load correctly in {opens}."
 
     def row(self, audience: Audience) -> tuple[str, str]:
         """A line for a summary."""

@@ -10,7 +10,13 @@ from ..base.errors import Message
 from ..base.text import brief
 from ..comfyui.matmul import full_precision, matmul_notes
 from ..comfyui.prefixes import PREFIXES, stripped_prefix
-from ..comfyui.releases import NEWEST_TESTED, needed_release, oldest_release, release_phrase
+from ..comfyui.releases import (
+    NEWEST_TESTED,
+    Release,
+    needed_release,
+    oldest_release,
+    release_phrase,
+)
 from ..disk.documents import parse_json
 from ..disk.tensors import BytesTensor, Tensor, scalar
 from ..formats.base import Format, is_bank
@@ -109,8 +115,11 @@ class Comfy(Convention):
     def oldest_comfyui(self, layers: Layers) -> str | None:
         return oldest_release(layers, _can_declare_in_header(layers))
 
+    def needed_release(self, layers: Layers) -> Release | None:
+        return needed_release(layers, _can_declare_in_header(layers))
+
     def notes(self, layers: Layers) -> list[Message]:
-        since = needed_release(layers)
+        since = self.needed_release(layers)
         notes = matmul_notes(layers)
         if since and since > NEWEST_TESTED:
             notes.append(Message(f"It needs {release_phrase(since)}."))

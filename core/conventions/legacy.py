@@ -11,6 +11,7 @@ import math
 from ..base.errors import Message
 from ..comfyui.matmul import full_precision, matmul_notes
 from ..comfyui.prefixes import loader_prefix
+from ..comfyui.releases import Release, needed_for_legacy
 from ..disk.tensors import BytesTensor, scalar
 from ..formats import FORMATS
 from ..formats.base import Format
@@ -87,6 +88,9 @@ class Legacy(Convention):
             name: BytesTensor("F8_E4M3", (size,), bytes(size)) for name, size in sizes.items()
         }
         return [Entry(name, Stored.plain(name, t), {"weight": name}) for name, t in tensors.items()]
+
+    def needed_release(self, layers: Layers) -> Release | None:
+        return needed_for_legacy(layers)
 
     def notes(self, layers: Layers) -> list[Message]:
         cause = (

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..base.dtypes import Shape
 from ..base.errors import Message
+from ..comfyui.releases import Release
 from ..disk.tensors import Tensor
 from ..formats.base import Format
 from ..model.weights import Weight
@@ -90,6 +91,10 @@ class Convention(ABC):
     def oldest_comfyui(self, layers: Layers) -> str | None:
         """Return the first release of ComfyUI that reads these layers, or None if none does."""
         return "any" if self.for_comfyui or not layers else None
+
+    def needed_release(self, layers: Layers) -> Release | None:
+        """Return the release before which ComfyUI misreads these layers, if there is one."""
+        return None
 
     def notes(self, layers: Layers) -> list[Message]:
         """Return the warnings and notes to report when these layers are written."""

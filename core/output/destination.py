@@ -32,6 +32,8 @@ class Destination:
     """Whether the output is a model folder, with the source's config and tokenizer."""
     shard_size: int | None = None
     gpu: Gpu | None = None
+    stock: StockLoader = field(default_factory=StockLoader)
+    """Gives the verdict on an output for another program, if ComfyUI could open that too."""
 
     @classmethod
     def of(
@@ -58,6 +60,7 @@ class Destination:
             loader,
             folder=is_folder,
             shard_size=None if shard_size is None else parse_size(shard_size),
+            stock=stock,
         )
 
     def for_target(self, target: str) -> Destination:

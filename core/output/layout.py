@@ -153,16 +153,22 @@ def arranged(plan: Plan, destination: Destination) -> Layout:
 
 def _verdict(layout: Layout) -> Verdict:
     (file,) = layout.files
-    loader = layout.destination.loader
-    if not isinstance(loader, StockLoader):  # Nothing is quantized, so any convention is ComfyUI's.
-        loader = StockLoader().for_model(layout.plan)
+    destination = layout.destination
+    weights = {entry.name: entry.weight for entry in file.entries}
+    layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
+    needed = destination.convention.needed_release(layers)
 
     def header() -> messages.Header:
         extras = {name: tensor for entry in file.entries for name, tensor in entry.extras.items()}
         described = (tensor for entry in file.entries for tensor in entry.tensors())
         return header_of(described, extras, file.metadata)
 
-    return loader.verdict({entry.name: entry.weight for entry in file.entries}, header)
+    if isinstance(destination.loader, StockLoader):
+        return destination.loader.verdict(weights, header, needed)
+    # The convention is for another program. ``arranged`` has judged such a file if it has quantized
+    # layers, so this one is plain, and ComfyUI may open it too. If not, that is worth no warning.
+    verdict = destination.stock.for_model(layout.plan).verdict(weights, header, needed)
+    return replace(verdict, notes=())
 
 
 def _as_written(plan: Plan, destination: Destination) -> tuple[dict[str, Weight], Plan]:

@@ -115,6 +115,7 @@ def test_demo_runs_from_a_folder_of_any_name_without_torch(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     command = [sys.executable, pack, "demo", "-o", tmp_path / "demo"]
     summary = subprocess.check_output(command, env=environment, text=True)
-    assert "backend numba" in summary and "12 tensors to fp8" in summary
+    assert "backend numba" in summary and "22 tensors to fp8" in summary
+    assert "Loads in" in summary
     result = read(tmp_path / "demo" / "demo_fp8_scaled.safetensors")
     assert result["single_blocks.0.linear1.weight"].dtype == torch.float8_e4m3fn

@@ -36,6 +36,13 @@ def seen_in(host, headers):
             (node, str(layers)),
             {"node": node, "models": {}, "any_size": False, "widths_read": [], "layers": layers},
         )
+        roles = {kind: role for role, kinds in layers.items() for kind in kinds.split()}
+        needed = table.needed_layers(table.layer_kinds(shapes), roles)
+        steps = table.steps_of(needed)
+        if "steps" in entry:
+            steps &= set(entry["steps"].split())
+        entry["steps"] = " ".join(sorted(steps))
+        entry["gaps"] = " ".join(sorted({*entry.get("gaps", "").split(), *table.gaps_in(needed)}))
         # A loader that ignores scales is refused only at the sizes that it is known to open.
         entry["any_size"] = node in ("UNETLoader", "CheckpointLoaderSimple")
         models = entry["models"].setdefault(table.signature_of(shapes), [])

@@ -1,11 +1,14 @@
 """Plans for the headers of real-size models, with the table as the only source of knowledge."""
 
 import os
+import re
 
 import pytest
 from headers import headers, write_header
+from helpers import read, write
 
 import weightpress as wp
+from weightpress.cli.demo import write_demo_model
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs sparse files")
 FORMATS = ["fp8", "int8-convrot", "nvfp4", "w4a8"]
@@ -177,3 +180,96 @@ def test_a_size_may_use_the_tables(tmp_path):
     report = planned(tmp_path, "Qwen3 0.6B anima", None, size="430MB")
     assert formats_of(report)["model.embed_tokens.weight"] == "int8-convrot"
     assert report.output_bytes <= 430e6 and report.loader.verdict == "loads"
+
+
+def without(name, pattern):
+    tensors = headers()[name]["tensors"]
+    return {"tensors": {k: v for k, v in tensors.items() if not re.search(pattern, k)}}
+
+
+def with_prefix(name, prefix):
+    return {"tensors": {prefix + k: v for k, v in headers()[name]["tensors"].items()}}
+
+
+def verdicts(tmp_path, header):
+    """Those of a dry run and of ``inspect``."""
+    report = planned(tmp_path, header, "fp8")
+    return [report.loader, wp.inspect(tmp_path / "model.safetensors").loader]
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "lacking"),
+    [
+        ("Wan 1.3B", r"^blocks\.(1[5-9]|2\d)\.|^head", "head.head"),
+        ("Wan 1.3B", "^patch_embedding", "patch_embedding"),
+        ("Wan 1.3B", r"^time_embedding\.2", "time_embedding.2"),
+        ("Wan 1.3B", r"^blocks\.7\.", "blocks.7"),
+        ("Wan 1.3B", r"^blocks\.0\.", "blocks.0"),
+        ("Wan 1.3B", r"^blocks\.3\.ffn\.0\.weight", "blocks.3.ffn.0"),
+        ("Wan 1.3B", r"^blocks\.29\.self_attn\.q", "blocks.29.self_attn.q"),
+        ("Wan 1.3B", r"ffn\.2", "blocks.#.ffn.2"),
+        ("Flux.1", "^final_layer", "final_layer."),
+        ("Flux.1", r"^guidance_in\.out_layer", "guidance_in.out_layer"),
+        ("all-in-one Z-Image+Qwen3", r"^text_enc.*\.layers\.5\.", "text_encoders."),
+    ],
+)
+def test_an_incomplete_model_is_not_verified(tmp_path, name, pattern, lacking):
+    for verdict in verdicts(tmp_path, without(name, pattern)):
+        assert verdict.verdict == "unverified" and f"lacks {lacking}" in verdict.text("cli")
+
+
+def test_a_text_encoder_whose_table_has_another_name_is_not_verified(tmp_path):
+    tensors = dict(headers()["t5xxl (+clip_l)"]["tensors"])
+    tensors["encoder.embed_tokens.weight"] = tensors.pop("shared.weight")
+    assert {v.verdict for v in verdicts(tmp_path, {"tensors": tensors})} == {"unverified"}
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("Flux.1", "^guidance_in"),
+        ("Flux.1", "^vector_in"),
+        ("Flux.1", r"^double_blocks\.(8|9|1\d)\."),
+        ("Qwen3-VL 8B ideogram", r"^lm_head|\.visual\.blocks"),
+    ],
+)
+def test_a_smaller_variant_still_loads(tmp_path, name, pattern):
+    assert {v.verdict for v in verdicts(tmp_path, without(name, pattern))} == {"loads"}
+
+
+@pytest.mark.parametrize(
+    ("prefix", "convention", "release", "verdict"),
+    [
+        ("", "legacy", "0.3.60", "loads"),
+        ("", "comfy", "0.3.60", "wrong"),
+        ("", "comfy", "0.3.70", "loads"),
+        ("model.diffusion_model.", "comfy", "0.3.70", "wrong"),
+        ("model.diffusion_model.", "comfy", "0.4", "loads"),
+    ],
+)
+def test_the_release_must_read_the_convention(tmp_path, prefix, convention, release, verdict):
+    source = write_demo_model(tmp_path / "demo.safetensors")
+    tensors = {prefix + name: tensor for name, tensor in read(source).items()}
+    source = write(tmp_path / "model.safetensors", tensors)
+    report = wp.save(wp.quantize(wp.load(source)), convention=convention, comfyui_release=release)
+    for result in (report, wp.inspect(report.output, comfyui_release=release)):
+        assert result.loader.verdict == verdict
+        assert ("--convention to legacy" in result.loader.text("cli")) == (verdict == "wrong")
+
+
+def test_a_release_between_the_tested_and_the_needed_one(tmp_path):
+    text = planned(tmp_path, "Flux.1", "w3a8", save={"comfyui_release": "0.36"}).loader.text("cli")
+    assert text.startswith("ComfyUI 0.36 cannot load it: that needs 0.45 or newer, by our estimate")
+    assert text.count("0.36") == 1 and "legacy" not in text
+
+
+@pytest.mark.parametrize("prefix", ["diffusion_model.", "transformer.", "module."])
+def test_a_trainers_prefix_is_named(tmp_path, prefix):
+    for verdict in verdicts(tmp_path, with_prefix("Wan 1.3B", prefix)):
+        assert verdict.verdict == "unverified" and f"prefix '{prefix}'" in verdict.text("cli")
+
+
+def test_inspect_says_that_a_lora_is_one(tmp_path):
+    tensors = {f"diffusion_model.blocks.0.q.lora_{s}.weight": ["BF16", [16, 16]] for s in "AB"}
+    verdict = wp.inspect(write_header(tmp_path / "lora.safetensors", {"tensors": tensors})).loader
+    assert verdict.verdict == "unverified" and "It is a LoRA" in verdict.text("cli")
