@@ -95,7 +95,8 @@ class HostLoader(StockLoader):
     @property
     def _is_spared(self) -> bool:
         """Whether the host need not be started, because the table knows the model."""
-        return self.host.only_if_unknown and self._table_survey is not None
+        survey = self._table_survey if self.host.only_if_unknown else None
+        return survey is not None and not survey.lacking
 
     def _known_model(self) -> HostModel | None:
         """None also if the check failed, which the verdict will report."""

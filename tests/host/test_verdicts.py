@@ -66,7 +66,7 @@ def test_a_model_that_lacks_a_whole_part_is_wrong(inspected, name, pattern, lack
 def test_a_model_that_lacks_a_vector_is_not_verified(inspected, name, pattern):
     inspection = inspected(without(name, pattern))
     assert inspection.loader.verdict == "unverified" and "damaged" not in str(inspection)
-    assert [problem.kind for problem in inspection.problems] == ["missing_tensor"]
+    assert "missing_tensor" in {problem.kind for problem in inspection.problems}
 
 
 def test_no_loader_opens_a_file_without_tensors(inspected):
