@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .core.torch_api.io import load_safetensors as load_safetensors
     from .core.torch_api.io import open_safetensors as open_safetensors
     from .core.torch_api.io import save_safetensors as save_safetensors
+    from .core.torch_api.measure import measure as measure
     from .core.torch_api.models import load_fp8_scales as load_fp8_scales
     from .core.torch_api.models import load_quantized_model as load_quantized_model
     from .core.torch_api.models import save_quantized_model as save_quantized_model
@@ -57,6 +58,7 @@ _PUBLIC = {
     "save_recipe": ".core.planning.recipes",
     # These need torch.
     "Recorder": ".core.calibration.recorder",
+    "measure": ".core.torch_api.measure",
     "largest_float": ".core.torch_api.small_floats",
     "round_to_float": ".core.torch_api.small_floats",
     "load_safetensors": ".core.torch_api.io",

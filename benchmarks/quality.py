@@ -1,76 +1,66 @@
-"""Measure each format's error on a real text encoder, compared with comfy-kitchen's.
+"""Measure every format's output error as it is run, with and without calibration.
 
-    python benchmarks/quality.py
+    python benchmarks/quality.py t5 vit dinov2 smollm2
 
-Every linear layer of T5-base's encoder is rounded to BF16 and then quantized. The output error is
-that of the last hidden state, with only the weights quantized.
+Every linear layer is quantized, and its input is rounded as the format's native matmul rounds it.
+The error is that of the last hidden state, on inputs that no calibration saw. A calibrated column
+gives the mean over the calibration sets, and half the distance from the least to the most.
 """
 
 from __future__ import annotations
 
 import argparse
+import statistics
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
+from typing import Any
 
-import kitchen
-import torch
-from transformers import AutoTokenizer, T5EncoderModel
+from subjects import MODELS, Subject
 
 import weightpress as wp
 from weightpress.core.formats import FORMATS
 
-MODEL = "google-t5/t5-base"
-Tensors = dict[str, torch.Tensor]
+CASES: dict[str, dict[str, Any]] = {
+    # With no calibration, FP8 needs fp8_matmul to use the same matmul as with one.
+    **{name: {"format": name, "fp8_matmul": name == "fp8"} for name in FORMATS},
+    "fp8, exact inputs": {"format": "fp8", "exact_inputs": 1},
+    "nvfp4, fast": {"format": "nvfp4", "effort": "fast"},
+    "nvfp4, a quarter exact": {"format": "nvfp4", "exact_inputs": 0.25},
+    **{f"{bits} bits": {"bits": bits} for bits in (4.55, 5, 6.25)},
+    "4.55 bits, exact inputs": {"bits": 4.55, "exact_inputs": 1},
+}
 
 
-def relative_error(results: Tensors, references: Tensors) -> float:
-    error = sum((results[n].double() - t.double()).square().sum() for n, t in references.items())
-    return float(error / sum(t.double().square().sum() for t in references.values())) ** 0.5
+def percentages(errors: list[float]) -> str:
+    spread = f" ± {50 * (max(errors) - min(errors)):.2f}" if len(errors) > 1 else ""
+    return f"{100 * statistics.mean(errors):.2f}{spread}"
 
 
-def ours(source: Path, format: str, effort: str) -> tuple[Tensors, int]:
-    """Quantize and dequantize a file. Return the tensors and the quantized file's size."""
-    planned = wp.quantize(wp.load(source), format, effort=effort, preset="all", target="any")
-    small = wp.save(planned, source.with_name("small.safetensors"), overwrite=True)
-    back = wp.dequantize(wp.load(small.output), "fp32")
-    path = wp.save(back, source.with_name("back.safetensors"), overwrite=True).output
-    return wp.load_safetensors(path), small.output_bytes
+def report(name: str, cases: list[str], sets: int, source: Path) -> None:
+    subject = Subject(name)
+    wp.save_safetensors(subject.weights, source)
+    runs = [subject.calibration_runs(seed) for seed in range(1, sets + 1)]
+    calibrations = [None, *map(subject.calibrate, runs), subject.calibrate([runs[0][0][:1]])]
+    tests = subject.test_inputs()
+    print(f"\n| {name}, % | not calibrated | calibrated | on one prompt |\n|---|---|---|---|")
+    for case in cases:
+        options = CASES[case] | {"preset": "all", "target": "any"}
+        plans = [wp.quantize(wp.load(source), calibration=c, **options) for c in calibrations]
+        measured = wp.measure(subject.model, tests, plans).candidates
+        plain, *calibrated, single = (candidate.error for candidate in measured)
+        cells = map(percentages, ([plain], calibrated, [single]))
+        print(f"| {case} | {' | '.join(cells)} |", flush=True)
 
 
-@torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--formats", nargs="+", default=list(FORMATS))
-    formats = parser.parse_args().formats
-    model = T5EncoderModel.from_pretrained(MODEL).bfloat16().float().eval()
-    linears = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)]
-    weights = {f"{name}.weight": model.get_submodule(name).weight.bfloat16() for name in linears}
-    texts = [
-        " ".join(topics[name].split()) for name in ("objects", "naming", "truth", "exceptions")
-    ]
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    tokens = tokenizer(texts, return_tensors="pt", truncation=True, max_length=96).input_ids
-
-    def output(replaced: Tensors) -> Tensors:
-        model.load_state_dict(replaced, strict=False)
-        return {"state": model(tokens).last_hidden_state}
-
-    exact = output(weights)
-    count = sum(weight.numel() for weight in weights.values())
-    print("| format | bits | weights: fast | best | kitchen | output: fast | best | kitchen |")
-    print("|---|---|---|---|---|---|---|---|")
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--sets", type=int, default=3, help="the number of calibration sets")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder) / "encoder.safetensors"
-        wp.save_safetensors(weights, source)
-        for format in formats:
-            fast, size = ours(source, format, "fast")
-            best, _ = ours(source, format, "best")
-            theirs = {name: kitchen.encode(weight, format)() for name, weight in weights.items()}
-            errors = [relative_error(result, weights) for result in (fast, best, theirs)]
-            errors += [relative_error(output(result), exact) for result in (fast, best, theirs)]
-            cells = " | ".join(f"{error:.3%}" for error in errors)
-            print(f"| {format} | {8 * size / count:.2f} | {cells} |", flush=True)
+        for name in options.models:
+            report(name, options.cases, options.sets, Path(folder) / f"{name}.safetensors")
 
 
 if __name__ == "__main__":

@@ -152,6 +152,7 @@ def _add_option(parser: argparse._ActionsContainer, name: str, declared: Option)
         Kind.PATTERNS: {"action": "append", "metavar": "PATTERN"},
         Kind.SIZE: {"type": _size, "metavar": "SIZE"},
         Kind.NUMBER: {"type": float},
+        Kind.SHARE: {"type": float, "metavar": "SHARE"},
         Kind.FILE: {"metavar": "FILE"},
         Kind.FOLDER: {"metavar": "DIR"},
     }

@@ -16,7 +16,7 @@ from .containers import open_container
 from .conventions import read_layers
 from .conventions.claims import TensorClaims
 from .conventions.fp4 import LAYOUTS
-from .model.plan import Goal, Plan
+from .model.plan import Goal, OutputError, Plan
 from .model.weights import Weight
 from .model.workers import Progress
 from .output.destination import Destination
@@ -68,6 +68,8 @@ class Checkpoint:
     steps: tuple[Step[Any], ...] = ()
     other_inputs: tuple[Path, ...] = ()
     """For a model from ComfyUI's memory, the files that it was loaded from."""
+    measured: tuple[Plan, OutputError] | None = None
+    """The plan that was measured, and its result."""
 
     def __repr__(self) -> str:
         name = self.opened.container.path.name
@@ -91,7 +93,7 @@ class Checkpoint:
         # Whether a diffusers model is renamed depends on the destination, so it is matched later.
         if not has_diffusers_names(self.opened.weights):
             step.matched(self.opened)
-        return replace(self, steps=(*self.steps, step))
+        return replace(self, steps=(*self.steps, step), measured=None)
 
     def plan(
         self, destination: Destination | None = None, progress: Progress | None = None
@@ -105,7 +107,14 @@ class Checkpoint:
         for step in self.steps:
             plan = replace(plan, target=step.target or plan.target, goal=step.goal or plan.goal)
             plan = step.apply(plan, destination.for_target(plan.target), progress)
+        # Another destination may give other formats, and the measurement is not of those.
+        if self.measured and _choices_in(self.measured[0]) == _choices_in(plan):
+            plan = replace(plan, output_error=self.measured[1])
         return plan
+
+
+def _choices_in(plan: Plan) -> object:
+    return [(name, weight.format, weight.inputs) for name, weight in plan.weights.items()]
 
 
 @dataclass(frozen=True, kw_only=True)

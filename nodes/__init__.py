@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import calibrate, dequantize, load, models, quantize, save, viewers
+from . import calibrate, dequantize, load, measure, models, quantize, save, viewers
 from .host.routes import add_routes
 
 _TITLES = {
@@ -22,6 +22,8 @@ _TITLES = {
     calibrate.WeightpressLoadCalibration: "Load Calibration",
     viewers.WeightpressInspect: "Inspect Checkpoint",
     viewers.WeightpressCompare: "Compare Checkpoints",
+    measure.WeightpressRecordCalls: "Record Calls",
+    measure.WeightpressMeasure: "Measure Checkpoints",
 }
 # Saved workflows identify a node by its class name, so these classes must never be renamed.
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}

@@ -10,10 +10,12 @@ from ..core.base.errors import WeightpressError
 from ..core.calibration.statistics import load_calibration
 from .base import CALIBRATION, InputTypes, Node, choice, graph_errors, switch, text
 from .host import folders
+from .host.fused_layers import observed, training_mode
 from .host.saved_files import SavedFiles, document_paths
 
 if TYPE_CHECKING:
-    from ..core.calibration.recorder import Call, Recorder
+    from ..core.calibration.prompts import Call
+    from ..core.calibration.recorder import Recorder
     from ..core.calibration.statistics import Calibration
 
 _KEY = "weightpress_calibrate"
@@ -31,7 +33,7 @@ class _Sampling:
         self.recorder = recorder
 
     def __call__(self, executor: Any, *arguments: Any, **options: Any) -> Any:
-        with graph_errors(), self.recorder.recording():
+        with graph_errors(), self.recorder.recording(), observed():
             return executor(*arguments, **options)
 
 
@@ -48,7 +50,7 @@ class _Encoding:
         setattr(self._inner, name, value)
 
     def encode_token_weights(self, tokens: Any) -> Any:
-        with graph_errors(), self.recorder.recording():
+        with graph_errors(), self.recorder.recording(), observed():
             return self._inner.encode_token_weights(tokens)
 
 
@@ -66,12 +68,8 @@ def _differentiable(call: Call) -> Iterator[Call]:
     if "transformer_options" in options:
         plain = {"wrappers": {}, "prefetch_dynamic_vbars": False}
         options = options | {"transformer_options": options["transformer_options"] | plain}
-    was_training = getattr(management, "in_training", False)
-    management.in_training = True
-    try:
+    with training_mode():
         yield arguments, options
-    finally:
-        management.in_training = was_training
 
 
 def _largest_encoder(clip: Any) -> Any:
@@ -179,7 +177,7 @@ class WeightpressSnapshot(Node):
             calibration = wrappers[0].recorder.snapshot()
         if reset:
             wrappers[0].recorder.reset()
-        lines = [repr(calibration), *(note.text("graph") for note in calibration.notes)]
+        lines = [repr(calibration), *(note.text("graph") for note in calibration.warnings)]
         return {"ui": {"text": ["\n".join(lines)]}, "result": (calibration,)}
 
 

@@ -35,8 +35,8 @@ def _input(name: str, declared: Option) -> Input:
             return switch(tooltip)
         case Kind.PATTERNS:
             return text(f"{tooltip} Give one a line, or separate them by commas.", multiline=True)
-        case Kind.NUMBER:
-            limits = {"min": 0, "max": 32, "step": 0.05}
+        case Kind.NUMBER | Kind.SHARE:
+            limits = {"min": 0, "max": 1 if declared.kind is Kind.SHARE else 32, "step": 0.05}
             return "FLOAT", {"default": 0.0, **limits, "tooltip": f"{tooltip} 0 is off."}
         case Kind.FILE:
             return _WIRES[name], {"tooltip": tooltip}
@@ -59,7 +59,7 @@ def keywords(options: type[Options], values: Mapping[str, Any]) -> dict[str, Any
             value = None
         elif kind in (Kind.TEXT, Kind.SIZE):
             value = value.strip() or None
-        elif kind is Kind.NUMBER:
+        elif kind in (Kind.NUMBER, Kind.SHARE):
             value = value or None
         result[name] = value
     return result

@@ -104,6 +104,7 @@ class QuantizeFP8Scaled(Node):
             "calibration",
             "tables",
             "bundled_encoder",
+            "exact_inputs",
         )
         return {
             "required": {"checkpoint": CHECKPOINT_INPUT, "format": formats},

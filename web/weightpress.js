@@ -6,7 +6,7 @@ import { lookUp, moveResults } from "./results.js";
 import { isAwaited, moveRuns, watchRuns } from "./runs.js";
 import { addView } from "./view.js";
 
-const PANELS = ["SaveSafetensors", "WeightpressInspect", "WeightpressCompare"];
+const PANELS = ["SaveSafetensors", "WeightpressInspect", "WeightpressCompare", "WeightpressMeasure"];
 const TEXTS = [
   "WeightpressQuantize", "WeightpressSnapshot", "WeightpressSaveAmax", "WeightpressToModel",
   "WeightpressToClip",

@@ -13,6 +13,7 @@ from ..base.errors import Audience, Message, PathLike
 from ..base.options import keywords_from
 from ..base.sizes import format_size
 from ..base.text import command_line, counted, some, table
+from ..calibration.mark import calibrated_runs
 from ..checkpoint import LoadOptions
 from ..comfyui.families import family_of, is_text_encoder
 from ..comfyui.gpus import Gpu, installed_gpu, named_gpu, native_gpus
@@ -98,6 +99,8 @@ class Inspection:
             rows.append(("Needs", _releases(oldest)))
         if facts["native_gpus"]:
             rows.append(("Native on", facts["native_gpus"]))
+        if facts["calibrated_runs"] is not None:
+            rows.append(("Calibrated", f"on {counted(facts['calibrated_runs'], 'run')}"))
         rows.append(("Metadata", some(facts["metadata"], _SHOWN) or "none"))
         rows += [("Choices", line) for line in choice_lines(facts["choices"], facts["gpu"])]
         rows += [("Notes", note.without_folder().text(audience)) for note in self.notes]
@@ -175,6 +178,7 @@ def inspect_with(
         "native_gpus": native_gpus(
             {layer.format for layer in claims.layers.values()}, is_text_encoder(claims.stored)
         ),
+        "calibrated_runs": calibrated_runs(plan),
         "gpu": card.name if card else None,
         "choices": [] if claims.problems else format_choices(plan, card, loader),
         "metadata": dict(plan.metadata),

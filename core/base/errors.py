@@ -51,6 +51,10 @@ TERMS = {
     "weights_key": Term("--weights-key", "the weights_key input", "weights_key="),
     "calibration": Term("--calibration", "the calibration input", "calibration="),
     "size": Term("--size or --bits", "the size or bits input", "size= or bits="),
+    "exact_inputs": Term("--exact-inputs", "the exact_inputs input", "exact_inputs="),
+    "measure": Term(
+        "the Measure node or weightpress.measure()", "the Measure Checkpoints node", "measure()"
+    ),
     "tables": Term("--tables", "the tables input", "tables="),
     "bundled_encoder": Term("--bundled-encoder", "the bundled_encoder input", "bundled_encoder="),
     "comfyui": Term("--comfyui", "comfyui=", "comfyui="),

@@ -24,6 +24,7 @@ class Kind(Enum):
     PATTERNS = auto()
     SIZE = auto()
     NUMBER = auto()
+    SHARE = auto()
     FILE = auto()
     FOLDER = auto()
 

@@ -7,10 +7,10 @@ gradient checkpointing, so that only one block's activations are held at a time.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,68 +20,91 @@ from torch.utils import _pytree as pytree
 
 from .sums import some_rows
 
+Side = Literal["rows", "columns"]
+Effects = dict[tuple[str, Side], Tensor]
+"""By a layer's name, the effect of an error in each row of its weight or column of its input."""
+
+_IN_PLACE = re.compile(r"[a-z].*_|__(setitem|iadd|isub|imul|itruediv)__")
+"""The names of the torch functions that overwrite their first argument."""
+
 
 def copied(tree: Any) -> Any:
     """A copy of a nested structure, with every tensor in it cloned."""
     return pytree.tree_map_only(Tensor, Tensor.clone, tree)
 
 
+def main_outputs(result: Any) -> list[Tensor]:
+    """The floating-point tensors in a model's result.
+
+    Pooled outputs are left out: they add little, and their projection may be uninitialised.
+    """
+    leaves = pytree.tree_leaves(result)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return [tensor for tensor in tensors if tensor.ndim > 2] or tensors
+
+
 def effects_of(
     model: Module, layers: Mapping[str, Module], call: tuple[Any, Any], seed: int
-) -> dict[str, Tensor]:
+) -> Effects:
     """Repeat a call of the model with gradients, and return each layer's effect on the output.
 
-    For each row of a layer, this is the sum over tokens of the squared output gradient times the
-    input's squared norm, divided by the squared norm of the model's output.
+    For each row or column of a layer, this is the sum over tokens of the squared gradient of that
+    output or input, times the input's squared norm, divided by that of the model's output.
     """
-    effects: dict[str, Tensor] = {}
+    effects: Effects = {}
     with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
-        # The weights need no gradients. Adding this zero to each layer's output starts the graph.
+        # The weights need no gradients. Adding this zero to a layer's tensors starts the graph.
         anchor = torch.zeros((), requires_grad=True)
         for name, layer in layers.items():
-            stack.enter_context(layer.register_forward_hook(partial(_tap, effects, name, anchor)))
+            tap = _Tap(effects, name, anchor)
+            stack.enter_context(layer.register_forward_pre_hook(tap.on_input))
+            stack.enter_context(layer.register_forward_hook(tap.on_output))
         for block in _blocks(model):
             stack.enter_context(_recomputed(block, anchor))
         with _copying():
             arguments, options = copied(call)
-            outputs = pytree.tree_leaves(model(*arguments, **options))
-            outputs = [out for out in outputs if _requires_grad(out)]
-        # Skip pooled outputs: they add little, and their projection may be uninitialised.
-        outputs = [out for out in outputs if out.ndim > 2] or outputs
+            leaves = pytree.tree_leaves(model(*arguments, **options))
+            outputs = main_outputs(list(filter(_requires_grad, leaves)))
         random = torch.Generator().manual_seed(seed)
         noises = [torch.randn(out.shape, generator=random).to(out) for out in outputs]
         torch.autograd.grad(outputs, anchor, noises, allow_unused=True)
     energy = sum(float(out.detach().float().square().sum()) for out in outputs)
     if not effects or not all(effect.isfinite().all() for effect in effects.values()):
         raise ArithmeticError("the gradients are not finite")
-    return {name: (effect / energy).float() for name, effect in effects.items()}
+    return {key: (effect / energy).float() for key, effect in effects.items()}
 
 
 def _requires_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _tap(
-    effects: dict[str, Tensor],
-    name: str,
-    anchor: Tensor,
-    layer: Module,
-    inputs: Any,
-    output: Tensor,
-) -> Tensor:
-    """A forward hook that adds the layer's effect to ``effects`` when its gradient arrives."""
-    if not torch.is_grad_enabled() or not inputs or not output.numel():
-        return output
-    energies = some_rows(inputs[0]).square().sum(1)
-    share = output.numel() / output.shape[-1] / len(energies)
+class _Tap(NamedTuple):
+    """Hooks that add one layer's effects to ``effects`` when its gradients arrive."""
 
-    def record(gradient: Tensor) -> None:
-        effect = (energies @ some_rows(gradient).square()).cpu().double() * share
-        effects[name] = effects[name] + effect if name in effects else effect
+    effects: Effects
+    name: str
+    anchor: Tensor
 
-    tapped = output + anchor
-    tapped.register_hook(record)
-    return tapped
+    def on_input(self, layer: Module, inputs: Any) -> Any:
+        return (self._tapped(inputs[0], inputs[0], "columns"), *inputs[1:]) if inputs else None
+
+    def on_output(self, layer: Module, inputs: Any, output: Tensor) -> Tensor:
+        return self._tapped(output, inputs[0], "rows") if inputs else output
+
+    def _tapped(self, tensor: Tensor, x: Tensor, side: Side) -> Tensor:
+        if not torch.is_grad_enabled() or not tensor.numel():
+            return tensor
+        energies = some_rows(x).square().sum(1)
+        share = tensor.numel() / tensor.shape[-1] / len(energies)
+        key = self.name, side
+
+        def record(gradient: Tensor) -> None:
+            effect = (energies @ some_rows(gradient).square()).cpu().double() * share
+            self.effects[key] = effect + self.effects.get(key, 0)
+
+        tapped = tensor + self.anchor
+        tapped.register_hook(record)
+        return tapped
 
 
 def _blocks(module: Module) -> Iterator[Module]:
@@ -94,7 +117,11 @@ def _blocks(module: Module) -> Iterator[Module]:
 
 
 class _NormalTensors(TorchFunctionMode):
-    """Clones the inference tensors in any operation that has to record gradients."""
+    """Clones the inference tensors in any operation that has to record gradients.
+
+    Other operations may still overwrite an inference tensor. ComfyUI does that when it streams an
+    offloaded weight into one of its buffers on the GPU.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = args, kwargs or {}
@@ -102,15 +129,24 @@ class _NormalTensors(TorchFunctionMode):
             call = pytree.tree_map_only(
                 Tensor, lambda t: t.clone() if t.is_inference() else t, call
             )
+        elif _IN_PLACE.fullmatch(getattr(func, "__name__", "")) and any(
+            map(_is_inference, args[:1])
+        ):
+            with torch.inference_mode():
+                return func(*call[0], **call[1])
         return func(*call[0], **call[1])
+
+
+def _is_inference(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_inference()
 
 
 @contextmanager
 def _copying() -> Iterator[None]:
-    """Make autograd save copies of activations, so that the model may overwrite the originals."""
+    """Make autograd save copies, since activations and offloaded weights may be overwritten."""
 
     def pack(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone() if tensor.grad_fn else tensor.detach()
+        return tensor.detach().clone()
 
     with _NormalTensors(), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         yield

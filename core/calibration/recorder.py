@@ -15,27 +15,25 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ...kernels.numbers import Array
 from ..base.errors import Message, WeightpressError
 from ..base.sizes import parse_size
-from .probes import copied, effects_of
+from .linears import fingerprint_of, linear_layers, weight_of
+from .probes import Effects, copied, effects_of
+from .prompts import Call, PromptLog, prompts_of
 from .statistics import Calibration, LayerStatistics, as_tensor
 from .sums import InputSums, structure_for
-
-_FINGERPRINT = 256
-"""This many values of each weight are stored, to recognize the model later."""
-Call = tuple[Any, Any]
 
 
 @dataclass
 class _Layer:
     shape: tuple[int, ...]
     weight_amax: float
-    fingerprint: Tensor
+    fingerprint: Array
     sums: InputSums
     owns_sums: bool
     """False if the layer shares its input with an earlier layer, which updates the sums."""
     input_amax: float = 0.0
-    effect: Tensor | None = None
 
 
 class Recorder:
@@ -45,6 +43,9 @@ class Recorder:
         with recorder.recording():
             model(batch)
         quantize(checkpoint, calibration=recorder.snapshot())
+
+    Give each run a different prompt, or batch of prompts. Some are held out of the statistics, to
+    find out how far those can be trusted on new ones.
 
     ``memory`` limits the size of the running sums, and a snapshot takes the same amount again.
     After each run, ``probes`` of its calls are repeated with gradients, to measure each layer's
@@ -63,9 +64,7 @@ class Recorder:
         self._module = module
         self._probes = probes
         self._around_probe = around_probe
-        self._linears: dict[str, Any] = {
-            name: part for name, part in module.named_modules() if _is_linear(part)
-        }
+        self._linears = linear_layers(module)
         if not self._linears:
             raise WeightpressError("The model has no linear layers to calibrate.")
         columns = sum(layer.in_features for layer in self._linears.values())
@@ -77,6 +76,9 @@ class Recorder:
         self._layers: dict[str, _Layer] = {}
         self._last: tuple[Callable[[], object], InputSums] | None = None
         self._runs = self._probed = 0
+        self._effects: Effects = {}
+        self._prompts = PromptLog()
+        self._holding_out = False
         self._failure: Message | None = None
 
     @contextmanager
@@ -84,8 +86,11 @@ class Recorder:
         """Record one run. The module has hooks only inside this block."""
         calls: list[Call] = []
         keep = _reservoir(calls, 0 if self._failure else self._probes, self._runs)
+        self._prompts.start_run()
+        self._holding_out = False
         with ExitStack() as stack:
-            stack.enter_context(self._module.register_forward_pre_hook(keep, with_kwargs=True))
+            for hook in (self._begin_call, keep):
+                stack.enter_context(self._module.register_forward_pre_hook(hook, with_kwargs=True))
             for name, layer in self._linears.items():
                 record = partial(self._record, name)
                 stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
@@ -100,18 +105,31 @@ class Recorder:
             raise WeightpressError("Nothing was recorded.", "{record_first}.")
         inputs = {layer.sums: None for layer in self._layers.values()}
         shared = {sums: sums.statistics() for sums in inputs}
+        mean_effects = {
+            key: as_tensor(total.numpy() / self._probed) for key, total in self._effects.items()
+        }
         layers = {
             name: LayerStatistics(
                 layer.shape,
                 layer.input_amax,
                 layer.weight_amax,
                 shared[layer.sums],
-                as_tensor(layer.fingerprint.numpy()),
-                None if layer.effect is None else as_tensor(layer.effect.numpy() / self._probed),
+                as_tensor(layer.fingerprint),
+                mean_effects.get((name, "rows")),
+                mean_effects.get((name, "columns")),
             )
             for name, layer in self._layers.items()
         }
-        return Calibration(layers, self._runs, (self._failure,) if self._failure else ())
+        return Calibration(
+            layers,
+            self._runs,
+            (self._failure,) if self._failure else (),
+            distinct_runs=self._prompts.distinct_runs,
+            prompts=self._prompts.digests,
+        )
+
+    def _begin_call(self, module: Module, arguments: Any, options: Any) -> None:
+        self._holding_out = self._prompts.holds_out(prompts_of((arguments, options)))
 
     def _record(self, name: str, module: Any, arguments: Any, options: Any) -> None:
         x = arguments[0] if arguments else options["input"]
@@ -123,24 +141,19 @@ class Recorder:
                 raise WeightpressError("its input holds NaN or infinity.", remedy, tensor=name)
             layer = self._layers.get(name) or self._new_layer(module, x)
             if layer.owns_sums:
-                layer.sums.add(x)
+                layer.sums.add(x, self._holding_out)
         layer.input_amax = max(layer.input_amax, amax)
         self._layers[name] = layer
         self._last = weakref.ref(x), layer.sums
 
     def _new_layer(self, module: Any, x: Tensor) -> _Layer:
-        weight = module.weight
-        if hasattr(module, "convert_weight"):
-            weight = module.convert_weight(weight)
-        if weight.element_size() == 1:
-            weight = weight.bfloat16()
-        if (columns := getattr(module, "pre_quant_scale", None)) is not None:
-            weight = weight * columns.to(weight)
+        weight = weight_of(module)
         # Consecutive layers with the same input, such as q, k and v, share their sums.
         shared = self._last[1] if self._last and self._last[0]() is x else None
-        sums = shared or InputSums(x.shape[-1], *self._structure)
-        start = weight[0, :_FINGERPRINT].to("cpu", torch.float32, copy=True)
-        return _Layer(tuple(weight.shape), _amax(weight), start, sums, shared is None)
+        sums = shared or InputSums(x.shape[-1], self._structure)
+        return _Layer(
+            tuple(weight.shape), _amax(weight), fingerprint_of(weight), sums, shared is None
+        )
 
     def _probe(self, call: Call) -> None:
         try:
@@ -152,18 +165,14 @@ class Recorder:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
             again = " any more" if self._probed else ""
             cause = f"The layers' effects on the output cannot be measured{again} ({reason})."
-            remedy = "Only fitting a size uses them, and it works without."
+            remedy = (
+                "Only fitting a size and choosing exact inputs use them, and both work without."
+            )
             self._failure = Message(cause, remedy)
             return
         self._probed += 1
-        for name in effects.keys() & self._layers.keys():
-            layer = self._layers[name]
-            layer.effect = effects[name] + (0 if layer.effect is None else layer.effect)
-
-
-def _is_linear(module: Module) -> bool:
-    """This checks attributes, because ComfyUI's quantized layers are not ``torch.nn.Linear``."""
-    return hasattr(module, "in_features") and isinstance(getattr(module, "weight", None), Tensor)
+        for key, effect in effects.items():
+            self._effects[key] = effect + self._effects.get(key, 0)
 
 
 def _amax(values: Tensor) -> float:

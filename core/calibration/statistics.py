@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.numbers import Array
+from ...kernels.numbers import Array, widen
+from ..base.dtypes import NUMPY
 from ..base.errors import Message, PathLike, WeightpressError
 from ..base.sizes import format_size
 from ..base.text import counted
@@ -29,11 +30,13 @@ from ..disk.staging import write_file
 from ..disk.tensors import BytesTensor, FilledTensor, Tensor
 from ..formats.hessian import Hessian
 from ..model.weights import Stored
+from .mark import is_list_of_text
 
-VERSION = 1
+VERSION = 2
 KEY = "weightpress_calibration"
 SIDES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 AGAIN = "Calibrate the model again."
+ENOUGH_RUNS = 4
 
 
 def as_tensor(values: Array) -> Tensor:
@@ -42,7 +45,8 @@ def as_tensor(values: Array) -> Tensor:
 
 def as_array(tensor: Tensor) -> Array:
     with closing(Reader()) as reader:
-        values = np.frombuffer(tensor.whole(reader), np.float32).reshape(tensor.shape)
+        values = np.frombuffer(tensor.whole(reader), NUMPY[tensor.dtype]).reshape(tensor.shape)
+    values = widen(values)
     if not np.isfinite(values).all():
         raise WeightpressError("the statistics hold NaN or infinity.", AGAIN, tensor.path)
     return values
@@ -50,14 +54,22 @@ def as_array(tensor: Tensor) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class InputStatistics:
-    """The Hessian of one input, which all layers with that input share.
+    """What is known of one input, which all layers with that input share.
 
-    ``blocks`` and ``factor`` are the arrays of ``Hessian``. ``samples`` counts the input rows seen.
+    ``blocks`` and ``factor`` are the arrays of its ``Hessian``, which was made of ``samples`` rows.
+    A file of version 1 has only those three fields.
     """
 
     blocks: Tensor
     factor: Tensor
     samples: int
+    tokens: int | None = None
+    """The number of rows that the layer multiplied in the whole recording."""
+    damping: float | None = None
+    rows: Tensor | None = None
+    """A sample of the input's rows."""
+    held_out: bool = False
+    """Whether those rows come from prompts that the Hessian was not made of."""
 
     @property
     def identity(self) -> object:
@@ -66,7 +78,7 @@ class InputStatistics:
             hashlib.sha256(tensor.data).digest() if isinstance(tensor, BytesTensor) else tensor
             for tensor in (self.blocks, self.factor)
         ]
-        return tensors, self.samples
+        return tensors, self.samples, self.damping
 
     def measured(self) -> Hessian:
         """The Hessian as it was measured, with no damping."""
@@ -75,8 +87,9 @@ class InputStatistics:
     def hessian(self) -> Hessian:
         """The damped Hessian. Raises an error if its blocks are not positive definite."""
         try:
+            measured = self.measured()
             with np.errstate(all="ignore"):
-                hessian = self.measured().damped(self.samples)
+                hessian = measured.damped(self.damping or measured.damping_for(self.samples))
             np.linalg.cholesky(hessian.blocks)
         except np.linalg.LinAlgError:
             raise WeightpressError("its statistics are damaged.", AGAIN, self.blocks.path) from None
@@ -97,6 +110,11 @@ class LayerStatistics:
     An error e in a row adds its effect times e^T H e / trace(H) to the output's squared relative
     error.
     """
+    input_effect: Tensor | None = None
+    """Each input column's effect on the model's output, or None if it was not measured.
+
+    An error n in a column of an input x adds its effect times n^2 / |x|^2 to the same figure.
+    """
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,6 +125,27 @@ class Calibration:
     runs: int
     notes: tuple[Message, ...] = ()
     file: Path | None = None
+    distinct_runs: int | None = None
+    """The number of runs that brought a new prompt. A file of version 1 does not say."""
+    prompts: tuple[str, ...] = ()
+    """The digests of the prompts that were recorded."""
+
+    @property
+    def warnings(self) -> list[Message]:
+        """The recorder's notes, and a warning if the prompts were too few or too alike."""
+        distinct = self.runs if self.distinct_runs is None else self.distinct_runs
+        if distinct >= ENOUGH_RUNS:
+            return list(self.notes)
+        cause = f"The calibration has only {counted(self.runs, 'run')}."
+        if distinct < self.runs:
+            cause = (
+                f"Only {distinct} of the calibration's {self.runs} runs had a prompt that was "
+                "unlike the earlier ones."
+            )
+        if self.distinct_runs is not None:
+            cause += " It is used with caution, so it gains less."
+        remedy = f"Record at least {ENOUGH_RUNS} different prompts; a new seed does not count."
+        return [*self.notes, Message(cause, remedy)]
 
     def __repr__(self) -> str:
         size = format_size(sum(tensor.nbytes for tensor in self._contents()[0].values()))
@@ -159,16 +198,29 @@ class Calibration:
             tensors[f"{owner}.blocks"] = layer.input.blocks
             tensors[f"{owner}.factor"] = layer.input.factor
             tensors[f"{name}.fingerprint"] = layer.fingerprint
+            if layer.input.rows:
+                tensors[f"{owner}.rows"] = layer.input.rows
             if layer.effect:
                 tensors[f"{name}.effect"] = layer.effect
+            if layer.input_effect:
+                tensors[f"{name}.input_effect"] = layer.input_effect
             layers[name] = {
                 "shape": layer.shape,
                 "input_amax": layer.input_amax,
                 "weight_amax": layer.weight_amax,
                 "input": owner,
                 "samples": layer.input.samples,
+                "tokens": layer.input.tokens,
+                "damping": layer.input.damping,
+                "held_out": layer.input.held_out,
             }
-        return tensors, {"version": VERSION, "runs": self.runs, "layers": layers}
+        return tensors, {
+            "version": VERSION,
+            "runs": self.runs,
+            "distinct_runs": self.distinct_runs,
+            "prompts": self.prompts,
+            "layers": layers,
+        }
 
 
 def load_calibration(path: PathLike) -> Calibration:
@@ -181,10 +233,17 @@ def load_calibration(path: PathLike) -> Calibration:
     if KEY not in member.metadata:
         raise WeightpressError("it holds no calibration.", "Check that it is the right file.", file)
     document = parse_json(member.metadata[KEY], "its description", file)
-    if document.get("version") != VERSION:
-        raise WeightpressError(f"its version is not {VERSION}.", "Update weightpress.", file)
-    entries = document.get("layers")
-    if not isinstance(entries, dict) or not entries or type(document.get("runs")) is not int:
+    if document.get("version") not in (1, VERSION):
+        raise WeightpressError(f"its version is not 1 or {VERSION}.", "Update weightpress.", file)
+    entries, runs = document.get("layers"), document.get("runs")
+    distinct, prompts = document.get("distinct_runs"), document.get("prompts", [])
+    if not (
+        isinstance(entries, dict)
+        and entries
+        and type(runs) is int
+        and (distinct is None or type(distinct) is int)
+        and is_list_of_text(prompts)
+    ):
         raise WeightpressError("its description is damaged.", AGAIN, file)
     inputs: dict[str, InputStatistics] = {}
     layers = {}
@@ -193,7 +252,7 @@ def load_calibration(path: PathLike) -> Calibration:
             layers[name] = _layer(name, entry, member.tensors, inputs)
         except (KeyError, TypeError, ValueError, OverflowError):
             raise WeightpressError("its statistics are damaged.", AGAIN, file, name) from None
-    return Calibration(layers, document["runs"], file=file)
+    return Calibration(layers, runs, file=file, distinct_runs=distinct, prompts=tuple(prompts))
 
 
 def _layer(
@@ -205,6 +264,8 @@ def _layer(
     blocks, factor = tensors[f"{owner}.blocks"], tensors[f"{owner}.factor"]
     fingerprint, effect = tensors[f"{name}.fingerprint"], tensors.get(f"{name}.effect")
     amaxes = float(entry["input_amax"]), float(entry["weight_amax"])
+    sample, input_effect = tensors.get(f"{owner}.rows"), tensors.get(f"{name}.input_effect")
+    tokens, damping = entry.get("tokens"), entry.get("damping")
     _, side, _ = blocks.shape
     _, rank = factor.shape
     (length,) = fingerprint.shape
@@ -214,10 +275,16 @@ def _layer(
         and (blocks.shape, factor.shape) == ((-(-width // side), side, side), (width, rank))
         and length <= width
         and (effect is None or effect.shape == (rows,))
-        and all(t.dtype == "F32" for t in (blocks, factor, fingerprint, effect or factor))
+        and (input_effect is None or input_effect.shape == (width,))
+        and all(t.dtype == "F32" for t in (blocks, factor, fingerprint, effect, input_effect) if t)
         and all(0 <= amax < math.inf for amax in amaxes)
+        and (sample is None or (sample.dtype, sample.shape[1:]) == ("BF16", (width,)))
+        and (sample is None or 0 < sample.shape[0] <= SIDES[-1])
+        and all(number is None or 0 < number < 1e18 for number in (tokens, damping))
     )
     if not is_valid:
         raise ValueError(name)
-    shared = inputs.setdefault(owner, InputStatistics(blocks, factor, int(entry["samples"])))
-    return LayerStatistics((rows, width), *amaxes, shared, fingerprint, effect)
+    if owner not in inputs:
+        samples, held_out = int(entry["samples"]), bool(sample and entry.get("held_out"))
+        inputs[owner] = InputStatistics(blocks, factor, samples, tokens, damping, sample, held_out)
+    return LayerStatistics((rows, width), *amaxes, inputs[owner], fingerprint, effect, input_effect)

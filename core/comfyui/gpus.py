@@ -55,6 +55,8 @@ class Gpu(NamedTuple):
     native: frozenset[Matmul]
     caveat: str = ""
     """Why the GPU runs fewer formats than its owner may expect."""
+    int4_as_int8: bool = False
+    """NVIDIA's GPUs after RTX 40 have no INT4 units, so they round W4A4's inputs to 8 bits."""
 
 
 def nvidia_gpu(name: str, capability: tuple[int, ...], has_cuda_13: bool = True) -> Gpu:
@@ -62,7 +64,7 @@ def nvidia_gpu(name: str, capability: tuple[int, ...], has_cuda_13: bool = True)
         return Gpu(name, frozenset(), "It has no tensor cores.")
     native = frozenset(kind for kind, first in FIRST_CAPABILITY.items() if capability >= first)
     if has_cuda_13 or not native:
-        return Gpu(name, native)
+        return Gpu(name, native, int4_as_int8=capability >= (9, 0))
     return Gpu(name, native - NEEDS_CUDA_13, _OLD_CUDA_CAVEAT)
 
 

@@ -111,6 +111,10 @@ def is_modulation(name: str) -> bool:
     return bool(_MODULATION.search(name))
 
 
+def is_output_projection(name: str) -> bool:
+    return bool(_OUTPUT_PROJECTION.search(name))
+
+
 def sensitive_layers(layers: Collection[str]) -> dict[str, str]:
     """The layers that need 8 bits in a model that otherwise has fewer, each with the reason."""
     places = {name: match for name in layers if (match := re.match(r"(.*?)\.(\d{1,9})\.", name))}
@@ -125,7 +129,7 @@ def sensitive_layers(layers: Collection[str]) -> dict[str, str]:
             reasons[name] = "modulation needs 8 bits"
         elif depth >= _DEEP and from_end == 0:
             reasons[name] = "the first and last blocks need 8 bits"
-        elif from_end < depth // _DEEP and _OUTPUT_PROJECTION.search(name):
+        elif from_end < depth // _DEEP and is_output_projection(name):
             reasons[name] = "output projections near either end need 8 bits"
     return reasons
 

@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
 
 from ..base.errors import Message
 from ..base.text import counted
+from ..formats import FORMATS
+from ..formats.base import Matmul
+from ..formats.input_rounding import InputRounding
+from ..formats.scaled import PER_ROW, Scaled
+from ..formats.w4a4 import W4a4
+from ..formats.w4a8 import Grouped
 from ..model.weights import Weight
+from .gpus import Gpu, runs_natively
+
+W = TypeVar("W", bound=Weight)
 
 
 def would_clip(layer: Weight) -> bool:
@@ -21,6 +32,46 @@ def full_precision(layer: Weight) -> bool:
     """Whether the layer is declared to multiply in full precision."""
     native = layer.inputs.native_matmul
     return would_clip(layer) if native is None else not native
+
+
+def input_rounding(layer: Weight, gpu: Gpu | None = None) -> InputRounding | None:
+    """How ComfyUI rounds the layer's input on this GPU, or None if it does not.
+
+    With no GPU given, each format is taken to run natively.
+    """
+    format = layer.format
+    if not (format.support and format.support.matmul):
+        return None
+    # The integer formats round their inputs on any GPU, and ignore the full-precision flag.
+    if isinstance(format, W4a4) and format.input_bits == 4 and not (gpu and gpu.int4_as_int8):
+        return InputRounding(format)
+    if isinstance(format, (W4a4, Grouped, Scaled)) and format.support.matmul is not Matmul.FP8:
+        return InputRounding(Scaled("I8", PER_ROW, format.rotation))
+    if full_precision(layer) or (gpu and not runs_natively(format, gpu)):
+        return None
+    scale = 1.0 if would_clip(layer) else layer.inputs.scale
+    amax = scale * format.input_range if scale and format.input_range else None
+    return InputRounding(FORMATS[format.id], amax)
+
+
+def has_exact_inputs(layer: Weight) -> bool:
+    """Whether the layer is declared as ``with_exact_inputs`` would declare it."""
+    if isinstance(layer.format, W4a4):
+        return layer.format.input_bits == 8
+    return layer.inputs.native_matmul is False
+
+
+def with_exact_inputs(layer: W) -> W:
+    """The layer, declared so that its input is rounded as little as its format allows.
+
+    Returns the same object if that changes nothing.
+    """
+    rounding = input_rounding(layer)
+    if rounding is None or rounding.format.id.startswith("int8"):
+        return layer
+    if isinstance(layer.format, W4a4):
+        return replace(layer, format=replace(layer.format, linear_dtype="int8"))
+    return replace(layer, inputs=replace(layer.inputs, native_matmul=False))
 
 
 def matmul_notes(layers: Mapping[str, Weight]) -> list[Message]:

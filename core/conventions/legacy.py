@@ -96,4 +96,10 @@ class Legacy(Convention):
         cause = (
             "ComfyUI 0.3.64 and older cast the linear layers that were kept to FP8 as they load."
         )
-        return [*matmul_notes(layers), Message(cause, advice=True)] if layers else []
+        notes = [*matmul_notes(layers), Message(cause, advice=True)] if layers else []
+        if len({full_precision(layer) for layer in layers.values()}) > 1:
+            cause = (
+                "The legacy convention has one switch for FP8 matmul, so it is off in all layers."
+            )
+            notes.append(Message(cause, "The default {convention} has one for each layer."))
+        return notes

@@ -14,6 +14,8 @@ import numpy as np
 
 from ...kernels.numbers import Array
 
+_WIDEST_ROTATION = 256
+
 
 class Hessian(NamedTuple):
     blocks: Array
@@ -31,16 +33,24 @@ class Hessian(NamedTuple):
         from_blocks = np.einsum("bii->bi", self.blocks).ravel()[: len(self.factor)]
         return from_blocks + np.square(self.factor).sum(1)
 
-    def damped(self, samples: int) -> Hessian:
-        """Scale H to a mean diagonal of 1 and add damping, more of it for fewer samples."""
-        scale = abs(float(self.diagonal.mean(dtype="f8"))) or 1.0
+    def damping_for(self, samples: int) -> float:
+        """A damping that goes only by the number of inputs that H was made of."""
+        return 0.05 + 4 * min((self.blocks.shape[1] + self.factor.shape[1]) / max(samples, 1), 1)
+
+    def damped(self, damping: float) -> Hessian:
+        """Scale H to a mean diagonal of 1, and raise the diagonal to weaken its correlations."""
+        diagonal = self.diagonal
+        scale = abs(float(diagonal.mean(dtype="f8"))) or 1.0
         count, block_size = self.blocks.shape[:2]
-        diagonal = np.zeros(count * block_size)
-        diagonal[: len(self.factor)] = self.diagonal / scale
-        damping = 0.05 + 4 * min((block_size + self.factor.shape[1]) / max(samples, 1), 1)
-        floor = max(float(np.median(diagonal[: len(self.factor)])), 1e-6)
-        added = (damping * (diagonal + floor)).reshape(count, block_size, 1) * np.eye(block_size)
-        return Hessian((self.blocks / scale + added).astype("f4"), self.factor / scale**0.5)
+        padded = np.zeros(count * block_size)
+        padded[: len(diagonal)] = diagonal / scale
+        added = damping * (padded + max(float(np.median(diagonal / scale)), 1e-6))
+        # Rotating in float32 spreads the rounding error of a huge column over its neighbours, which
+        # would leave H with negative eigenvalues unless they are raised above that error.
+        largest = np.maximum.reduceat(padded + added, np.arange(0, len(added), _WIDEST_ROTATION))
+        added = np.maximum(added, 1e-6 * largest.repeat(_WIDEST_ROTATION)[: len(added)])
+        on_diagonal = added.reshape(count, block_size, 1) * np.eye(block_size)
+        return Hessian((self.blocks / scale + on_diagonal).astype("f4"), self.factor / scale**0.5)
 
     def widened(self, block_size: int) -> Hessian:
         """Return the same H in blocks of at least ``block_size``. All sizes are powers of two."""

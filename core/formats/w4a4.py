@@ -29,12 +29,16 @@ class W4a4(Format):
     linear_dtype: str = "int4"
     """The type that ComfyUI rounds the layer's input to: ``int4`` or ``int8``."""
     id = "w4a4"
-    bits = input_bits = 4
+    bits = 4
     fallback = "int8-convrot"
     support = Support((0, 28), Matmul.INT4)
     column_multiple = 64
     kernel_multiples = (4, 64)
     best_by_default = True
+
+    @property
+    def input_bits(self) -> int:
+        return 4 if self.linear_dtype == "int4" else 8
 
     @property
     def declaration(self) -> dict[str, Any]:

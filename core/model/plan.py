@@ -27,6 +27,15 @@ class Goal(NamedTuple):
     """The maximum size of the output, in bytes."""
 
 
+class OutputError(NamedTuple):
+    """The relative error of a model's prediction, as it was measured on sample calls."""
+
+    error: float
+    calls: int
+    run_on: str
+    """Where it was run, or which GPU's rounding was imitated."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     """Every tensor of a model in its output format. It holds no tensor data and no open file.
@@ -46,6 +55,7 @@ class Plan:
     """For each tensor that was renamed or fused, the names that it had in the file."""
     target: str = "comfy"
     goal: Goal | None = None
+    output_error: OutputError | None = None
 
     def with_notes(self, notes: Iterable[Message]) -> Plan:
         return replace(self, notes=(*self.notes, *notes))

@@ -30,7 +30,7 @@ from ..lora.apply import refuse_lora
 from ..model.plan import Goal, Plan
 from ..model.workers import Progress
 from ..output.destination import Destination
-from .choices import Choice, Encoding, apply_choices, not_carried_out, without_dequantized_mark
+from .choices import Choice, Encoding, apply_choices, not_carried_out, without_old_marks
 from .options import ConvertOptions
 
 DTYPES = {
@@ -82,7 +82,7 @@ def apply_amax(
     if not isinstance(config, Config):
         config = _read_config(config) if config else Config()
     step = _ApplyAmax(absolute(artefact), config, ConvertOptions(**keywords))
-    return without_dequantized_mark(checkpoint).then(step)
+    return without_old_marks(checkpoint).then(step)
 
 
 class _ApplyAmax(Step[Mapping[str, str]]):

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..base.errors import WeightpressError
 from ..base.sizes import format_size
-from ..comfyui.gpus import runs_natively
+from ..comfyui.gpus import Gpu, runs_natively
 from ..comfyui.layers import is_modulation, sensitive_layers
+from ..comfyui.matmul import with_exact_inputs
 from ..comfyui.rule import is_table_or_head
 from ..formats import FORMATS
+from ..model.encoded import Encoded
 from ..model.plan import Plan
 from ..model.workers import Progress
 from ..output.destination import Destination
 from ..output.layout import arranged
 from .choices import Choice, Encoding, apply_choices, chosen_weight, fitted
-from .costs import LayerOption, measure_costs
+from .costs import Error, LayerOption, LayerSample, measure_costs
 
 _REASON = "the size leaves room for it"
 
@@ -44,11 +46,18 @@ class Budget:
     format: str | None
     """The narrowest format to use. If it is None, the destination decides the formats."""
     backend: str
+    all_exact: bool = False
+    """Whether every layer will be given exact inputs, so that rounding them costs nothing."""
     _costs: dict[object, dict[str, list[float]]] = field(default_factory=dict)
     """Cached costs, so that showing a plan and then saving it reads the sample only once."""
 
-    def fit(self, request: Request, progress: Progress | None) -> Plan:
-        """Return the plan with the least estimated error that fits the budget."""
+    def fit(
+        self, request: Request, progress: Progress | None, finish: Callable[[Plan], Plan]
+    ) -> Plan:
+        """Return the plan with the least estimated error that fits the budget.
+
+        ``finish`` makes the last changes to a plan, which may add to the size of its header.
+        """
         formats = self._formats(request.destination)
         options = {name: _options(name, request, formats) for name in request.free}
         sizes = {name: [option.weight.nbytes for option in options[name]] for name in options}
@@ -62,14 +71,12 @@ class Budget:
                 raise WeightpressError(cause, remedy, request.plan.container.path)
             return apply_choices(request.plan, choices, request.encoding, request.destination)
 
-        room = self._room(planned(dict.fromkeys(request.free, 0)), request)
-        key = tuple((name, *(option.weight.format for option in options[name])) for name in options)
-        if key not in self._costs:
-            sensitive = sensitive_layers(request.free)
-            self._costs[key] = measure_costs(options, sensitive, self.backend, progress)
+        smallest = planned(dict.fromkeys(request.free, 0))
+        room = self._room(finish(smallest) if self.size else smallest, request)
+        costs = self._costs_of(options, request.destination.gpu, progress)
         while True:
-            selected = cheapest(sizes, self._costs[key], room)
-            result = planned(selected)
+            selected = cheapest(sizes, costs, room)
+            result = finish(planned(selected))
             if self.size is None:
                 return result
             excess = arranged(result, request.destination).max_bytes - self.size
@@ -77,6 +84,22 @@ class Budget:
                 return result
             # The headers have grown with the new formats, which leaves less for the layers.
             room = sum(sizes[name][index] for name, index in selected.items()) - excess
+
+    def _costs_of(
+        self,
+        options: Mapping[str, Sequence[LayerOption]],
+        gpu: Gpu | None,
+        progress: Progress | None,
+    ) -> dict[str, list[float]]:
+        def error_of(sample: LayerSample, layer: Encoded) -> Error:
+            return sample.error_as_run(with_exact_inputs(layer) if self.all_exact else layer, gpu)
+
+        formats = ((name, *(option.weight.format for option in options[name])) for name in options)
+        key = gpu, *formats
+        if key not in self._costs:
+            sensitive = sensitive_layers(options)
+            self._costs[key] = measure_costs(options, error_of, sensitive, self.backend, progress)
+        return self._costs[key]
 
     def _formats(self, destination: Destination) -> Sequence[str]:
         """The formats to choose from, narrowest first."""

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import replace
-
-import numpy as np
 
 from ..base.errors import Message, WeightpressError
 from ..base.text import counted, some
 from ..calibration.statistics import Calibration, LayerStatistics, as_array
-from ..comfyui.prefixes import align
+from ..comfyui.matmul import input_rounding
+from ..formats.base import Matmul
 from ..model.plan import Plan
-from ..model.workers import Pool, Worker
 from .choices import Choice
+from .same_model import OtherModelError, check_weights, compared_layers, match_layers
 
 HEADROOM = 2.0
 """The factor by which a measured input amax is raised.
@@ -23,19 +20,25 @@ HEADROOM = 2.0
 Other prompts give larger inputs than the measured ones, and the margin costs a floating-point
 format almost no precision.
 """
-_COMPARED = 8
-"""At most this many layers are compared to check that the weights are the same."""
-_LEAST_SIMILARITY = 0.5
-_REMEDY = "Give the statistics of this model in {calibration}."
 
 
 def match_calibration(
     plan: Plan, calibration: Calibration, backend: str
 ) -> dict[str, LayerStatistics]:
     """The statistics by weight name. Raises an error if they are from another model."""
-    layers = _match(plan, calibration)
-    _check_weights(plan, layers, calibration, backend)
-    return layers
+    recorded = {f"{name}.weight": layer for name, layer in calibration.layers.items()}
+    try:
+        names = match_layers(plan, {name: layer.shape for name, layer in recorded.items()})
+        fingerprints = {
+            planned: as_array(recorded[name].fingerprint)
+            for name, planned in compared_layers(names).items()
+        }
+        check_weights(plan, fingerprints, backend)
+    except OtherModelError as error:
+        cause = f"the statistics are of another model: {error}."
+        remedy = "Give the statistics of this model in {calibration}."
+        raise WeightpressError(cause, remedy, calibration.file) from None
+    return {planned: recorded[name] for name, planned in names.items()}
 
 
 def with_statistics(
@@ -53,52 +56,18 @@ def with_statistics(
         elif choice.format:
             idle.append(name)
     cause = f"{counted(len(idle), 'layer')} never ran in the calibration: {some(idle)}."
-    remedy = "Such layers are quantized without it. ComfyUI hides some layers of an INT8 model."
+    remedy = "Such layers are quantized without it."
     return result, [Message(cause, remedy)] if idle else []
 
 
-def _match(plan: Plan, calibration: Calibration) -> dict[str, LayerStatistics]:
-    recorded = {f"{name}.weight": layer for name, layer in calibration.layers.items()}
-    names = align(recorded, plan.weights)
-    model = plan.container.path.name
-    if 2 * len(names) <= len(recorded):
-        missing = some(name for name in recorded if name not in names)
-        cause = f"the statistics are of another model: {model} lacks {missing}."
-        raise WeightpressError(cause, _REMEDY, calibration.file)
-    for name, weight_name in names.items():
-        if (shape := plan.weights[weight_name].shape) != recorded[name].shape:
-            sizes = f"it is {list(recorded[name].shape)} there, but {list(shape)} in {model}"
-            cause = f"the statistics are of another model: {sizes}."
-            raise WeightpressError(cause, _REMEDY, calibration.file, weight_name)
-    return {weight_name: recorded[name] for name, weight_name in names.items()}
-
-
-def _check_weights(
-    plan: Plan,
-    layers: Mapping[str, LayerStatistics],
-    calibration: Calibration,
-    backend: str,
-) -> None:
-    """Raise an error if the weights differ too much from those that were calibrated.
-
-    It takes the cosine similarity of the first values of a few layers. That stays high after
-    fine-tuning, a LoRA or quantizing, but is low for a model that was trained separately.
-    """
-    similarities = []
-    stride = math.ceil(len(layers) / _COMPARED)
-    with closing(Worker(Pool(backend))) as worker:
-        for name in list(layers)[::stride]:
-            weight = plan.weights[name]
-            recorded = as_array(layers[name].fingerprint)
-            with worker.borrowing():
-                first_row = weight.float32(weight.chunks(1)[0], worker)[0]
-                actual = first_row[: len(recorded)].astype("f8")
-            norms = np.linalg.norm(actual) * np.linalg.norm(recorded)
-            if 0 < norms < np.inf:
-                similarities.append(actual @ recorded / norms)
-    if similarities and np.median(similarities) < _LEAST_SIMILARITY:
-        model = plan.container.path.name
-        cause = (
-            f"the statistics are of another model: it has the layers of {model}, but other weights."
-        )
-        raise WeightpressError(cause, _REMEDY, calibration.file)
+def fp8_matmul_notes(plan: Plan, layers: Mapping[str, LayerStatistics]) -> list[Message]:
+    """A note that the calibration has switched FP8 layers to the matmul that rounds inputs."""
+    formats = [plan.weights[name].format for name in layers if input_rounding(plan.weights[name])]
+    count = sum(bool(f.support and f.support.matmul is Matmul.FP8) for f in formats)
+    cause = (
+        f"The calibration turns on FP8 matmul for {counted(count, 'layer')}. On GPUs that have it, "
+        "that is faster, but it rounds the inputs too, which adds more error than calibrating "
+        "removes."
+    )
+    remedy = "For the least error, set {exact_inputs} to 1."
+    return [Message(cause, remedy, advice=True)] if count else []

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from ..base.errors import Message, WeightpressError
 from ..base.text import counted, some
+from ..calibration.mark import with_mark
 from ..calibration.statistics import LayerStatistics
 from ..checkpoint import Checkpoint
 from ..comfyui.faults import refuse_misread_model
 from ..comfyui.loader import NOT_LINEAR, Loader
+from ..comfyui.matmul import with_exact_inputs
 from ..conventions.writer import Convention
 from ..formats import FORMATS
 from ..formats.base import Format
@@ -70,13 +72,12 @@ def apply_choices(
     return replace(plan, weights=weights, reasons=reasons).with_notes(notes)
 
 
-def without_dequantized_mark(checkpoint: Checkpoint) -> Checkpoint:
-    """Remove the metadata that says the model was cast from FP8, before it is quantized again."""
-    if not checkpoint.metadata.get(CONVERTED, "").startswith("fp8_to_"):
-        return checkpoint
-    return checkpoint.with_metadata(
-        {k: v for k, v in checkpoint.metadata.items() if k != CONVERTED}
-    )
+def without_old_marks(checkpoint: Checkpoint) -> Checkpoint:
+    """Remove the metadata that quantizing makes untrue: of a cast from FP8, or of a calibration."""
+    metadata = with_mark(checkpoint.metadata, None)
+    if metadata.get(CONVERTED, "").startswith("fp8_to_"):
+        del metadata[CONVERTED]
+    return checkpoint.with_metadata(metadata)
 
 
 def why_unfit(name: str, loader: Loader, named: bool) -> str | None:
@@ -119,7 +120,7 @@ def chosen_weight(
     format = convention.variant(FORMATS[choice.format].for_width(weight.matrix[1]))
     effort = encoding.effort
     statistics = choice.statistics if format.can_use_calibration else None
-    return Encoded(
+    layer = Encoded(
         name=weight.name,
         shape=weight.shape,
         format=format,
@@ -129,6 +130,7 @@ def chosen_weight(
         best=format.best_by_default if effort == "auto" else effort == "best",
         gptq=Gptq(statistics.input, compensate=effort != "fast") if statistics else None,
     )
+    return with_exact_inputs(layer) if choice.full_precision and not format.input_range else layer
 
 
 def _inputs(source: Weight, format: Format, choice: Choice, fp8_matmul: bool) -> Inputs:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..calibration.statistics import as_array
+from ..calibration.statistics import LayerStatistics, as_array
+from ..comfyui.gpus import Gpu
+from ..comfyui.matmul import input_rounding
 from ..formats.base import LayerSettings
 from ..formats.hessian import Hessian
 from ..model.encoded import Encoded
@@ -21,6 +23,7 @@ _SENSITIVE = 4.0
 """The cost of a sensitive layer is multiplied by this, unless its effect was measured."""
 _RUNS, _RUN_ROWS = 4, 32
 """The sample of a layer is ``_RUNS`` runs of ``_RUN_ROWS`` consecutive rows."""
+_MADE_UP_TOKENS = 32
 
 
 class LayerOption(NamedTuple):
@@ -30,8 +33,97 @@ class LayerOption(NamedTuple):
     weight: Weight
 
 
+class Error(NamedTuple):
+    """Squared relative errors that a layer causes."""
+
+    in_layer: float = 0.0
+    """In the layer's own output."""
+    in_model: float = 0.0
+    """In the model's output. It is 0 unless a calibration measured the layer's effect on that."""
+
+
+class LayerSample:
+    """Some rows of a layer's weight, and what is known of the layer's input."""
+
+    def __init__(self, source: Weight, statistics: LayerStatistics | None, worker: Worker) -> None:
+        self._values, rows = _sample(source, worker)
+        self._input = statistics.input if statistics else None
+        self._backend = worker.backend
+        self._row_effects = np.zeros(len(rows))
+        self._column_effects = None
+        if statistics and statistics.effect:
+            self._row_effects = as_array(statistics.effect)[rows] * (source.matrix[0] / len(rows))
+        if statistics and statistics.input_effect:
+            self._column_effects = as_array(statistics.input_effect)
+
+    def error_as_run(self, layer: Encoded, gpu: Gpu | None) -> Error:
+        """The error from rounding both the weight and the input."""
+        settings = LayerSettings(layer.best, float(np.abs(self._values).max()), gptq=layer.gptq)
+        rounded = layer.format.rounded(self._values, settings, self._backend)
+        weight = self._total(self._energies(rounded - self._values))
+        if self._input:
+            inputs = self.input_error(layer, gpu)
+        elif layer.format.input_bits < 8 and layer.inputs.native_matmul is not False:
+            inputs = weight  # With nothing known of the inputs, 4 bits are taken to cost the same.
+        else:
+            inputs = Error()
+        return Error(weight.in_layer + inputs.in_layer, weight.in_model + inputs.in_model)
+
+    def input_error(self, layer: Weight, gpu: Gpu | None = None) -> Error:
+        """The error from the GPU's rounding of the input. This needs a calibration."""
+        rounding = input_rounding(layer, gpu)
+        if rounding is None:
+            return Error()
+        noise = self._per_length(rounding.apply(self._tokens, self._backend) - self._tokens)
+        error = self._total(np.square(self._values @ noise.T).mean(1, "f8"))
+        if self._column_effects is None:
+            return error
+        # All rows see the same noise, so their errors are related, and their effects do not add up.
+        in_model = np.square(noise).mean(0, "f8") @ self._column_effects
+        return error._replace(in_model=float(np.nan_to_num(in_model)))
+
+    def _total(self, by_row: Array) -> Error:
+        """``by_row`` is each sampled row's squared error, for an input of length 1."""
+        by_row = np.nan_to_num(by_row)
+        return Error(float(by_row.sum()) / self._signal, float(by_row @ self._row_effects))
+
+    @cached_property
+    def _signal(self) -> float:
+        return float(np.nan_to_num(self._energies(self._values)).sum()) or 1.0
+
+    def _energies(self, rows: Array) -> Array:
+        """The mean squared product of each row with an input of length 1.
+
+        Held-out inputs are used if there are any. The Hessian would flatter GPTQ, which has already
+        fitted its errors to it.
+        """
+        if self._input and self._input.held_out:
+            return np.square(rows @ self._per_length(self._tokens).T).mean(1, "f8")
+        return self._hessian.energies(rows) / self._hessian.diagonal.sum()
+
+    def _per_length(self, vectors: Array) -> Array:
+        """Divide each row by the length of the token that it belongs to."""
+        lengths = np.linalg.norm(self._tokens, axis=1, keepdims=True)
+        return vectors / np.where(lengths, lengths, 1)
+
+    @cached_property
+    def _hessian(self) -> Hessian:
+        return self._input.hessian() if self._input else Hessian.identity(self._values.shape[1])
+
+    @cached_property
+    def _tokens(self) -> Array:
+        """Recorded inputs. A file of version 1 has none, so they are drawn from its variances."""
+        assert self._input
+        if self._input.rows:
+            return as_array(self._input.rows)
+        deviations = np.sqrt(np.abs(self._input.measured().diagonal))
+        shape = _MADE_UP_TOKENS, len(deviations)
+        return np.random.default_rng(0).standard_normal(shape, np.float32) * deviations
+
+
 def measure_costs(
     options: Mapping[str, Sequence[LayerOption]],
+    error_of: Callable[[LayerSample, Encoded], Error],
     sensitive: Mapping[str, str],
     backend: str,
     progress: Progress | None,
@@ -39,14 +131,15 @@ def measure_costs(
     """For each layer, the cost of each of its options: an estimate of the squared relative error.
 
     This is the error of the model's output if a calibration measured the layer's effect on it.
-    Otherwise it is estimated from the error of the layer's own output.
+    Otherwise it is estimated from the error of the layer's own output. ``error_of`` is the method
+    of ``LayerSample`` that gives the error to count.
     """
     costs: dict[str, list[float]] = {}
     unmeasured = []
     ratios = []
 
     def measure(name: str, worker: Worker) -> None:
-        layer_errors, model_errors = _costs(options[name], worker)
+        layer_errors, model_errors = _costs(options[name], error_of, worker)
         if model_errors is None:
             unmeasured.append(name)
             factor = _SENSITIVE if name in sensitive else 1
@@ -67,7 +160,9 @@ def measure_costs(
 
 
 def _costs(
-    options: Sequence[LayerOption], worker: Worker
+    options: Sequence[LayerOption],
+    error_of: Callable[[LayerSample, Encoded], Error],
+    worker: Worker,
 ) -> tuple[list[float], list[float] | None]:
     """Each option's squared relative error in the layer's output, and in the model's output.
 
@@ -77,30 +172,14 @@ def _costs(
     if not isinstance(smallest, Encoded):
         return [0.0], None
     statistics = options[0].choice.statistics
-    source = smallest.source
-    values, rows = _sample(source, worker)
-    hessian = statistics.input.hessian() if statistics else Hessian.identity(source.matrix[1])
-    errors = []
+    sample = LayerSample(smallest.source, statistics, worker)
     with np.errstate(all="ignore"):  # A NaN is reported later, when the tensor is saved.
-        for option in options:
-            error = np.zeros(len(rows))
-            layer = option.weight
-            if isinstance(layer, Encoded) and option.choice.format:
-                settings = LayerSettings(layer.best, float(np.abs(values).max()), gptq=layer.gptq)
-                error = hessian.energies(
-                    layer.format.rounded(values, settings, worker.backend) - values
-                )
-                if layer.format.input_bits < 8:
-                    error *= 2  # Rounding the inputs is assumed to add the same error again.
-            errors.append(np.nan_to_num(error))
-        signal = float(np.nan_to_num(hessian.energies(values)).sum()) or 1.0
-    layer_errors = [float(error.sum()) / signal for error in errors]
-    if not (statistics and statistics.effect):
-        return layer_errors, None
-    weights = as_array(statistics.effect)[rows] * (
-        source.matrix[0] / len(rows) / hessian.diagonal.sum()
-    )
-    return layer_errors, [float(error @ weights) for error in errors]
+        errors = [
+            error_of(sample, layer) if isinstance(layer, Encoded) and choice.format else Error()
+            for choice, layer in options
+        ]
+    in_model = [error.in_model for error in errors] if statistics and statistics.effect else None
+    return [error.in_layer for error in errors], in_model
 
 
 def _sample(weight: Weight, worker: Worker) -> tuple[Array, Array]:

@@ -126,6 +126,13 @@ class QuantizeOptions(Options):
     bundled_encoder: bool = option(
         False, Kind.SWITCH, "In an all-in-one file, also quantize the text encoder, if it can be."
     )
+    exact_inputs: float | None = option(
+        None,
+        Kind.SHARE,
+        "The share of the multiply-adds, from 0 to 1, whose inputs the GPU does not round. It goes "
+        "to the layers that gain most. This lowers the error of fp8, mxfp8, nvfp4 and w4a4, and "
+        "costs speed but no memory.",
+    )
     backend: str = "auto"
     """The backend that reads the sample of the weights for a size budget or a calibration."""
     progress: Progress | None = None
@@ -139,3 +146,6 @@ class QuantizeOptions(Options):
             raise WeightpressError("Only one of size, bits and like can choose the formats.")
         if self.bits is not None and not 0 < self.bits < math.inf:
             raise WeightpressError(f"{self.bits} is not a number of bits.", "Write it like 6.25.")
+        if self.exact_inputs is not None and not 0 <= self.exact_inputs <= 1:
+            remedy = "Give {exact_inputs} a number from 0 to 1, such as 0.25 for a quarter."
+            raise WeightpressError(f"{self.exact_inputs} is not a share.", remedy)

@@ -10,6 +10,7 @@ from ..base.errors import Message, WeightpressError
 from ..base.options import keywords_from
 from ..base.patterns import matching, nearest
 from ..base.sizes import parse_size
+from ..calibration.mark import CalibrationMark, with_mark
 from ..calibration.statistics import Calibration, LayerStatistics, load_calibration
 from ..checkpoint import Checkpoint, Step
 from ..comfyui.families import family_of
@@ -23,8 +24,9 @@ from ..model.plan import Goal, Plan
 from ..model.workers import Progress
 from ..output.destination import Destination
 from .budget import Budget, Request
-from .calibrated import match_calibration, with_statistics
-from .choices import Choice, Encoding, apply_choices, without_dequantized_mark
+from .calibrated import fp8_matmul_notes, match_calibration, with_statistics
+from .choices import Choice, Encoding, apply_choices, without_old_marks
+from .exact_inputs import ExactInputs
 from .like import LikeMatch, choices_like, match_example, open_example
 from .options import QuantizeOptions
 from .presets import choices_by_preset
@@ -47,12 +49,13 @@ def quantize(checkpoint: Checkpoint, format: str | None = None, **keywords: Any)
     sets a budget, and each layer's format is then chosen to fit it. The candidates are ``format``
     and its wider fallback or, with no ``format``, the formats that ``gpu`` runs natively. For a
     budget, ``backend`` reads a sample of every layer, and ``progress`` is called as it does.
+    ``exact_inputs`` is the share of the multiply-adds whose inputs the GPU must not round.
 
     The formats are decided when the checkpoint is saved, because they depend on the destination.
     """
     step = _Quantize(QuantizeOptions(format=format, **keywords))
     refuse_lora(checkpoint.opened)
-    return without_dequantized_mark(checkpoint).then(step)
+    return without_old_marks(checkpoint).then(step)
 
 
 class _Matches(NamedTuple):
@@ -84,7 +87,9 @@ class _Quantize(Step[_Matches]):
         size = None if options.size is None else parse_size(options.size)
         has_budget = size is not None or options.bits is not None
         self._budget = (
-            Budget(size, options.bits, options.format, options.backend) if has_budget else None
+            Budget(size, options.bits, options.format, options.backend, options.exact_inputs == 1)
+            if has_budget
+            else None
         )
         self.goal = Goal(options.format, has_budget, size)
         reads = []
@@ -124,6 +129,7 @@ class _Quantize(Step[_Matches]):
         for name, pattern in matches.kept.items():
             if choices[name].format:
                 choices[name] = Choice(None, f"matches '{pattern}'")
+        mark = None
         if self._calibration:
             # A calibration records only the linear layers of the main model.
             recorded = {
@@ -133,20 +139,33 @@ class _Quantize(Step[_Matches]):
             }
             calibrated, idle_notes = with_statistics(recorded, matches.statistics)
             choices |= calibrated
-            notes += [*self._calibration.notes, *idle_notes]
+            notes += [*self._calibration.warnings, *idle_notes]
+            mark = CalibrationMark(self._calibration.runs, self._calibration.prompts)
+        plan = replace(plan, metadata=with_mark(plan.metadata, mark))
         plan = plan.with_notes([*recipe_notes, *notes])
         effort = options.effort or self._recipe.effort or "auto"
         encoding = Encoding(effort, options.fp8_matmul, options.base_dtype)
         destination = replace(destination, gpu=self._gpu or destination.gpu)
+        progress = options.progress or progress
+
+        def finish(chosen: Plan) -> Plan:
+            if not options.exact_inputs:
+                return chosen
+            exact = ExactInputs(options.exact_inputs, matches.statistics, options.backend)
+            return exact.apply(chosen, destination, progress)
+
         if self._budget:
             free = [
                 name for name, choice in choices.items() if choice.format and name not in pinned
             ]
             request = Request(plan, choices, free, encoding, destination)
-            plan = self._budget.fit(request, options.progress or progress)
+            plan = self._budget.fit(request, progress, finish)
         else:
-            plan = apply_choices(plan, choices, encoding, destination)
-        return plan.with_notes([*_missing_format_notes(plan), *_gpu_notes(plan, destination.gpu)])
+            plan = finish(apply_choices(plan, choices, encoding, destination))
+        notes = [*_missing_format_notes(plan), *_gpu_notes(plan, destination.gpu)]
+        if not (options.exact_inputs or options.fp8_matmul) and destination.convention.for_comfyui:
+            notes += fp8_matmul_notes(plan, matches.statistics)
+        return plan.with_notes(notes)
 
     def _choose_layers(
         self, plan: Plan, matches: _Matches, loader: Loader

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ...kernels.numbers import Loss
 from ..base.errors import Message
 from ..base.text import counted
+from ..calibration.mark import calibrated_runs
 from ..comfyui.families import family_of, is_text_encoder
 from ..comfyui.gpus import native_gpus
 from ..conventions.writer import Entry
@@ -57,6 +58,8 @@ def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
         architecture=family.name if family else None,
         error=total.relative if measured else None,
         lora=lora,
+        calibrated_runs=calibrated_runs(plan),
+        output_error=plan.output_error,
         loader=output.layout.verdict,
         oldest_comfyui=output.layout.oldest_comfyui,
         native_gpus=native_gpus(

@@ -14,6 +14,7 @@ from ..base.sizes import format_size
 from ..base.text import counted, printable, table
 from ..comfyui.releases import releases_from
 from ..comfyui.verdict import Verdict
+from ..model.plan import OutputError
 
 VERSION = 1
 
@@ -71,6 +72,10 @@ class Report:
     oldest_comfyui: str | None = None
     native_gpus: str | None = None
     loader: Verdict | None = None
+    calibrated_runs: int | None = None
+    """The number of runs that the model was calibrated on, or None if it was not calibrated."""
+    output_error: OutputError | None = None
+    """The error of the model's prediction, if it was measured."""
 
     @property
     def worst(self) -> TensorReport | None:
@@ -98,6 +103,8 @@ class Report:
             "warnings": [note.without_folder().text(audience) for note in self.notes],
             "notes": [note.to_dict(audience) for note in self.notes],
             "loader": self.loader and self.loader.to_dict(audience),
+            "calibrated_runs": self.calibrated_runs,
+            "output_error": self.output_error and self.output_error._asdict(),
             "oldest_comfyui": self.oldest_comfyui,
             "native_gpus": self.native_gpus,
             "tensors": [vars(tensor) | {"shape": list(tensor.shape)} for tensor in self.tensors],
@@ -125,6 +132,17 @@ class Report:
         if self.worst and self.error is not None:
             worst = f"worst {self.worst.error:.2%} in {self.worst.name}"
             rows.append(("Error", f"{self.error:.2%} overall, {worst}"))
+        if self.output_error:
+            error, calls, run_on = self.output_error
+            rows.append(
+                ("As run", f"{error:.2%} output error on {counted(calls, 'call')}, {run_on}")
+            )
+        if self.calibrated_runs is not None:
+            rows.append(
+                ("Calibrated", _calibrated_text(self.calibrated_runs, self.error, audience))
+            )
+        elif self.native_gpus:
+            rows.append(("Calibrated", "no"))
         if self.lora:
             rows.append(("LoRA", str(self.lora)))
         rows += [("Converted", line) for line in self._groups(converted=True)]
@@ -166,6 +184,14 @@ class Report:
             count = counted(len(tensors), "tensor")
             lines.append((size, f"{count}{change}, {format_size(size)}{why}"))
         return [line for _, line in sorted(lines, reverse=True)]
+
+
+def _calibrated_text(runs: int, weight_error: float | None, audience: Audience) -> str:
+    text = f"on {counted(runs, 'run')}"
+    if weight_error is None:
+        return text
+    cause = f"{text}. That raises the weights' error, in order to lower the output's."
+    return Message(cause, "To see that one, use {measure}.").text(audience)
 
 
 def _in_numeric_order(name: str) -> str:

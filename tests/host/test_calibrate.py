@@ -1,33 +1,10 @@
 """Calibrating through the stock sampler, in a real server."""
 
-import uuid
-
 import pytest
 import torch
 from comfy_server import WorkflowFailed, conversion
 from helpers import clip_l, noise, read, relative_error, write
-
-
-def sampling(name, seed, probes=2, **changed):
-    """Load, calibrate, sample and take a snapshot."""
-    sampler = {"seed": seed, "steps": 2, "cfg": 1, "sampler_name": "euler", "scheduler": "simple"}
-    sampler |= {"model": ["sampled" if "sampled" in changed else "calibrate", 0], "denoise": 1}
-    text = ["text" if "text" in changed else "inputs", 0]
-    sampler |= {"positive": text, "negative": text, "latent_image": ["inputs", 1]}
-    model = ["lora" if "lora" in changed else "loader", 0]
-    snapshot = {"model": ["calibrate", 0], "latent": ["sampler", 0], "reset": False}
-    return {
-        "loader": ("UNETLoader", {"unet_name": name, "weight_dtype": "default"}),
-        "calibrate": ("WeightpressCalibrate", {"model": model, "memory_gb": 1, "probes": probes}),
-        "inputs": ("ProbeInputs", {"model": ["loader", 0]}),
-        "sampler": ("KSampler", sampler),
-        "snapshot": ("WeightpressSnapshot", snapshot),
-    } | changed
-
-
-def hooks(comfy, nodes):
-    probe = "ProbeHooks", {"model": ["loader", 0], "nonce": str(uuid.uuid4())}
-    return comfy.run(loader=nodes["loader"], probe=probe)["probe"]["hooks"]
+from workflows import hooks, prompt, sampling
 
 
 @pytest.mark.parametrize("family", ["flux", "wan"])
@@ -36,8 +13,9 @@ def test_records_over_prompts_and_changes_no_image(comfy, family):
     nodes = sampling(name, 1)
     dump = {"model": ["loader", 0], "latent": ["sampler", 0], "name": "recorded.safetensors"}
     shown = comfy.run(**nodes, dump=("ProbeDump", dump))["snapshot"]["text"][0]
-    assert shown.startswith("1 run,") and shown.endswith("with effects on the output"), shown
-    assert comfy.run(**sampling(name, 2))["snapshot"]["text"][0].startswith("2 runs,")
+    assert shown.startswith("1 run,") and "with effects on the output" in shown, shown
+    shown = comfy.run(**sampling(name, 2))["snapshot"]["text"][0]
+    assert shown.startswith("2 runs,") and "Only 1 of the calibration's 2 runs" in shown
     nodes = sampling(name, 3)
     nodes["snapshot"][1]["reset"] = True
     assert comfy.run(**nodes)["snapshot"]["text"][0].startswith("3 runs,")
@@ -58,7 +36,7 @@ def test_lora_calibrate_fit_save_and_sample(comfy):
     fit = {"checkpoint": ["baked", 0], "format": "auto", "effort": "auto", "size": str(size)}
     amax = {"calibration": ["snapshot", 0], "filename": "styled", "overwrite": True}
     for seed in range(2, 6):
-        comfy.run(**sampling(source.name, seed, lora=lora))
+        comfy.run(**sampling(source.name, seed, lora=lora, text=prompt(seed)))
     comfy.run(
         **sampling(source.name, 6, lora=lora),
         baked=("WeightpressFromModel", {"model": ["lora", 0]}),
@@ -131,7 +109,7 @@ def test_a_clip_calibrates_through_its_clones(comfy):
         plan=("WeightpressInspect", {"checkpoint": ["fp8", 0]}),
     )
     shown, plan = (outputs[node]["text"][0] for node in ("snapshot", "plan"))
-    assert shown.startswith("1 run,") and shown.endswith("with effects on the output"), shown
+    assert shown.startswith("1 run,") and "with effects on the output" in shown, shown
     assert "72 tensors to fp8" in plan and "never ran" not in plan
 
 
@@ -142,4 +120,34 @@ def test_a_quantized_model_calibrates(comfy):
         )
     )
     shown = comfy.run(**sampling("q.safetensors", 1))["snapshot"]["text"][0]
-    assert shown.endswith("with effects on the output"), shown
+    assert "with effects on the output" in shown, shown
+
+
+def test_layers_that_comfyui_multiplies_without_calling_are_recorded(comfy):
+    step = "WeightpressQuantize", {"format": "int8-convrot", "effort": "auto"}
+    source = comfy.make("wan").name
+    comfy.run(**conversion(source, step, filename="wan_int8"))
+    dump = {"model": ["loader", 0], "latent": ["sampler", 0], "name": "fused.safetensors"}
+    outputs = comfy.run(
+        **sampling("wan_int8.safetensors", 1, probes=0),
+        dump=("ProbeDump", dump),
+        **conversion(source, (step[0], step[1] | {"calibration": ["snapshot", 0]})),
+    )
+    assert "never ran" not in outputs["save"]["text"][0]
+    latent, _, layers = comfy.sample("wan_int8.safetensors")
+    assert "blocks.0.ffn.2.weight" in layers
+    assert torch.equal(read(comfy.base / "output" / dump["name"])["latent"], latent)
+
+
+def test_an_offloaded_model_gives_the_same_statistics(comfy):
+    name, results = comfy.make("flux").name, []
+    for offload in (False, True):
+        nodes = sampling(name, 1, lora=("ProbeOffloading", {"model": ["loader", 0], "on": offload}))
+        amax = {"calibration": ["snapshot", 0], "filename": "offload", "overwrite": True}
+        shown = comfy.run(**nodes, amax=("WeightpressSaveAmax", amax))["snapshot"]["text"][0]
+        assert "with effects on the output" in shown, shown
+        stored = read(comfy.base / "output" / "weightpress" / "offload.safetensors")
+        results.append({key: tensor.clone() for key, tensor in stored.items()})
+    assert results[0].keys() == results[1].keys()
+    for key in (key for key in results[0] if key.endswith((".effect", ".rows"))):
+        assert relative_error(results[1][key].float(), results[0][key].float()) < 1e-3, key

@@ -4,57 +4,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import declaration_of, decoded, metadata_of, read, relative_error, write
+from small_model import WIDTH, Model, has_hooks, inputs, record
 
 import weightpress as wp
 from weightpress.core.calibration.statistics import KEY, as_array
 from weightpress.core.formats import FORMATS
-
-WIDTH = 320  # Not whole blocks, and rotated in runs of 64.
-
-
-class Block(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.q, self.k, self.out = (torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
-
-    def forward(self, x, gain):
-        normed = torch.nn.functional.layer_norm(x, [WIDTH])
-        x += gain * self.out(self.q(normed) + self.k(normed).tanh())  # In place, as ComfyUI's are.
-        return x
-
-
-class Model(torch.nn.Module):
-    def __init__(self, seed=0):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.blocks = torch.nn.ModuleList([Block(), Block(), Block()])
-        self.bfloat16().float()
-
-    def forward(self, x):
-        return self.blocks[1](self.blocks[0](x.clone(), 3.0), gain=0.1)  # The last never runs.
-
-
-def inputs(seed, rows=1500):
-    """Channels of unequal size that move together."""
-    mixing = torch.randn(12, WIDTH, generator=torch.Generator().manual_seed(99))
-    random = torch.Generator().manual_seed(seed)
-    x = torch.randn(rows, 12, generator=random) @ mixing + torch.randn(
-        rows, WIDTH, generator=random
-    )
-    return x * torch.linspace(0.3, 2, WIDTH)
-
-
-def record(model, *batches, **options):
-    recorder = wp.Recorder(model, **options)
-    for batch in batches:
-        with torch.inference_mode(), recorder.recording():
-            model(batch)
-    return recorder
-
-
-def has_hooks(model):
-    parts = list(model.modules())
-    return any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in parts)
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +34,9 @@ def output_error(source, *format, backend="numba", **options):
 
 
 def test_moments_and_amax_are_those_of_the_inputs(calibration):
-    x = torch.nn.functional.layer_norm(torch.cat([inputs(1), inputs(2)]), [WIDTH])
+    x, held_out = (torch.nn.functional.layer_norm(inputs(seed), [WIDTH]) for seed in (1, 2))
     layer, exact = calibration.layers["blocks.0.q"], (x.T @ x / len(x)).numpy()
-    assert layer.input_amax == x.abs().max().item()
+    assert layer.input_amax == torch.cat([x, held_out]).abs().max().item()
     assert layer.weight_amax == Model().blocks[0].q.weight.abs().max().item()
     assert layer.input is calibration.layers["blocks.0.k"].input
     assert layer.input is not calibration.layers["blocks.0.out"].input
@@ -95,7 +49,8 @@ def test_moments_and_amax_are_those_of_the_inputs(calibration):
 @pytest.mark.parametrize("memory", [150_000, 800_000, 3_000_000])
 def test_statistics_keep_to_their_budget(memory):
     layers = record(Model(), inputs(1, 8), memory=memory, probes=0).snapshot().layers.values()
-    size = sum(one.blocks.nbytes + one.factor.nbytes for one in {layer.input for layer in layers})
+    shared = {layer.input for layer in layers}
+    size = sum(one.blocks.nbytes + one.factor.nbytes + one.rows.nbytes for one in shared)
     assert memory / 8 < size <= memory
 
 
@@ -211,14 +166,20 @@ def test_statistics_of_another_model_are_refused(calibration, refused, model, tm
     assert "other weights" in refused("quantize", other, "--calibration", file)
     narrow = {name: weight[:, :256] for name, weight in Model().state_dict().items()}
     narrow = write(tmp_path / "narrow.safetensors", narrow)
-    assert "[320, 320] there" in refused("quantize", narrow, "--calibration", file)
+    assert "blocks.0.q.weight is [320, 320] there" in refused(
+        "quantize", narrow, "--calibration", file
+    )
     assert "holds no calibration" in refused("quantize", other, "--calibration", other)
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda tensors, header: header.update(version=2), "Update weightpress"),
+        (lambda tensors, header: header.update(version=3), "Update weightpress"),
+        (lambda tensors, header: header.update(prompts=[1]), "damaged"),
+        (lambda tensors, header: header["layers"]["blocks.0.q"].update(damping=-1), "damaged"),
+        (lambda tensors, header: header["layers"]["blocks.0.q"].update(tokens="9"), "damaged"),
+        (lambda tensors, header: tensors.update({"blocks.0.q.rows": torch.ones(3)}), "damaged"),
         (lambda tensors, header: header["layers"]["blocks.0.q"].update(shape=3), "damaged"),
         (lambda tensors, header: tensors.pop("blocks.0.q.factor"), "damaged"),
         (lambda tensors, header: tensors["blocks.0.q.blocks"].fill_(torch.nan), "NaN"),

@@ -1,4 +1,5 @@
 // Draws a report's JSON. The same code runs on a node and in an HTML file.
+import { drawCandidates } from "./chart.js";
 import { drawMap } from "./map.js";
 import { STYLE } from "./style.js";
 import { summaryOf } from "./summary.js";
@@ -40,10 +41,10 @@ export function markOld(host, reason) {
   host.shadowRoot.prepend(notice);
 }
 
-/** Draws a report in `host`, and returns the `setKeeping` function of its table. */
+/** Draws a report in `host`, and returns the `setKeeping` function of its table of layers, if any. */
 export function showReport(host, data) {
-  const { title, subtitle, figures, facts, layers } = summaryOf(data);
-  const table = drawTable(layers);
+  const { title, subtitle, figures, facts, layers, candidates } = summaryOf(data);
+  const table = layers && drawTable(layers);
   const tiles = figures.filter(Boolean).map(([label, value, note]) => {
     return element("div.figure", element("small", label), element("b", value), element("small", note));
   });
@@ -54,9 +55,8 @@ export function showReport(host, data) {
     element("div.figures", ...tiles),
     lines.length ? element("dl", ...lines) : null,
     data.notes?.length ? drawNotes(data.notes) : null,
-    drawMap(layers, table.find),
-    table.section,
+    ...(table ? [drawMap(layers, table.find), table.section] : drawCandidates(candidates)),
   );
   show(host, panel);
-  return table.setKeeping;
+  return table?.setKeeping;
 }

@@ -47,6 +47,15 @@ button:disabled { cursor: default; color: var(--soft); background: none; border-
 .cell:hover { outline: 2px solid var(--ink); z-index: 1; }
 .hover { position: sticky; bottom: 0; z-index: 2; display: grid; align-content: center; min-height: 3.6em;
   margin-top: .5em; padding: .3em .7em; background: var(--tile); border-radius: 4px; pointer-events: none; }
+.figures:empty { display: none; }
+.chart { display: block; width: 100%; font-size: 10px; fill: var(--soft); }
+.chart line { stroke: var(--line); }
+.chart polyline { fill: none; stroke: #2f78c4; stroke-dasharray: 4 3; }
+.point { fill: var(--ink); }
+.point circle { fill: var(--paper); stroke: var(--soft); }
+.point.best { fill: white; font-weight: 600; }
+.point.best circle { fill: #2f78c4; stroke: var(--paper); }
+tr.best { font-weight: 600; }
 table { width: 100%; border-collapse: collapse; margin-top: .3em; }
 th, td { padding: .2em .4em; text-align: left; border-bottom: 1px solid var(--line); white-space: nowrap; }
 .name { width: 100%; white-space: normal; }

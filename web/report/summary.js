@@ -22,14 +22,21 @@ function whereItLoads(data) {
   ];
 }
 
+function calibration({ calibrated_runs: runs, native_gpus: isQuantized, error }) {
+  if (runs == null) return ["Calibrated", runs === null && isQuantized && "no"];
+  const why = ". That raises the weights' error, in order to lower the output's. Measure Checkpoints shows that one.";
+  return ["Calibrated", `on ${counted(runs, "run")}${error == null ? "" : why}`];
+}
+
 function conversion(data) {
-  const { lora, worst } = data;
+  const { lora, worst, output_error: measured } = data;
   const survives = lora?.survives == null ? "" : `; ${percent(lora.survives, 1)} of it survives`;
   return {
     title: data.output,
     subtitle: [data.architecture, `from ${data.input}`],
     figures: [
       shrinking(data.input_bytes, data.output_bytes),
+      measured && ["Output error", percent(measured.error), `${counted(measured.calls, "call")}, ${measured.run_on}`],
       worst && ["Weight error", percent(data.error), `worst layer ${percent(worst.error)}`],
       data.backend
         ? ["Time", `${data.seconds.toFixed(1)} s`, data.backend]
@@ -37,6 +44,7 @@ function conversion(data) {
     ],
     facts: [
       ...whereItLoads(data),
+      calibration(data),
       ["LoRA", lora && `changes ${counted(lora.tensors, "tensor")}${survives}`],
     ],
     layers: data.tensors,
@@ -55,6 +63,7 @@ function inspection(data) {
     ],
     facts: [
       ...whereItLoads(data),
+      ["Calibrated", data.calibrated_runs != null && `on ${counted(data.calibrated_runs, "run")}`],
       ["Could be", data.choices.map((one) => `${one.format} ${sizeText(one.bytes)}`).join(", ")],
     ],
     layers: data.layers,
@@ -87,6 +96,17 @@ function comparison(data) {
   };
 }
 
+function measurement(data) {
+  const seconds = data.reference_seconds_per_step;
+  return {
+    title: "Error of the model's prediction",
+    subtitle: [counted(data.calls, "call"), data.run_on],
+    figures: [],
+    facts: [["Reference", seconds != null && `${seconds.toPrecision(3)} s a step`]],
+    candidates: data.candidates,
+  };
+}
+
 export function summaryOf(data) {
-  return { conversion, inspection, comparison }[data.kind](data);
+  return { conversion, inspection, comparison, measurement }[data.kind](data);
 }

@@ -1,8 +1,11 @@
 """Nodes that look at a model while it is calibrated."""
 
+import gc
 from unittest import mock
 
+import comfy.model_base
 import comfy.model_management
+import comfy.ops
 import comfy.sd
 import folder_paths
 import torch
@@ -51,3 +54,47 @@ def ProbeMatmulError(name, source, layer):
     inputs *= 5000 / inputs.abs().max()
     error = (ours(inputs) - exact(inputs)).norm() / exact(inputs).norm()
     return {"ui": {"error": [error.item(), ours._full_precision_mm]}}
+
+
+@node({"conditioning": ("CONDITIONING",), "seed": ("INT", {})}, ("CONDITIONING",))
+def ProbePrompt(conditioning, seed):
+    ((text, rest),) = conditioning
+    random = torch.Generator().manual_seed(1000 + seed)
+    return ([[torch.randn(text.shape, generator=random), rest]],)
+
+
+@node({"model": ("MODEL",), "on": ("BOOLEAN", {})}, ("MODEL",))
+def ProbeOffloading(model, on):
+    """Streams every weight through one buffer, as ComfyUI does for a model that is offloaded."""
+    model, buffer = model.clone(), torch.empty(1 << 20)
+
+    def stream(weight):
+        return buffer[: weight.numel()].view(weight.shape).copy_(weight)
+
+    for name, part in model.model.named_modules():
+        if on and hasattr(part, "in_features"):
+            model.add_weight_wrapper(f"{name}.weight", stream)
+    return (model,)
+
+
+@node({"nonce": TEXT}, output=True)
+def ProbeLeftovers(nonce):
+    """The number of models in memory, and whether ComfyUI's fused layer is its own."""
+    gc.collect()
+    models = sum(issubclass(type(one), comfy.model_base.BaseModel) for one in gc.get_objects())
+    return {"ui": {"left": [models, hasattr(comfy.ops.linear_input_act, "__code__")]}}
+
+
+@node({"checkpoint": ("WEIGHTPRESS_CHECKPOINT",), "how": TEXT}, ("WEIGHTPRESS_CHECKPOINT",))
+def ProbeTrouble(checkpoint, how):
+    """Makes the first quantized layer that runs press Cancel, or run out of memory."""
+
+    def hook(module, arguments):
+        if hasattr(getattr(module, "weight", None), "_qdata"):
+            handle.remove()
+            if how == "memory":
+                torch.empty(1 << 60, dtype=torch.uint8)
+            comfy.model_management.interrupt_current_processing()
+
+    handle = torch.nn.modules.module.register_module_forward_pre_hook(hook)
+    return (checkpoint,)

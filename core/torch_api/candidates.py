@@ -1,0 +1,150 @@
+"""A checkpoint that is about to be measured against a running model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ...kernels.cpu_choice import cpu_backend
+from ..base.errors import WeightpressError
+from ..base.text import some
+from ..calibration.linears import fingerprint_of, linear_layers, weight_of
+from ..checkpoint import Checkpoint
+from ..comfyui.gpus import Gpu
+from ..comfyui.layers import other_part, role_by_name
+from ..comfyui.matmul import input_rounding, would_clip
+from ..formats.input_rounding import InputRounding
+from ..lora.apply import refuse_lora
+from ..model.plan import Plan
+from ..model.weights import Weight
+from ..model.workers import Progress
+from ..output.destination import Destination
+from ..output.files import default_name
+from ..output.layout import arranged
+from ..planning.same_model import OtherModelError, check_weights, compared_layers, match_layers
+
+
+@dataclass(frozen=True)
+class Candidate:
+    given: Checkpoint
+    checkpoint: Checkpoint
+    """The one to run. For a stored file, it spells out which matmul ComfyUI would choose."""
+    plan: Plan
+    name: str
+    bytes: int
+    written: Mapping[str, Weight]
+    """The weights as the file holds them, by their names there."""
+    layers: Mapping[str, str]
+    """For each linear layer of the model, the name of its weight in the file."""
+
+    @classmethod
+    def of(
+        cls,
+        given: Checkpoint,
+        model: Module,
+        destination: Destination,
+        progress: Progress | None,
+    ) -> Candidate:
+        """Plan the checkpoint. Raises an error if it is not a form of ``model``."""
+        refuse_lora(given.opened)
+        checkpoint = _as_stock_loaders_run_it(given) if is_stored(given) else given
+        plan = checkpoint.plan(destination, progress)
+        source = plan.container
+        # Under the names of diffusers, a stored file is renamed by the loader and not by a step.
+        renamed = destination.for_target(plan.target).loader.renamed(plan)
+        try:
+            layers = _matched_layers(plan, model)
+            named = plan
+        except WeightpressError:
+            if renamed is plan:
+                raise
+            layers, named = _matched_layers(renamed, model), renamed
+        layout = arranged(replace(named, target="any"), destination)
+        written = {entry.name: entry.weight for file in layout.files for entry in file.entries}
+        name, size = default_name(plan), layout.max_bytes
+        if is_stored(given):
+            name, size = source.path.name, source.size
+        return cls(given, checkpoint, plan, name, size, written, layers)
+
+    def roundings(self, gpu: Gpu | None) -> dict[str, InputRounding]:
+        """For each layer of the model whose input this GPU rounds, how it does."""
+        by_weight = {name: input_rounding(weight, gpu) for name, weight in self.written.items()}
+        known = set(self.layers.values())
+        lost = [
+            name
+            for name, rounding in by_weight.items()
+            if rounding and name not in known and self._is_linear(name)
+        ]
+        if lost:
+            cause = (
+                f"the model has no linear layer for {some(lost)}, so its input cannot be rounded."
+            )
+            remedy = "Measure the checkpoint with the model that it was made from."
+            raise WeightpressError(cause, remedy, self.plan.container.path)
+        return {layer: found for layer, name in self.layers.items() if (found := by_weight[name])}
+
+    def _is_linear(self, name: str) -> bool:
+        role = role_by_name(name, self.written[name], ())
+        return role == "linear" and not other_part(name)
+
+
+def is_stored(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint is a file as it is on the disk, and not a plan."""
+    return not checkpoint.steps and not checkpoint.opened.container.loaded
+
+
+def _as_stock_loaders_run_it(stored: Checkpoint) -> Checkpoint:
+    """ComfyUI uses FP8 matmul unless a file forbids it, even where a conversion would forbid it."""
+    weights = {
+        name: replace(weight, inputs=replace(weight.inputs, native_matmul=True))
+        for name, weight in stored.opened.weights.items()
+        if would_clip(weight) and weight.inputs.native_matmul is None
+    }
+    opened = replace(stored.opened, weights={**stored.opened.weights, **weights})
+    return replace(stored, opened=opened)
+
+
+def _matched_layers(plan: Plan, model: Module) -> dict[str, str]:
+    linears = {f"{name}.weight": layer for name, layer in linear_layers(model).items()}
+    if not linears:
+        raise WeightpressError("The model has no linear layers to measure.")
+    try:
+        names = match_layers(plan, {key: tuple(one.weight.shape) for key, one in linears.items()})
+        fingerprints = {
+            planned: fingerprint_of(weight_of(linears[key]))
+            for key, planned in compared_layers(names).items()
+        }
+        check_weights(plan, fingerprints, "auto")
+    except OtherModelError as error:
+        cause = f"The checkpoint is of another model than the reference: {error}."
+        raise WeightpressError(cause, "Measure only forms of the reference model.") from None
+    return {key.removesuffix(".weight"): planned for key, planned in names.items()}
+
+
+@contextmanager
+def rounded_inputs(model: Module, roundings: Mapping[str, InputRounding]) -> Iterator[None]:
+    """Inside this block, each of these layers gets its input rounded."""
+    with ExitStack() as stack:
+        for name, rounding in roundings.items():
+            hook = partial(_round_input, rounding)
+            layer = model.get_submodule(name)
+            stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+
+
+def _round_input(rounding: InputRounding, layer: Module, arguments: Any, options: Any) -> Any:
+    x: Tensor = arguments[0] if arguments else options["input"]
+    if not x.numel() or not x.isfinite().all():
+        return None
+    rows = x.reshape(-1, x.shape[-1]).to("cpu", torch.float32).numpy()
+    rounded = torch.from_numpy(rounding.apply(rows, cpu_backend())).reshape(x.shape).to(x)
+    if arguments:
+        return (rounded, *arguments[1:]), options
+    return arguments, options | {"input": rounded}

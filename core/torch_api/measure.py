@@ -1,0 +1,109 @@
+"""Measuring the output error of checkpoints in any torch module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..analysis.measurement import Measurement
+from ..base.errors import PathLike, WeightpressError
+from ..base.options import keywords_from
+from ..calibration.probes import copied
+from ..calibration.prompts import Call
+from ..checkpoint import Checkpoint, load
+from ..comfyui.gpus import Gpu, named_gpu
+from ..comfyui.host_options import HostOptions
+from ..comfyui.prefixes import align
+from ..model.encoded import unquantized
+from ..model.workers import Progress
+from ..output.destination import Destination
+from .candidates import Candidate, rounded_inputs
+from .in_memory import in_memory
+from .replay import Prediction, measure_candidates, predict
+
+_DECODED = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+@keywords_from(HostOptions)
+def measure(
+    module: Module,
+    calls: Iterable[Any],
+    checkpoints: Checkpoint | PathLike | Iterable[Checkpoint | PathLike],
+    *,
+    gpu: Gpu | str | None = None,
+    round_inputs: bool = True,
+    progress: Progress | None = None,
+    **keywords: Any,
+) -> Measurement:
+    """Run ``module`` with the weights of each checkpoint, and compare its output with its own.
+
+    Each of ``calls`` is a tensor, a tuple of arguments or a dict of keyword arguments. Calls with
+    a prompt that a checkpoint was calibrated on do not count. A checkpoint is a file or a plan.
+
+    Each layer's input is rounded as the native matmul of ``gpu`` rounds it. With no ``gpu``, every
+    format is taken to run natively. ``round_inputs=False`` measures the weights alone.
+
+    Plans are made as ``save`` makes them, for the ComfyUI that the other keywords name.
+    One checkpoint at a time is decoded beside the module, which is left as it was.
+    """
+    if isinstance(calls, Tensor | Mapping):
+        calls = [calls]
+    if isinstance(checkpoints, str) or not isinstance(checkpoints, Iterable):
+        checkpoints = [checkpoints]
+    prepared = [_as_call(call) for call in calls]
+    opened = [one if isinstance(one, Checkpoint) else load(one) for one in checkpoints]
+    if not prepared or not opened:
+        raise WeightpressError("There is nothing to measure.", "Give a call and a checkpoint.")
+    if any(
+        isinstance(part, torch.nn.Dropout) and part.training and part.p for part in module.modules()
+    ):
+        raise WeightpressError("The module's dropout makes its output random.", "Call its eval().")
+    card = named_gpu(gpu) if isinstance(gpu, str) else gpu
+    with HostOptions(**keywords).loader() as loader:
+        destination = Destination(loader=loader)
+        candidates = [Candidate.of(one, module, destination, progress) for one in opened]
+
+    def replay(weights: Mapping[str, Tensor]) -> list[Prediction]:
+        run = partial(torch.func.functional_call, module, dict(weights), tie_weights=False)
+        return predict(module, (partial(run, *copied(call)) for call in prepared))
+
+    def run_candidate(candidate: Candidate) -> Sequence[Prediction]:
+        with rounded_inputs(module, candidate.roundings(card) if round_inputs else {}):
+            return replay(dict(_decoded(candidate, module, progress)))
+
+    run_on = f"as {card.name} rounds the inputs" if card else "as native matmuls round the inputs"
+    run_on = run_on if round_inputs else "with exact inputs"
+    return measure_candidates(replay({}), candidates, run_candidate, run_on)
+
+
+def _as_call(call: Any) -> Call:
+    if isinstance(call, Mapping):
+        return (), dict(call)
+    return (tuple(call) if isinstance(call, tuple | list) else (call,)), {}
+
+
+def _decoded(
+    candidate: Candidate, module: Module, progress: Progress | None
+) -> Iterator[tuple[str, Tensor]]:
+    """The candidate's tensors, under the module's names and in its dtypes and devices."""
+    state = module.state_dict()
+    names = align(state, candidate.written)
+    path = candidate.plan.container.path
+    weights = {}
+    for key, name in names.items():
+        weight = candidate.written[name]
+        if weight.shape != state[key].shape:
+            cause = f"it is {list(weight.shape)}, but {list(state[key].shape)} in the module."
+            raise WeightpressError(cause, "Measure only forms of that module.", path, name)
+        dtype = _DECODED.get(state[key].dtype, "fp32") if weight.format.quantized else None
+        weights[name] = unquantized(weight, dtype)
+    plan = replace(candidate.plan, weights=weights, target="any", goal=None)
+    tensors = in_memory(plan, Destination(), progress).tensors
+    for key, name in names.items():
+        yield key, tensors.pop(name).to(state[key])

@@ -1,0 +1,151 @@
+"""Replaying calls on a reference model and on candidates, and comparing their predictions."""
+
+from __future__ import annotations
+
+import gc
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..analysis.measurement import CandidateResult, Measurement
+from ..base.errors import Message, WeightpressError
+from ..base.sizes import format_size
+from ..base.text import counted
+from ..calibration.mark import calibrated_runs, mark_in
+from ..calibration.probes import main_outputs
+from ..calibration.prompts import digest_of, prompts_of
+from ..model.plan import OutputError
+from .candidates import Candidate
+
+
+class Prediction(NamedTuple):
+    prompts: frozenset[str]
+    """The digests of the call's prompts."""
+    outputs: Sequence[Tensor]
+    seconds: float
+
+
+def predict(model: Module, calls: Iterable[Callable[[], object]]) -> list[Prediction]:
+    """Make each call, which must run ``model``, and return what the model gave, in main memory."""
+    prompts: list[str] = []
+    outputs: list[Tensor] = []
+
+    def before(module: Module, arguments: Any, options: Any) -> None:
+        prompts.extend(map(digest_of, prompts_of((arguments, options))))
+
+    def after(module: Module, arguments: Any, result: Any) -> None:
+        # Copying the result also waits for the GPU, so the time is that of the whole call.
+        outputs.extend(out.to("cpu", torch.float32, copy=True) for out in main_outputs(result))
+
+    predictions = []
+    with (
+        torch.no_grad(),
+        model.register_forward_pre_hook(before, with_kwargs=True),
+        model.register_forward_hook(after),
+    ):
+        for call in calls:
+            started = time.perf_counter()
+            call()
+            seconds = time.perf_counter() - started
+            predictions.append(Prediction(frozenset(prompts), tuple(outputs), seconds))
+            prompts.clear()
+            outputs.clear()
+    return predictions
+
+
+def measure_candidates(
+    exact: Sequence[Prediction],
+    candidates: Sequence[Candidate],
+    run: Callable[[Candidate], Sequence[Prediction]],
+    run_on: str,
+    steps: int | None = None,
+) -> Measurement:
+    """Compare what ``run`` predicts with each candidate in turn to the ``exact`` predictions.
+
+    ``steps`` is the number of sampling steps that the calls make up. Without it, no time is given.
+    """
+    unseen = _unseen_calls(exact, candidates)
+    if not all(0 < _energy(exact[index].outputs) < math.inf for index in unseen):
+        cause = (
+            "The reference model gives no floating-point output, or only zeros, NaN or infinity."
+        )
+        raise WeightpressError(cause, "Check that it works, in BF16 or FP32.")
+    notes = []
+    if seen := len(exact) - len(unseen):
+        cause = f"{counted(seen, 'call')} had a prompt from a calibration, and did not count."
+        notes.append(Message(cause, advice=True))
+    results = []
+    for candidate in candidates:
+        predictions = _run_within_memory(run, candidate)
+        squares = [_squared_error(predictions[index], exact[index]) for index in unseen]
+        error = math.sqrt(sum(squares) / len(squares))
+        checkpoint = candidate.given
+        if math.isfinite(error):
+            figure = OutputError(error, len(unseen), run_on)
+            checkpoint = replace(checkpoint, measured=(candidate.plan, figure))
+        else:
+            cause = f"{candidate.name} predicts NaN or infinity."
+            notes.append(Message(cause, "Do not use it."))
+        results.append(
+            CandidateResult(
+                name=candidate.name,
+                bytes=candidate.bytes,
+                error=error if math.isfinite(error) else None,
+                seconds_per_step=_seconds_per_step(predictions, steps),
+                calibrated_runs=calibrated_runs(candidate.plan),
+                checkpoint=checkpoint,
+            )
+        )
+    return Measurement(results, len(unseen), run_on, _seconds_per_step(exact, steps), notes)
+
+
+def _unseen_calls(exact: Sequence[Prediction], candidates: Sequence[Candidate]) -> list[int]:
+    """The indexes of the calls with a prompt that none of the candidates was calibrated on."""
+    marks = filter(None, (mark_in(candidate.plan.metadata) for candidate in candidates))
+    seen = {prompt for mark in marks for prompt in mark.prompts}
+    unseen = [i for i, call in enumerate(exact) if not call.prompts or call.prompts - seen]
+    if not unseen:
+        cause = (
+            "Every call has a prompt that a candidate was calibrated on, which would flatter it."
+        )
+        raise WeightpressError(cause, "Measure with another prompt; a new seed is not enough.")
+    return unseen
+
+
+def _run_within_memory(
+    run: Callable[[Candidate], Sequence[Prediction]], candidate: Candidate
+) -> Sequence[Prediction]:
+    try:
+        return run(candidate)
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator raises a plain RuntimeError.
+        is_full = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+        if not is_full and "DefaultCPUAllocator" not in str(error):
+            raise
+    # This is outside the handler, whose traceback would keep the candidate's tensors alive.
+    gc.collect()
+    raise too_large(candidate)
+
+
+def too_large(candidate: Candidate) -> WeightpressError:
+    cause = f"{candidate.name} ({format_size(candidate.bytes)}) does not fit in the free memory."
+    return WeightpressError(cause, "Close other programs, or leave that candidate out.")
+
+
+def _energy(tensors: Iterable[Tensor]) -> float:
+    return sum(float(tensor.double().square().sum()) for tensor in tensors)
+
+
+def _squared_error(prediction: Prediction, exact: Prediction) -> float:
+    pairs = zip(prediction.outputs, exact.outputs, strict=True)
+    return _energy(ours - theirs for ours, theirs in pairs) / _energy(exact.outputs)
+
+
+def _seconds_per_step(predictions: Sequence[Prediction], steps: int | None) -> float | None:
+    return sum(prediction.seconds for prediction in predictions) / steps if steps else None

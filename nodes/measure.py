@@ -1,0 +1,91 @@
+"""The nodes that measure the error that checkpoints give in the user's own sampling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..core.base.errors import WeightpressError
+from ..core.checkpoint import Checkpoint
+from ..core.comfyui.gpus import named_gpu
+from .base import CHECKPOINT, InputTypes, Node, graph_errors, text, with_panel
+
+_SLOTS = ("checkpoint", *(f"checkpoint_{number}" for number in range(2, 7)))
+
+
+class WeightpressRecordCalls(Node):
+    DESCRIPTION = (
+        "Gives a model that keeps a few of the sampler's calls, for Measure Checkpoints to replay. "
+        "The images do not change."
+    )
+    RETURN_TYPES = ("MODEL",)
+    RETURN_NAMES = ("model",)
+    OUTPUT_TOOLTIPS = ("To a sampler, and to Measure Checkpoints.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        steps = "How many evenly spaced steps of each run to keep."
+        runs = "How many of the latest runs to keep, such as one for each of your prompts."
+        return {
+            "required": {
+                "model": ("MODEL", {"tooltip": "The reference, usually the unquantized model."}),
+                "steps": ("INT", {"default": 4, "min": 1, "max": 64, "tooltip": steps}),
+                "runs": ("INT", {"default": 1, "min": 1, "max": 64, "tooltip": runs}),
+            }
+        }
+
+    def run(self, model: Any, steps: int = 4, runs: int = 1) -> tuple[Any]:
+        from .host.sampling_calls import CallRecorder
+
+        return (CallRecorder(steps, runs).attached_to(model),)
+
+
+class WeightpressMeasure(Node):
+    DESCRIPTION = (
+        "Replays your sampling calls on each checkpoint or plan, one at a time, and charts the "
+        "error of its prediction against its size. It writes nothing."
+    )
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("STRING", *[CHECKPOINT] * len(_SLOTS))
+    RETURN_NAMES = ("report", *_SLOTS)
+    OUTPUT_TOOLTIPS = (
+        "The panel's table, as text.",
+        *["That checkpoint again. Saved from here, its report has the measured error."]
+        * len(_SLOTS),
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> InputTypes:
+        candidate = CHECKPOINT, {"tooltip": "A file or a plan of the same model."}
+        gpu = (
+            "Empty runs this machine's own kernels, and times them. A name such as RTX 5090 "
+            "imitates how that GPU rounds the inputs, which is much slower."
+        )
+        return {
+            "required": {
+                "model": ("MODEL", {"tooltip": "From Record Calls."}),
+                "latent": ("LATENT", {"tooltip": "From the sampler, so that this runs after it."}),
+                _SLOTS[0]: candidate,
+            },
+            "optional": {**dict.fromkeys(_SLOTS[1:], candidate), "gpu": text(gpu)},
+        }
+
+    def run(
+        self, model: Any, latent: Any, gpu: str = "", **slots: Checkpoint | None
+    ) -> dict[str, Any]:
+        from .host.measuring import measure_in_host
+        from .host.sampling_calls import CallRecorder
+
+        given = {slot: checkpoint for slot in _SLOTS if (checkpoint := slots.get(slot))}
+        with graph_errors():
+            card = named_gpu(gpu) if gpu.strip() else None
+            recorder = CallRecorder.of(model)
+            if recorder is None:
+                remedy = "Take it from Record Calls, and sample from that node's output."
+                raise WeightpressError("This model does not record its calls.", remedy)
+            if not recorder.steps:
+                remedy = "Wire the output of Record Calls to the sampler as well as to this node."
+                raise WeightpressError("No call was recorded.", remedy)
+            result = measure_in_host(model, recorder.steps, list(given.values()), card)
+        measured = dict(zip(given, (one.checkpoint for one in result.candidates), strict=True))
+        shown = with_panel(result.to_dict("graph"), result.text("graph"))
+        return shown | {"result": (*shown["result"], *map(measured.get, _SLOTS))}

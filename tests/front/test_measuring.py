@@ -1,0 +1,98 @@
+"""Measuring checkpoints in a torch module, from Python."""
+
+import json
+
+import pytest
+import torch
+from helpers import decoded, relative_error, write
+from small_model import Model, has_hooks, inputs, record
+
+import weightpress as wp
+from weightpress.core.torch_api import measure as measuring
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write(tmp_path / "m.safetensors", Model().bfloat16().state_dict())
+
+
+def plan(source, *format, **options):
+    return wp.quantize(wp.load(source), *format, **options)
+
+
+def test_the_error_is_that_of_the_module_with_the_files_weights(source):
+    model, changed, x = Model(), Model(), inputs(1, 64)
+    path = wp.save(plan(source, "nvfp4")).output
+    changed.load_state_dict(decoded(path))
+    result = wp.measure(model, [x], [path, plan(source, "nvfp4"), source], round_inputs=False)
+    stored, planned, same = result.candidates
+    with torch.no_grad():
+        assert stored.error == pytest.approx(relative_error(changed(x), model(x)), rel=1e-4)
+    assert (planned.error, planned.bytes) == (stored.error, path.stat().st_size) and same.error == 0
+    assert wp.measure(model, x, path).candidates[0].error > 1.2 * stored.error
+    assert wp.measure(model, {"x": x}, path, gpu="RTX 3060").candidates[0].error == stored.error
+    assert not has_hooks(model)
+    assert all(map(torch.equal, model.parameters(), Model().parameters()))
+
+
+def test_the_best_trade_offs_are_marked(source):
+    plans = [plan(source, format) for format in ("w4a4", "fp8", "mxfp8", "int8")]
+    result = wp.measure(Model(), inputs(1, 64), plans)
+    document = json.loads(json.dumps(result.to_dict()))
+    assert [one["best"] for one in document["candidates"]] == [True, True, False, True]
+    assert [line[3] for line in str(result).splitlines()[1:5]] == ["*", "*", " ", "*"]
+
+
+def test_calls_that_a_calibration_saw_do_not_count(source):
+    model, seen, new = Model(), inputs(1, 64), inputs(2, 64)
+    calibrated = plan(source, "w4a4", calibration=record(model, seen).snapshot())
+    for candidate in (calibrated, wp.save(calibrated).output):
+        result = wp.measure(model, [seen, new], candidate)
+        assert result.calls == 1 and "1 call had a prompt from a calibration" in str(result)
+        assert result.candidates[0].error == wp.measure(model, new, candidate).candidates[0].error
+        assert result.candidates[0].calibrated_runs == 1
+        with pytest.raises(wp.WeightpressError, match="calibrated on"):
+            wp.measure(model, seen, [source, candidate])
+
+
+def test_a_report_carries_the_figure_only_for_what_was_measured(source):
+    (result,) = wp.measure(Model(), inputs(1, 64), plan(source)).candidates
+    report = wp.save(result.checkpoint, dry_run=True)
+    assert report.to_dict()["output_error"]["error"] == result.error
+    assert f"{result.error:.2%} output error on 1 call" in str(report)
+    assert wp.save(result.checkpoint, dry_run=True, convention="deepseek").output_error is None
+    assert wp.save(wp.dequantize(result.checkpoint), dry_run=True).output_error is None
+
+
+def test_another_model_is_refused_before_any_call(source, model, tmp_path):
+    other = write(tmp_path / "other.safetensors", Model(seed=1).state_dict())
+    narrow = {name: weight[:, :256].clone() for name, weight in Model().state_dict().items()}
+    narrow = write(tmp_path / "narrow.safetensors", narrow)
+    for path, cause in {model: "lacks", other: "other weights", narrow: "320, 256"}.items():
+        with pytest.raises(wp.WeightpressError, match=f"another model.*{cause}"):
+            wp.measure(Model(), ["not a valid call"], [source, path])
+
+
+def test_bad_input_gets_a_message_and_leaves_no_hook(source, monkeypatch):
+    model, x = Model(), inputs(1, 8)
+    with pytest.raises(wp.WeightpressError, match="nothing to measure"):
+        wp.measure(model, [], source)
+    with pytest.raises(wp.WeightpressError, match="reference model gives"):
+        wp.measure(model, x * torch.nan, source)
+    monkeypatch.setattr(measuring, "in_memory", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(wp.WeightpressError, match=r"m_nvfp4 .* does not fit"):
+        wp.measure(model, x, plan(source, "nvfp4"))
+    assert not has_hooks(model)
+    model.dropout = torch.nn.Dropout(0.1)
+    with pytest.raises(wp.WeightpressError, match="eval"):
+        wp.measure(model, x, source)
+
+
+def test_a_candidate_that_predicts_nan_is_shown_as_such(source, tmp_path):
+    tensors = Model().state_dict()
+    tensors["blocks.1.out.weight"][5] = torch.nan
+    result = wp.measure(Model(), inputs(1, 8), [write(tmp_path / "n.safetensors", tensors), source])
+    assert [one.error for one in result.candidates] == [None, 0]
+    assert "n.safetensors predicts NaN" in str(result) and json.dumps(
+        result.to_dict(), allow_nan=False
+    )

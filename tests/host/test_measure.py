@@ -1,0 +1,141 @@
+"""Measuring checkpoints on the stock sampler's calls, in a real server."""
+
+import json
+import uuid
+
+import pytest
+from comfy_server import WorkflowFailed, conversion
+from faulty_files import undeclared
+from helpers import read, relative_error, write
+from workflows import hooks, prompt, sampling
+
+import weightpress as wp
+
+FORMATS = ("nvfp4", "fp8", "w4a8", "int8-convrot")
+
+
+def measuring(name, *candidates, gpu="", text=None, **sampler):
+    """Record and measure. A candidate is a file's name, or the inputs of a Quantize node."""
+    nodes = sampling(name, 1, **({"text": text} if text else {}))
+    del nodes["calibrate"], nodes["snapshot"]
+    nodes["record"] = "WeightpressRecordCalls", {"model": ["loader", 0], "steps": 2, "runs": 1}
+    nodes["sampler"][1].update({"model": ["record", 0], "steps": 4} | sampler)
+    nodes["load"] = "LoadCheckpointFP8", {"ckpt_name": f"diffusion_models/{name}"}
+    inputs = {"model": ["record", 0], "latent": ["sampler", 0], "gpu": gpu}
+    for number, candidate in enumerate(candidates, 1):
+        if isinstance(candidate, str):
+            node = "LoadCheckpointFP8", {"ckpt_name": f"diffusion_models/{candidate}"}
+        else:
+            node = "WeightpressQuantize", {"checkpoint": ["load", 0], "effort": "auto"} | candidate
+        nodes[f"c{number}"] = node
+        inputs["checkpoint" if number == 1 else f"checkpoint_{number}"] = [f"c{number}", 0]
+    return nodes | {"measure": ("WeightpressMeasure", inputs)}
+
+
+def panel(outputs, node="measure"):
+    return json.loads(outputs[node]["weightpress"][0])
+
+
+def errors(comfy, *arguments, **options):
+    result = panel(comfy.run(**measuring(*arguments, **options)))
+    return [candidate["error"] for candidate in result["candidates"]]
+
+
+def saved(comfy, name, format):
+    step = "WeightpressQuantize", {"format": format, "effort": "auto"}
+    return panel(comfy.run(**conversion(name, step)), "save")["output"]
+
+
+def test_it_ranks_formats_as_sampling_does_and_a_file_as_its_plan(comfy):
+    name = comfy.make("flux").name
+    files = [saved(comfy, name, format) for format in FORMATS]
+    exact = comfy.sample(name)[0]
+    sampled = [relative_error(comfy.sample(file)[0], exact) for file in files]
+    plans = panel(comfy.run(**measuring(name, *({"format": format} for format in FORMATS))))
+    stored = panel(comfy.run(**measuring(name, *files, name)))
+    measured = [candidate["error"] for candidate in plans["candidates"]]
+    assert sorted(range(4), key=measured.__getitem__) == sorted(range(4), key=sampled.__getitem__)
+    assert [candidate["error"] for candidate in stored["candidates"]] == [*measured, 0]
+    sizes = [(comfy.models / file).stat().st_size for file in files]
+    assert [candidate["bytes"] for candidate in plans["candidates"]] == sizes
+    assert plans["calls"] == 2 and plans["run_on"] == "as run on the CPU"
+    assert all(candidate["seconds_per_step"] > 0 for candidate in plans["candidates"])
+
+
+def test_recording_changes_no_image_and_the_report_carries_the_figure(comfy):
+    name = comfy.make("flux").name
+    nodes = measuring(name, {"format": "fp8"}, {"format": "w4a8"}, steps=2)
+    save = {"checkpoint": ["measure", 2], "filename": "", "folder": "auto", "overwrite": False}
+    dump = {"model": ["loader", 0], "latent": ["sampler", 0], "name": "calls.safetensors"}
+    outputs = comfy.run(**nodes, save=("SaveSafetensors", save), dump=("ProbeDump", dump))
+    assert (
+        panel(outputs, "save")["output_error"]["error"] == panel(outputs)["candidates"][1]["error"]
+    )
+    assert read(comfy.base / "output" / dump["name"])["latent"].equal(comfy.sample(name)[0])
+
+
+@pytest.mark.parametrize("family", ["flux", "wan"])
+def test_a_named_gpu_rounds_inputs_as_the_stock_kernels_do(comfy, family):
+    """On the CPU, comfy-kitchen rounds the inputs of the integer formats only."""
+    name = comfy.make(family).name
+    candidates = [{"format": format} for format in ("int8-convrot", "w4a4", "nvfp4")]
+    here, ampere, blackwell = (
+        errors(comfy, name, *candidates, gpu=gpu) for gpu in ("", "RTX 3060", "RTX 5090")
+    )
+    assert ampere == pytest.approx(here, rel=0.05)
+    assert blackwell[1] < 0.8 * here[1] and blackwell[2] > 1.2 * here[2]
+
+
+def test_prompts_of_the_calibration_do_not_count(comfy):
+    name = comfy.make("flux").name
+    step = (
+        "WeightpressQuantize",
+        {"format": "w4a8", "effort": "auto", "calibration": ["snapshot", 0]},
+    )
+    comfy.run(**sampling(name, 5, text=prompt(1)), **conversion(name, step, filename="seen"))
+    with pytest.raises(WorkflowFailed, match="a new seed is not enough"):
+        errors(comfy, name, "seen.safetensors", text=prompt(1))
+    options = {"text": prompt(2), "cfg": 3, "sampler_name": "dpm_2"}
+    result = panel(comfy.run(**measuring(name, "seen.safetensors", **options)))
+    assert result["candidates"][0]["calibrated_runs"] == 1 and result["calls"] == 2
+
+
+@pytest.mark.parametrize("gpu", ["", "RTX 5090"])
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        ("another model", "of another model than the reference"),
+        ("no calls", "No call was recorded"),
+        ("no recorder", "Take it from Record Calls"),
+        ("memory", "does not fit in the free memory"),
+        ("cancel", "interrupted"),
+    ],
+)
+def test_bad_input_leaves_no_hook_or_model(comfy, trouble, message, gpu):
+    name, other = comfy.make("flux").name, comfy.make("wan")
+    if trouble == "another model":
+        other = wp.save(wp.quantize(wp.load(other)), overwrite=True).output
+    nodes = measuring(
+        name, other.name if trouble == "another model" else {"format": "fp8"}, gpu=gpu
+    )
+    if trouble == "no calls":
+        nodes["sampler"][1]["model"] = ["loader", 0]
+        nodes["record"][1]["runs"] = 2  # A new recorder, and not the cached one.
+    elif trouble == "no recorder":
+        nodes["measure"][1]["model"] = ["loader", 0]
+    elif trouble != "another model":
+        nodes["trouble"] = "ProbeTrouble", {"checkpoint": ["c1", 0], "how": trouble}
+        nodes["measure"][1]["checkpoint"] = ["trouble", 0]
+    with pytest.raises(WorkflowFailed, match=message):
+        comfy.run(**nodes)
+    assert hooks(comfy, nodes) == [0, False]
+    left = "ProbeLeftovers", {"nonce": str(uuid.uuid4())}
+    models, is_stock = comfy.run(loader=nodes["loader"], left=left)["left"]["left"]
+    assert models <= 1 and is_stock
+
+
+def test_a_file_that_had_to_be_repaired_gets_a_warning(comfy):
+    source = comfy.make("flux")
+    write(comfy.models / "faulty.safetensors", *undeclared(read(source), "single_blocks.0.linear1"))
+    (note,) = panel(comfy.run(**measuring(source.name, "faulty.safetensors")))["notes"]
+    assert note["warning"] and "that of a converted copy" in note["cause"]
