@@ -27,7 +27,7 @@ CASES: dict[str, dict[str, Any]] = {
     "nvfp4, fast": {"format": "nvfp4", "effort": "fast"},
     "nvfp4, a quarter exact": {"format": "nvfp4", "exact_inputs": 0.25},
     **{f"{bits} bits": {"bits": bits} for bits in (4.55, 5, 6.25)},
-    "4.55 bits, exact inputs": {"bits": 4.55, "exact_inputs": 1},
+    "4.55 bits, ComfyUI 0.45": {"bits": 4.55, "comfyui_release": "0.45"},
 }
 
 
@@ -45,8 +45,9 @@ def report(name: str, cases: list[str], sets: int, source: Path) -> None:
     print(f"\n| {name}, % | not calibrated | calibrated | on one prompt |\n|---|---|---|---|")
     for case in cases:
         options = CASES[case] | {"preset": "all", "target": "any"}
+        release = options.pop("comfyui_release", None)
         plans = [wp.quantize(wp.load(source), calibration=c, **options) for c in calibrations]
-        measured = wp.measure(subject.model, tests, plans).candidates
+        measured = wp.measure(subject.model, tests, plans, comfyui_release=release).candidates
         plain, *calibrated, single = (candidate.error for candidate in measured)
         cells = map(percentages, ([plain], calibrated, [single]))
         print(f"| {case} | {' | '.join(cells)} |", flush=True)

@@ -106,7 +106,9 @@ class Budget:
         if self.format:
             fallback = FORMATS[self.format].fallback
             return [self.format, fallback] if fallback else [self.format]
-        preferred, loads = destination.convention.budget_formats, destination.loader.loads
+        # A release that the user names decides, even if the target lifts the loader's other limits.
+        loader = destination.stock if destination.stock.release else destination.loader
+        preferred, loads = destination.convention.budget_formats, loader.loads
         formats = [name for name in preferred if loads(FORMATS[name])]
         if not formats:  # The release is older than the integer formats.
             has_nvfp4 = loads(FORMATS["nvfp4"]) and destination.convention.holds(FORMATS["nvfp4"])

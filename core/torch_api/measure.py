@@ -66,7 +66,7 @@ def measure(
         raise WeightpressError("The module's dropout makes its output random.", "Call its eval().")
     card = named_gpu(gpu) if isinstance(gpu, str) else gpu
     with HostOptions(**keywords).loader() as loader:
-        destination = Destination(loader=loader)
+        destination = Destination(loader=loader, stock=loader)
         candidates = [Candidate.of(one, module, destination, progress) for one in opened]
 
     def replay(weights: Mapping[str, Tensor]) -> list[Prediction]:

@@ -7,6 +7,7 @@ import pytest
 from browser import set_widget, wait_for_frontend, watched_page
 from fake_host import ORIGIN, ROOT, FakeHost
 from helpers import block_model, noise, write
+from small_model import Model, inputs
 
 import weightpress as wp
 from weightpress.core.analysis.html_page import document_bytes
@@ -71,6 +72,23 @@ def test_files_and_comparisons_are_drawn_too(browser, hostile, report, tmp_path)
             page.goto(path.as_uri())
             assert text in page.locator(".figures").text_content() and AS_TEXT in names(page)
         assert not page.errors
+
+
+def test_a_measurement_is_charted_with_its_best_trade_offs(browser, tmp_path):
+    source = write(tmp_path / "a&b'.safetensors", Model().bfloat16().state_dict())
+    plans = [wp.quantize(wp.load(source), format) for format in ("w4a4", "mxfp8", "int8")]
+    document = wp.measure(Model(), inputs(1, 64), plans).to_dict("graph")
+    document["candidates"][1]["name"] = HOSTILE
+    document["candidates"].append(document["candidates"][0] | {"error": None, "best": False})
+    path = tmp_path / "chart.html"
+    path.write_bytes(document_bytes(document, path, "chart"))
+    with watched_page(browser) as page:
+        page.goto(path.as_uri())
+        assert page.locator(".point.best text").all_text_contents() == ["1", "3"]
+        small, large, exact = (dot.bounding_box() for dot in page.locator(".point circle").all())
+        assert small["x"] < exact["x"] < large["x"] and small["y"] < large["y"] < exact["y"]
+        assert names(page)[1] == AS_TEXT and "NaN" in page.locator("tr").last.text_content()
+        assert not page.errors and not page.locator("img").count()
 
 
 def test_100_000_tensors_make_few_elements(browser, report, tmp_path):

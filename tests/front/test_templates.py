@@ -1,5 +1,6 @@
 """The templates and the help pages, against the nodes' own inputs."""
 
+import itertools
 import json
 import re
 
@@ -33,6 +34,17 @@ def test_template_fits_the_nodes(path):
         links = {slot["name"]: slot["link"] for slot in node["inputs"] if "widget" not in slot}
         assert links.keys() <= inputs.keys()
         assert all(links[name] for name in links.keys() & NODES[node["type"]]["input"]["required"])
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_no_node_of_a_template_covers_another(path):
+    for pair in itertools.permutations(json.loads(path.read_text("utf-8"))["nodes"], 2):
+        ends_before = (
+            a["pos"][axis] + a["size"][axis] <= b["pos"][axis]
+            for a, b in (pair, pair[::-1])
+            for axis in (0, 1)
+        )
+        assert any(ends_before), [node["type"] for node in pair]
 
 
 @pytest.mark.parametrize("name", NODES)

@@ -78,7 +78,7 @@ def test_template_runs_and_shows_its_panel(host, page, path):
     with page.expect_response("**/api/prompt") as queued:
         page.evaluate("app.queuePrompt(0)")
     host.wait(queued.value.json()["prompt_id"])
-    page.locator(".weightpress-view .cell").first.wait_for()
+    page.locator(".weightpress-view :is(.cell, .point)").first.wait_for()
     page.get_by_text("Queue the workflow").wait_for(state="detached")
     assert not page.locator(".weightpress-view .old").filter(visible=True).count()
     for theme in ("light", "dark") if (folder := os.environ.get("SCREENSHOTS")) else ():

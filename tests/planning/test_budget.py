@@ -89,3 +89,10 @@ def test_the_choice_is_the_best_of_all_for_layers_of_one_size(seed):
     fitting = [picks for picks in every if sum(sizes[n][at] for n, at in picks.items()) <= room]
     best = min(fitting, key=lambda picks: sum(costs[n][at] for n, at in picks.items()))
     assert cheapest(sizes, costs, room) == best
+
+
+@pytest.mark.parametrize("target", ["comfy", "any"])
+def test_a_named_release_decides_the_formats_for_any_target(model, target):
+    planned = wp.quantize(wp.load(model), bits=3.9, target=target)
+    report = wp.save(planned, dry_run=True, comfyui_release="0.45")
+    assert "w3a8" in {tensor.format for tensor in report.tensors}
