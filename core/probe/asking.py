@@ -201,6 +201,9 @@ def _fit(outcome: Outcome, header: Header) -> _Fit:
 
 def _is_about_the_file(error: Exception) -> bool:
     """Whether a loader refused the file, and did not merely stumble over a meta tensor."""
+    # A loader for several encoders builds only those that it detects, and then calls on a None.
+    if isinstance(error, AttributeError) and error.obj is None and error.name == "load_sd":
+        return True
     is_refusal = isinstance(error, (RuntimeError, ValueError, KeyError))
     return is_refusal and not re.search(r"\bmeta\b", str(error), re.IGNORECASE)
 

@@ -99,3 +99,10 @@ def test_a_named_release_counts_beside_the_host(host, demo):
 def test_the_host_judges_a_plain_file_for_another_program(host, demo):
     verdict = verdict_on(wp.dequantize(demo), "deepseek", HostLoader(host=host))
     assert (verdict.verdict, verdict.checked_by) == ("loads", "host")
+
+
+def test_a_language_model_that_comfyui_lacks_is_not_a_failure_of_the_check(inspected):
+    shapes = {"self_attn.q_proj": [576, 576], "post_attention_layernorm": [576]}
+    tensors = {f"model.layers.0.{name}.weight": ["BF16", shape] for name, shape in shapes.items()}
+    verdict = inspected(tensors).loader
+    assert verdict.verdict == "unverified" and "cannot open this model" in verdict.reason.cause
