@@ -9,7 +9,7 @@ from ..formats.hessian import Hessian
 
 _DAMPINGS = (0.1, 0.3, 1.0, 3.0, 10.0)
 CAUTIOUS = 2.0
-"""The least damping if no input was held out."""
+"""The damping if no input was held out."""
 _COLUMNS = 256
 """Only this many columns are tried, so that the time does not depend on the layer's width."""
 

@@ -17,8 +17,8 @@ Call = tuple[Any, Any]
 """The positional and the keyword arguments of one call to a module."""
 Prompt = frozenset[int]
 
-_TEXT_KEYWORDS = ("context", "encoder_hidden_states")
-"""ComfyUI and diffusers give a diffusion model its text under these names."""
+_TEXT_KEYWORDS = ("context", "encoder_hidden_states", "input_ids", "inputs_embeds", "embeds")
+"""ComfyUI, diffusers and transformers give a model its text under these names."""
 _MOST_TOKENS, _COLUMNS = 1024, 32
 _ALIKE = 0.9
 """A prompt repeats an earlier one if at least this share of its tokens occur there."""
@@ -62,6 +62,7 @@ class PromptLog:
         self.distinct_runs = 0
         """The number of runs that brought a new prompt."""
         self._held_out: dict[Prompt, bool] = {}
+        self._order: dict[Prompt, int] = {}
         self._run_is_distinct = False
 
     @property
@@ -77,7 +78,9 @@ class PromptLog:
         for prompt in prompts:
             if prompt not in self._held_out:
                 self._held_out[prompt] = self._side_for(prompt)
-        return any(self._held_out[prompt] for prompt in prompts)
+                self._order[prompt] = len(self._order)
+        # The newest prompt decides, or one negative prompt would decide for all that it comes with.
+        return bool(prompts) and self._held_out[max(prompts, key=self._order.__getitem__)]
 
     def _side_for(self, prompt: Prompt) -> bool:
         for earlier, _ in zip(reversed(self._held_out), range(_COMPARED), strict=False):

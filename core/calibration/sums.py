@@ -148,10 +148,7 @@ class InputSums:
         runs = runs.reshape(count, side, -1)
         blocks = self._blocks / self._samples - runs @ runs.mT
         hessian, rows = Hessian(blocks.numpy(), factor.numpy()), self._sample.rows
-        if self._sample_is_held_out:
-            damping = best_damping(hessian, rows)
-        else:
-            damping = max(hessian.damping_for(self._samples), CAUTIOUS)
+        damping = best_damping(hessian, rows) if self._sample_is_held_out else CAUTIOUS
         return InputStatistics(
             blocks=as_tensor(hessian.blocks),
             factor=as_tensor(hessian.factor),

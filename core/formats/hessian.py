@@ -14,7 +14,12 @@ import numpy as np
 
 from ...kernels.numbers import Array
 
-_WIDEST_ROTATION = 256
+_LEAST_VARIANCE = 0.3
+"""Damping treats each column as having at least this share of the mean variance.
+
+A column that was nearly silent in the calibration may not be so on another prompt. With no such
+floor, GPTQ would move the error of the large columns into it.
+"""
 
 
 class Hessian(NamedTuple):
@@ -44,11 +49,7 @@ class Hessian(NamedTuple):
         count, block_size = self.blocks.shape[:2]
         padded = np.zeros(count * block_size)
         padded[: len(diagonal)] = diagonal / scale
-        added = damping * (padded + max(float(np.median(diagonal / scale)), 1e-6))
-        # Rotating in float32 spreads the rounding error of a huge column over its neighbours, which
-        # would leave H with negative eigenvalues unless they are raised above that error.
-        largest = np.maximum.reduceat(padded + added, np.arange(0, len(added), _WIDEST_ROTATION))
-        added = np.maximum(added, 1e-6 * largest.repeat(_WIDEST_ROTATION)[: len(added)])
+        added = damping * (padded + max(float(np.median(diagonal / scale)), _LEAST_VARIANCE))
         on_diagonal = added.reshape(count, block_size, 1) * np.eye(block_size)
         return Hessian((self.blocks / scale + on_diagonal).astype("f4"), self.factor / scale**0.5)
 

@@ -20,6 +20,8 @@ HEADROOM = 2.0
 Other prompts give larger inputs than the measured ones, and the margin costs a floating-point
 format almost no precision.
 """
+_CAUTIOUS_HEADROOM = 4.0
+"""After a single prompt, the largest input is less certain."""
 
 
 def match_calibration(
@@ -49,7 +51,9 @@ def with_statistics(
     idle = []
     for name, choice in choices.items():
         if choice.format and name in layers:
-            amax = layers[name].input_amax * HEADROOM
+            recorded = layers[name].input
+            is_one_prompt = recorded.rows is not None and not recorded.held_out
+            amax = layers[name].input_amax * (_CAUTIOUS_HEADROOM if is_one_prompt else HEADROOM)
             result[name] = replace(
                 choice, input_amax=amax, full_precision=False, statistics=layers[name]
             )

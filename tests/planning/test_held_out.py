@@ -45,11 +45,20 @@ def test_every_fourth_new_prompt_is_held_out_and_a_repeat_keeps_its_side():
     assert not any(side for side, _ in sides) and log.distinct_runs == 6
 
 
+def test_a_new_negative_prompt_does_not_hold_out_the_later_runs():
+    log, sides = PromptLog(), []
+    texts = torch.randn(7, 20, 64, generator=torch.Generator().manual_seed(0))
+    for batch in ([0, 1], [2, 3], [2, 4], [2, 5], [2, 6]):
+        log.start_run()
+        sides.append(log.holds_out(prompts_of(((), {"context": texts[batch]}))))
+    assert sides == [False, True, False, False, False]
+
+
 def test_a_prompt_with_one_word_changed_is_a_repeat():
     log, tokens = PromptLog(), torch.arange(100, 130)[None]
     for changed in (tokens, tokens.where(tokens != 110, 7), tokens + 15):
         log.start_run()
-        log.holds_out(prompts_of(((), {"input_ids": changed, "mask": torch.ones_like(tokens)})))
+        log.holds_out(prompts_of(((), {"mask": torch.ones_like(tokens), "input_ids": changed})))
     assert log.distinct_runs == 2
 
 
@@ -117,6 +126,32 @@ def test_a_version_1_file_prices_inputs_from_its_variances(source, tmp_path):
     assert exact == {f"blocks.0.{name}.weight" for name in ("q", "k", "out")}
     wp.load_calibration(path).save(again := tmp_path / "again.safetensors")
     assert wp.load_calibration(again).layers["blocks.0.q"].input.rows is None
+
+
+def test_one_prompt_does_not_move_error_into_the_columns_that_it_left_silent():
+    """Most columns are nearly zero on this prompt, and follow the one large column by chance."""
+    random = torch.Generator().manual_seed(0)
+    large = torch.randn(40, 1, generator=random)
+    seen = 1e-3 * (large + 0.3 * torch.randn(40, 256, generator=random))
+    unseen = torch.randn(400, 256, generator=random)
+    seen[:, :1], unseen[:, :1] = 10 * large, 10 * unseen[:, :1]
+    layer = torch.nn.Sequential(torch.nn.Linear(256, 128))
+    statistics = record(layer, seen, probes=0).snapshot().layers["0"].input
+    weight, errors = layer[0].weight.detach().numpy(), []
+    for gptq in (None, Gptq(statistics, compensate=True)):
+        rounded = FORMATS["int8"].rounded(weight, LayerSettings(gptq=gptq), cpu_backend())
+        errors.append(np.linalg.norm(unseen.numpy() @ (rounded - weight).T))
+    assert errors[1] < 1.05 * errors[0]
+
+
+def test_one_prompt_leaves_more_room_for_larger_inputs(source):
+    calibration = record(Model(), inputs(1, 16), probes=0).snapshot()
+    layer = (
+        wp.quantize(wp.load(source), calibration=calibration).plan().weights["blocks.0.q.weight"]
+    )
+    assert layer.inputs.scale == pytest.approx(
+        4 * calibration.layers["blocks.0.q"].input_amax / 448
+    )
 
 
 def test_a_huge_channel_survives_the_rotation():
