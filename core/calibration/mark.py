@@ -20,12 +20,17 @@ class CalibrationMark(NamedTuple):
     """The digests of the calibration's prompts, so that a measurement can avoid them."""
 
 
-def with_mark(metadata: Mapping[str, str], mark: CalibrationMark | None) -> dict[str, str]:
-    """The metadata with this mark in place of any earlier one."""
+def with_mark(metadata: Mapping[str, str], runs: int, prompts: Sequence[str]) -> dict[str, str]:
+    """The metadata for a model that is quantized now, with ``runs`` of 0 if it is not calibrated.
+
+    The prompts of an earlier calibration stay, because the weights were fitted to those too.
+    """
+    earlier = mark_in(metadata)
+    prompts = list(dict.fromkeys([*(earlier.prompts if earlier else ()), *prompts]))
     others = {key: value for key, value in metadata.items() if key != KEY}
-    if mark is None:
+    if not runs and not prompts:
         return others
-    document = {"runs": mark.runs, "prompts": mark.prompts[-_MOST_PROMPTS:]}
+    document = {"runs": runs, "prompts": prompts[-_MOST_PROMPTS:]}
     return others | {KEY: json.dumps(document, separators=(",", ":"))}
 
 
@@ -44,7 +49,8 @@ def mark_in(metadata: Mapping[str, str]) -> CalibrationMark | None:
 def calibrated_runs(plan: Plan) -> int | None:
     """The number of runs that the plan's quantized layers were calibrated on, if it says so."""
     mark = mark_in(plan.metadata)
-    return mark.runs if mark and any(format.quantized for format in plan.formats) else None
+    is_quantized = any(format.quantized for format in plan.formats)
+    return mark.runs if mark and mark.runs and is_quantized else None
 
 
 def is_list_of_text(value: object) -> TypeGuard[list[str]]:

@@ -74,7 +74,7 @@ def apply_choices(
 
 def without_old_marks(checkpoint: Checkpoint) -> Checkpoint:
     """Remove the metadata that quantizing makes untrue: of a cast from FP8, or of a calibration."""
-    metadata = with_mark(checkpoint.metadata, None)
+    metadata = with_mark(checkpoint.metadata, 0, ())
     if metadata.get(CONVERTED, "").startswith("fp8_to_"):
         del metadata[CONVERTED]
     return checkpoint.with_metadata(metadata)

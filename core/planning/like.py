@@ -16,7 +16,7 @@ from ..checkpoint import Checkpoint, checkpoint_of
 from ..comfyui.diffusers_names import to_comfy_names
 from ..comfyui.families import family_of
 from ..comfyui.loader import Loader
-from ..comfyui.matmul import has_exact_inputs
+from ..comfyui.matmul import has_exact_inputs, would_clip
 from ..comfyui.prefixes import align
 from ..containers import open_container
 from ..conventions import read_layers
@@ -75,7 +75,9 @@ def match_example(plan: Plan, example: Plan, override: str | None, input_scales:
             raise WeightpressError(cause, "Choose a format for its layers.", path, name)
         scale = weight.inputs.scale if input_scales else None
         amax = scale * (weight.format.input_range or 0) if scale else None
-        full_precision = has_exact_inputs(weight)
+        # FP8 with no input scale is exact only to avoid clipping, which some formats never do.
+        may_clip = bool(FORMATS[format].input_range)
+        full_precision = has_exact_inputs(weight) and (may_clip or not would_clip(weight))
         choices[ours[name]] = Choice(format, input_amax=amax, full_precision=full_precision)
     scaled = {ours[name] for name in fitting if theirs[name].format.quantized}
     calibrated = any(theirs[name].inputs.scale for name in fitting)

@@ -10,7 +10,7 @@ from ..base.errors import Message, WeightpressError
 from ..base.options import keywords_from
 from ..base.patterns import matching, nearest
 from ..base.sizes import parse_size
-from ..calibration.mark import CalibrationMark, with_mark
+from ..calibration.mark import with_mark
 from ..calibration.statistics import Calibration, LayerStatistics, load_calibration
 from ..checkpoint import Checkpoint, Step
 from ..comfyui.families import family_of
@@ -129,7 +129,6 @@ class _Quantize(Step[_Matches]):
         for name, pattern in matches.kept.items():
             if choices[name].format:
                 choices[name] = Choice(None, f"matches '{pattern}'")
-        mark = None
         if self._calibration:
             # A calibration records only the linear layers of the main model.
             recorded = {
@@ -140,8 +139,10 @@ class _Quantize(Step[_Matches]):
             calibrated, idle_notes = with_statistics(recorded, matches.statistics)
             choices |= calibrated
             notes += [*self._calibration.warnings, *idle_notes]
-            mark = CalibrationMark(self._calibration.runs, self._calibration.prompts)
-        plan = replace(plan, metadata=with_mark(plan.metadata, mark))
+            marked = with_mark(plan.metadata, self._calibration.runs, self._calibration.prompts)
+            plan = replace(plan, metadata=marked)
+        else:  # An earlier step may have been calibrated.
+            plan = replace(plan, metadata=with_mark(plan.metadata, 0, ()))
         plan = plan.with_notes([*recipe_notes, *notes])
         effort = options.effort or self._recipe.effort or "auto"
         encoding = Encoding(effort, options.fp8_matmul, options.base_dtype)

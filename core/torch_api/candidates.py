@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,11 +14,10 @@ from torch.nn import Module
 
 from ...kernels.cpu_choice import cpu_backend
 from ..base.errors import WeightpressError
-from ..base.text import some
 from ..calibration.linears import fingerprint_of, linear_layers, weight_of
 from ..checkpoint import Checkpoint
 from ..comfyui.gpus import Gpu
-from ..comfyui.layers import other_part, role_by_name
+from ..comfyui.layers import in_block
 from ..comfyui.matmul import input_rounding, would_clip
 from ..formats.input_rounding import InputRounding
 from ..lora.apply import refuse_lora
@@ -43,6 +42,8 @@ class Candidate:
     """The weights as the file holds them, by their names there."""
     layers: Mapping[str, str]
     """For each linear layer of the model, the name of its weight in the file."""
+    unmatched: Sequence[str]
+    """The linear layers in the model's blocks for which the file has no weight of that name."""
 
     @classmethod
     def of(
@@ -71,28 +72,20 @@ class Candidate:
         name, size = default_name(plan), layout.max_bytes
         if is_stored(given):
             name, size = source.path.name, source.size
-        return cls(given, checkpoint, plan, name, size, written, layers)
+        unmatched = [n for n in linear_layers(model) if n not in layers and in_block(f"{n}.weight")]
+        return cls(given, checkpoint, plan, name, size, written, layers, unmatched)
 
     def roundings(self, gpu: Gpu | None) -> dict[str, InputRounding]:
         """For each layer of the model whose input this GPU rounds, how it does."""
-        by_weight = {name: input_rounding(weight, gpu) for name, weight in self.written.items()}
-        known = set(self.layers.values())
-        lost = [
-            name
-            for name, rounding in by_weight.items()
-            if rounding and name not in known and self._is_linear(name)
-        ]
-        if lost:
-            cause = (
-                f"the model has no linear layer for {some(lost)}, so its input cannot be rounded."
-            )
-            remedy = "Measure the checkpoint with the model that it was made from."
-            raise WeightpressError(cause, remedy, self.plan.container.path)
-        return {layer: found for layer, name in self.layers.items() if (found := by_weight[name])}
+        found = {
+            layer: input_rounding(self.written[name], gpu) for layer, name in self.layers.items()
+        }
+        return {layer: rounding for layer, rounding in found.items() if rounding}
 
-    def _is_linear(self, name: str) -> bool:
-        role = role_by_name(name, self.written[name], ())
-        return role == "linear" and not other_part(name)
+
+def other_model(difference: object) -> WeightpressError:
+    cause = f"The checkpoint is of another model than the reference: {difference}."
+    return WeightpressError(cause, "Measure only forms of the reference model.")
 
 
 def is_stored(checkpoint: Checkpoint) -> bool:
@@ -113,8 +106,9 @@ def _as_stock_loaders_run_it(stored: Checkpoint) -> Checkpoint:
 
 def _matched_layers(plan: Plan, model: Module) -> dict[str, str]:
     linears = {f"{name}.weight": layer for name, layer in linear_layers(model).items()}
-    if not linears:
-        raise WeightpressError("The model has no linear layers to measure.")
+    if not linears or any(type(part).__name__ == "Conv1D" for part in model.modules()):
+        cause = "The model's layers cannot be measured: it has no linear ones, or uses Conv1D."
+        raise WeightpressError(cause, "Only layers like torch.nn.Linear are supported.")
     try:
         names = match_layers(plan, {key: tuple(one.weight.shape) for key, one in linears.items()})
         fingerprints = {
@@ -123,8 +117,7 @@ def _matched_layers(plan: Plan, model: Module) -> dict[str, str]:
         }
         check_weights(plan, fingerprints, "auto")
     except OtherModelError as error:
-        cause = f"The checkpoint is of another model than the reference: {error}."
-        raise WeightpressError(cause, "Measure only forms of the reference model.") from None
+        raise other_model(error) from None
     return {key.removesuffix(".weight"): planned for key, planned in names.items()}
 
 

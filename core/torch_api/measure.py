@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils import _pytree as pytree
 
 from ..analysis.measurement import Measurement
 from ..base.errors import PathLike, WeightpressError
 from ..base.options import keywords_from
-from ..calibration.probes import copied
+from ..base.text import some
 from ..calibration.prompts import Call
 from ..checkpoint import Checkpoint, load
 from ..comfyui.gpus import Gpu, named_gpu
@@ -23,7 +25,7 @@ from ..comfyui.prefixes import align
 from ..model.encoded import unquantized
 from ..model.workers import Progress
 from ..output.destination import Destination
-from .candidates import Candidate, rounded_inputs
+from .candidates import Candidate, other_model, rounded_inputs
 from .in_memory import in_memory
 from .replay import Prediction, measure_candidates, predict
 
@@ -60,26 +62,38 @@ def measure(
     opened = [one if isinstance(one, Checkpoint) else load(one) for one in checkpoints]
     if not prepared or not opened:
         raise WeightpressError("There is nothing to measure.", "Give a call and a checkpoint.")
-    if any(
-        isinstance(part, torch.nn.Dropout) and part.training and part.p for part in module.modules()
-    ):
-        raise WeightpressError("The module's dropout makes its output random.", "Call its eval().")
+    if any(map(_depends_on_training, module.modules())):
+        cause = "The module is in training mode, so it would not give the same output twice."
+        raise WeightpressError(cause, "Call its eval().")
     card = named_gpu(gpu) if isinstance(gpu, str) else gpu
     with HostOptions(**keywords).loader() as loader:
         destination = Destination(loader=loader, stock=loader)
         candidates = [Candidate.of(one, module, destination, progress) for one in opened]
+    for candidate in candidates:
+        if candidate.unmatched:
+            raise other_model(f"{candidate.name} lacks {some(candidate.unmatched)}")
 
     def replay(weights: Mapping[str, Tensor]) -> list[Prediction]:
         run = partial(torch.func.functional_call, module, dict(weights), tie_weights=False)
-        return predict(module, (partial(run, *copied(call)) for call in prepared))
+        return predict(module, (partial(run, *pytree.tree_map(_copy, call)) for call in prepared))
 
     def run_candidate(candidate: Candidate) -> Sequence[Prediction]:
         with rounded_inputs(module, candidate.roundings(card) if round_inputs else {}):
-            return replay(dict(_decoded(candidate, module, progress)))
+            return replay(_decoded(candidate, module, progress))
 
     run_on = f"as {card.name} rounds the inputs" if card else "as native matmuls round the inputs"
     run_on = run_on if round_inputs else "with exact inputs"
     return measure_candidates(replay({}), candidates, run_candidate, run_on)
+
+
+def _depends_on_training(part: Module) -> bool:
+    is_dropout = isinstance(part, torch.nn.Dropout) and part.p > 0
+    return part.training and (is_dropout or getattr(part, "track_running_stats", False))
+
+
+def _copy(argument: object) -> object:
+    """Each call gets its own arguments, since a module may change them, as it does a cache."""
+    return argument.clone() if isinstance(argument, Tensor) else copy.deepcopy(argument)
 
 
 def _as_call(call: Any) -> Call:
@@ -88,9 +102,7 @@ def _as_call(call: Any) -> Call:
     return (tuple(call) if isinstance(call, tuple | list) else (call,)), {}
 
 
-def _decoded(
-    candidate: Candidate, module: Module, progress: Progress | None
-) -> Iterator[tuple[str, Tensor]]:
+def _decoded(candidate: Candidate, module: Module, progress: Progress | None) -> dict[str, Tensor]:
     """The candidate's tensors, under the module's names and in its dtypes and devices."""
     state = module.state_dict()
     names = align(state, candidate.written)
@@ -105,5 +117,8 @@ def _decoded(
         weights[name] = unquantized(weight, dtype)
     plan = replace(candidate.plan, weights=weights, target="any", goal=None)
     tensors = in_memory(plan, Destination(), progress).tensors
-    for key, name in names.items():
-        yield key, tensors.pop(name).to(state[key])
+    decoded = {key: tensors[name].to(state[key]) for key, name in names.items()}
+    # A file holds tied weights only once, and they share their memory in the module.
+    tied = {state[key].data_ptr(): tensor for key, tensor in decoded.items()}
+    twins = {key: tied[own.data_ptr()] for key, own in state.items() if own.data_ptr() in tied}
+    return {key: twin for key, twin in twins.items() if twin.shape == state[key].shape} | decoded

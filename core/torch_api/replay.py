@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,10 +25,19 @@ from .candidates import Candidate
 
 
 class Prediction(NamedTuple):
-    prompts: frozenset[str]
-    """The digests of the call's prompts."""
+    prompts: Sequence[str]
+    """The digest of the prompt of each item in the call's batch."""
     outputs: Sequence[Tensor]
     seconds: float
+
+    def unseen(self, seen: Collection[str]) -> Sequence[Tensor]:
+        """The outputs without the batch's items that have one of these prompts."""
+        items = [index for index, prompt in enumerate(self.prompts) if prompt not in seen]
+        if len(items) == len(self.prompts):
+            return self.outputs
+        return [
+            out[items] for out in self.outputs if items and out.shape[:1] == (len(self.prompts),)
+        ]
 
 
 def predict(model: Module, calls: Iterable[Callable[[], object]]) -> list[Prediction]:
@@ -53,7 +62,7 @@ def predict(model: Module, calls: Iterable[Callable[[], object]]) -> list[Predic
             started = time.perf_counter()
             call()
             seconds = time.perf_counter() - started
-            predictions.append(Prediction(frozenset(prompts), tuple(outputs), seconds))
+            predictions.append(Prediction(tuple(prompts), tuple(outputs), seconds))
             prompts.clear()
             outputs.clear()
     return predictions
@@ -70,20 +79,23 @@ def measure_candidates(
 
     ``steps`` is the number of sampling steps that the calls make up. Without it, no time is given.
     """
-    unseen = _unseen_calls(exact, candidates)
-    if not all(0 < _energy(exact[index].outputs) < math.inf for index in unseen):
-        cause = (
-            "The reference model gives no floating-point output, or only zeros, NaN or infinity."
-        )
+    if not all(0 < _energy(call.outputs) < math.inf for call in exact):
+        cause = "The reference model gives no floating-point output, or zeros, NaN or infinity."
         raise WeightpressError(cause, "Check that it works, in BF16 or FP32.")
+    marks = filter(None, (mark_in(candidate.plan.metadata) for candidate in candidates))
+    seen = {prompt for mark in marks for prompt in mark.prompts}
+    unseen = [index for index, call in enumerate(exact) if _energy(call.unseen(seen))]
+    if not unseen:
+        cause = "Every prompt is one that a candidate was calibrated on, which would flatter it."
+        raise WeightpressError(cause, "Measure with another prompt; a new seed is not enough.")
     notes = []
-    if seen := len(exact) - len(unseen):
-        cause = f"{counted(seen, 'call')} had a prompt from a calibration, and did not count."
+    if repeated := seen.intersection(prompt for call in exact for prompt in call.prompts):
+        cause = f"A calibration had seen {counted(len(repeated), 'prompt')}, which did not count."
         notes.append(Message(cause, advice=True))
     results = []
     for candidate in candidates:
         predictions = _run_within_memory(run, candidate)
-        squares = [_squared_error(predictions[index], exact[index]) for index in unseen]
+        squares = [_squared_error(predictions[index], exact[index], seen) for index in unseen]
         error = math.sqrt(sum(squares) / len(squares))
         checkpoint = candidate.given
         if math.isfinite(error):
@@ -103,19 +115,6 @@ def measure_candidates(
             )
         )
     return Measurement(results, len(unseen), run_on, _seconds_per_step(exact, steps), notes)
-
-
-def _unseen_calls(exact: Sequence[Prediction], candidates: Sequence[Candidate]) -> list[int]:
-    """The indexes of the calls with a prompt that none of the candidates was calibrated on."""
-    marks = filter(None, (mark_in(candidate.plan.metadata) for candidate in candidates))
-    seen = {prompt for mark in marks for prompt in mark.prompts}
-    unseen = [i for i, call in enumerate(exact) if not call.prompts or call.prompts - seen]
-    if not unseen:
-        cause = (
-            "Every call has a prompt that a candidate was calibrated on, which would flatter it."
-        )
-        raise WeightpressError(cause, "Measure with another prompt; a new seed is not enough.")
-    return unseen
 
 
 def _run_within_memory(
@@ -142,9 +141,10 @@ def _energy(tensors: Iterable[Tensor]) -> float:
     return sum(float(tensor.double().square().sum()) for tensor in tensors)
 
 
-def _squared_error(prediction: Prediction, exact: Prediction) -> float:
-    pairs = zip(prediction.outputs, exact.outputs, strict=True)
-    return _energy(ours - theirs for ours, theirs in pairs) / _energy(exact.outputs)
+def _squared_error(prediction: Prediction, exact: Prediction, seen: Collection[str]) -> float:
+    # A candidate may cast its prompts to another dtype, so the reference's digests are used.
+    ours, theirs = exact._replace(outputs=prediction.outputs).unseen(seen), exact.unseen(seen)
+    return _energy(a - b for a, b in zip(ours, theirs, strict=True)) / _energy(theirs)
 
 
 def _seconds_per_step(predictions: Sequence[Prediction], steps: int | None) -> float | None:

@@ -9,13 +9,16 @@ from typing import Any
 
 import comfy.model_management
 import psutil
+import torch
 
 from ...core.analysis.inspection import inspect_with
 from ...core.analysis.measurement import Measurement
-from ...core.base.errors import Message
+from ...core.base.errors import Message, WeightpressError
+from ...core.base.text import some
+from ...core.calibration.linears import linear_layers
 from ...core.checkpoint import Checkpoint, LoadOptions
 from ...core.comfyui.gpus import Gpu
-from ...core.torch_api.candidates import Candidate, is_stored, rounded_inputs
+from ...core.torch_api.candidates import Candidate, is_stored, other_model, rounded_inputs
 from ...core.torch_api.replay import Prediction, measure_candidates, too_large
 from ..base import progress_bar
 from . import capabilities
@@ -43,7 +46,7 @@ def measure_in_host(
             gc.collect()  # A model refers to itself, so only a collection frees it.
             comfy.model_management.soft_empty_cache()
 
-    exact = replay(reference, steps, timed=gpu is None)
+    exact = replay(reference, reference, steps, timed=gpu is None)
     if gpu:
         result = measure_candidates(exact, candidates, run, f"as {gpu.name} rounds the inputs")
     else:
@@ -51,11 +54,37 @@ def measure_in_host(
         name = here.name if here else f"the {reference.load_device.type.upper()}"
         result = measure_candidates(exact, candidates, run, f"as run on {name}", len(steps))
     notes = [note for one in filter(is_stored, checkpoints) for note in _repair_notes(one)]
-    if reference.patches:
-        cause = "The reference has LoRAs. If a candidate lacks them, their effect counts as error."
-        remedy = "Make the candidates from Model to Checkpoint, or record without the LoRAs."
-        notes.append(Message(cause, remedy, advice=True))
-    return replace(result, notes=[*result.notes, *notes])
+    return replace(result, notes=[*_reference_notes(reference), *notes, *result.notes])
+
+
+def _shared_patches(reference: Any) -> dict[str, Any]:
+    """The reference's object patches that are only settings, so that candidates can have them."""
+    settings = {
+        name: value
+        for name, value in reference.object_patches.items()
+        if isinstance(value, str | int | float | torch.dtype | None)
+    }
+    return settings | {"model_sampling": reference.get_model_object("model_sampling")}
+
+
+def _reference_notes(reference: Any) -> list[Message]:
+    """Warnings about whatever makes the reference differ from the candidates' source."""
+    notes = []
+    weights = (layer.weight for layer in linear_layers(reference.model.diffusion_model).values())
+    if any(hasattr(weight, "_qdata") or weight.element_size() == 1 for weight in weights):
+        cause = "The reference is quantized itself, so a better candidate may show more error."
+        notes.append(
+            Message(cause, "Record from the unquantized model, with weight_dtype default.")
+        )
+    others = reference.object_patches.keys() - _shared_patches(reference).keys()
+    if reference.patches or reference.injections or reference.weight_wrapper_patches or others:
+        cause = (
+            "The reference has LoRAs or other changes to its layers. If a candidate lacks them, "
+            "their effect counts as error."
+        )
+        remedy = "Make the candidates from Model to Checkpoint, or record without those changes."
+        notes.append(Message(cause, remedy))
+    return notes
 
 
 def _repair_notes(stored: Checkpoint) -> list[Message]:
@@ -75,12 +104,20 @@ def _predictions(
     candidate: Candidate, reference: Any, steps: Sequence[Step], gpu: Gpu | None
 ) -> Sequence[Prediction]:
     model, _ = load_model(candidate.checkpoint)
-    model.add_object_patch("model_sampling", reference.get_model_object("model_sampling"))
+    ours, theirs = (linear_layers(one.model.diffusion_model).keys() for one in (model, reference))
+    if ours != theirs:
+        raise other_model(f"only one of {candidate.name} and it has {some(sorted(ours ^ theirs))}")
+    for name, value in _shared_patches(reference).items():
+        model.add_object_patch(name, value)
+    model.force_cast_weights = reference.force_cast_weights
     if gpu is None:
-        return replay(model, steps, timed=True)
+        return replay(model, reference, steps, timed=True)
+    if candidate.unmatched:
+        cause = f"The loader renames {some(candidate.unmatched)}, so no other GPU can be imitated."
+        raise WeightpressError(cause, "Leave gpu empty.", candidate.name)
     # ComfyUI decodes any weight that has a wrapper, and then leaves its input unrounded.
     for layer, name in candidate.layers.items():
         if candidate.written[name].format.quantized:
             model.add_weight_wrapper(f"diffusion_model.{layer}.weight", lambda weight: weight)
     with unfused(), rounded_inputs(model.model.diffusion_model, candidate.roundings(gpu)):
-        return replay(model, steps, timed=False)
+        return replay(model, reference, steps, timed=False)

@@ -22,10 +22,10 @@ _OPTIONS = 5
 
 @dataclass(frozen=True)
 class _Parked:
-    """A tensor's copy in main memory, and the device that it came from."""
+    """A tensor's copy in main memory."""
 
     tensor: torch.Tensor
-    device: torch.device
+    was_on_cpu: bool
 
 
 Step = list[Call]
@@ -92,34 +92,47 @@ def _without_wrappers(arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 def _park(arguments: Any, options: Any) -> Call:
     def park(tensor: torch.Tensor) -> _Parked:
-        return _Parked(tensor.to("cpu", copy=True), tensor.device)
+        return _Parked(tensor.to("cpu", copy=True), tensor.is_cpu)
 
     parked: Call = pytree.tree_map_only(torch.Tensor, park, (arguments, options))
     return parked
 
 
-def replay(model: Any, steps: Sequence[Step], timed: bool) -> list[Prediction]:
-    """Load a MODEL as a sampler would, make the calls on it, and unload it again."""
+def replay(model: Any, reference: Any, steps: Sequence[Step], timed: bool) -> list[Prediction]:
+    """Load a MODEL as a sampler would, make the calls on it, and unload it again.
+
+    The calls hold the patches of ``reference``. Some of those keep a cache, which its ``cleanup``
+    empties.
+    """
     import comfy.model_management as management
+
+    def unpark(parked: _Parked) -> torch.Tensor:
+        return parked.tensor.to("cpu" if parked.was_on_cpu else model.load_device, copy=True)
 
     def make(call: Call) -> None:
         management.throw_exception_if_processing_interrupted()
-        arguments, options = pytree.tree_map_only(
-            _Parked,
-            lambda parked: parked.tensor.to(parked.device, copy=True),
-            call,
-        )
+        arguments, options = pytree.tree_map_only(_Parked, unpark, call)
         model.model.apply_model(*arguments, **options)
 
     calls = [call for step in steps for call in step]
-    latents = (arguments[0].tensor for arguments, _ in calls)
-    needed = max(model.model.memory_required(list(latent.shape)) for latent in latents)
+    needed = max(_memory_required(model.model, call) for call in calls)
     try:
         management.load_models_gpu([model], memory_required=needed)
-        model.pre_run()
         if timed:  # The first call also loads weights and tunes kernels.
+            model.pre_run()
             make(calls[0])
+            reference.cleanup()
+        model.pre_run()
         return predict(model.model.diffusion_model, (partial(make, call) for call in calls))
     finally:
         model.cleanup()
+        reference.cleanup()
         management.unload_all_models()
+
+
+def _memory_required(network: Any, call: Call) -> float:
+    """ComfyUI's estimate for the call's latent, and for the reference images that go with it."""
+    arguments, options = call
+    others = [options.get(name) for name in getattr(network, "memory_usage_factor_conds", ())]
+    latents = [one for one in pytree.tree_leaves([arguments[0], others]) if type(one) is _Parked]
+    return sum(float(network.memory_required(list(one.tensor.shape))) for one in latents)

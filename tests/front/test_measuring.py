@@ -48,7 +48,7 @@ def test_calls_that_a_calibration_saw_do_not_count(source):
     calibrated = plan(source, "w4a4", calibration=record(model, seen).snapshot())
     for candidate in (calibrated, wp.save(calibrated).output):
         result = wp.measure(model, [seen, new], candidate)
-        assert result.calls == 1 and "1 call had a prompt from a calibration" in str(result)
+        assert result.calls == 1 and "had seen 1 prompt" in str(result)
         assert result.candidates[0].error == wp.measure(model, new, candidate).candidates[0].error
         assert result.candidates[0].calibrated_runs == 1
         with pytest.raises(wp.WeightpressError, match="calibrated on"):
@@ -68,7 +68,14 @@ def test_another_model_is_refused_before_any_call(source, model, tmp_path):
     other = write(tmp_path / "other.safetensors", Model(seed=1).state_dict())
     narrow = {name: weight[:, :256].clone() for name, weight in Model().state_dict().items()}
     narrow = write(tmp_path / "narrow.safetensors", narrow)
-    for path, cause in {model: "lacks", other: "other weights", narrow: "320, 256"}.items():
+    partial = {name: w for name, w in Model().state_dict().items() if "blocks.0" not in name}
+    partial = write(tmp_path / "partial.safetensors", partial)
+    for path, cause in {
+        model: "lacks",
+        partial: "lacks blocks.0.q",
+        other: "other weights",
+        narrow: "320, 256",
+    }.items():
         with pytest.raises(wp.WeightpressError, match=f"another model.*{cause}"):
             wp.measure(Model(), ["not a valid call"], [source, path])
 
@@ -96,3 +103,23 @@ def test_a_candidate_that_predicts_nan_is_shown_as_such(source, tmp_path):
     assert "n.safetensors predicts NaN" in str(result) and json.dumps(
         result.to_dict(), allow_nan=False
     )
+
+
+def test_a_seen_prompt_does_not_count_beside_a_new_one_in_its_batch(source):
+    model, seen, new = Model(), inputs(1, 64)[None], inputs(2, 64)[None]
+    calibrated = wp.save(plan(source, "w4a4", calibration=record(model, seen).snapshot())).output
+    for candidate in (calibrated, wp.quantize(wp.load(calibrated), "w4a4", exact_inputs=1)):
+        both, alone = (wp.measure(model, x, candidate) for x in (torch.cat([seen, new]), new))
+        assert both.candidates[0].error == pytest.approx(alone.candidates[0].error, rel=1e-3)
+
+
+def test_tied_weights_change_together_and_a_cache_is_left_alone(tmp_path):
+    model = Model()
+    model.head = torch.nn.Linear(320, 320, bias=False)
+    model.head.weight = model.blocks[2].q.weight
+    model.forward = lambda x, cache: model.head(x) * next(cache)
+    tensors = Model().state_dict()
+    tensors["blocks.2.q.weight"] *= 1.25
+    path, cache = write(tmp_path / "tied.safetensors", tensors), iter([1, 2, 3])
+    (result,) = wp.measure(model, [(inputs(1, 8), cache)], path).candidates
+    assert result.error == pytest.approx(0.25) and next(cache) == 1

@@ -139,3 +139,29 @@ def test_a_file_that_had_to_be_repaired_gets_a_warning(comfy):
     write(comfy.models / "faulty.safetensors", *undeclared(read(source), "single_blocks.0.linear1"))
     (note,) = panel(comfy.run(**measuring(source.name, "faulty.safetensors")))["notes"]
     assert note["warning"] and "that of a converted copy" in note["cause"]
+
+
+def test_the_references_settings_apply_and_its_caches_are_emptied(comfy):
+    name = comfy.make("flux").name
+    nodes = measuring(name, {"format": "w4a4"}, name)
+    nodes["caching"] = "ProbeCaching", {"model": ["loader", 0]}
+    nodes["record"][1]["model"] = ["caching", 0]
+    result = panel(comfy.run(**nodes))
+    assert result["candidates"][1]["error"] == 0 and not result["notes"]
+
+
+def test_a_quantized_reference_gets_a_warning_and_another_depth_is_refused(comfy):
+    source = comfy.make("flux")
+    (note,) = panel(comfy.run(**measuring(saved(comfy, source.name, "w4a8"), source.name)))["notes"]
+    assert note["warning"] and "quantized itself" in note["cause"]
+    tensors = read(source)
+    block = {name: tensor for name, tensor in tensors.items() if "single_blocks.0" in name}
+    tensors |= {name.replace(".0.", ".1.", 1): tensor.clone() for name, tensor in block.items()}
+    write(comfy.models / "deeper.safetensors", tensors)
+    with pytest.raises(WorkflowFailed, match=r"another model.*single_blocks\.1"):
+        errors(comfy, source.name, "deeper.safetensors")
+
+
+def test_it_measures_in_the_old_release(old_comfy):
+    name = old_comfy.make("wan").name
+    assert errors(old_comfy, name, name) == [0]

@@ -74,6 +74,12 @@ def test_like_takes_the_exact_layers_too(source, tmp_path, format):
     assert len(exact_layers(example)) == 4 and exact_layers(copy) == exact_layers(example)
 
 
+@pytest.mark.parametrize("format", ["mxfp8", "w4a4"])
+def test_like_does_not_take_what_only_keeps_fp8_from_clipping(source, format):
+    example = wp.save(wp.quantize(source)).output
+    assert not exact_layers(wp.save(wp.quantize(source, format, like=example)).output)
+
+
 def test_the_longer_declarations_fit_the_size(source):
     size = wp.save(wp.quantize(source, "nvfp4", bits=6), dry_run=True).output_bytes
     report = wp.save(wp.quantize(source, "nvfp4", size=size, exact_inputs=1))

@@ -98,3 +98,23 @@ def ProbeTrouble(checkpoint, how):
 
     handle = torch.nn.modules.module.register_module_forward_pre_hook(hook)
     return (checkpoint,)
+
+
+@node({"model": ("MODEL",)}, ("MODEL",))
+def ProbeCaching(model):
+    """Adds a patch that keeps its first input until cleanup, as a cache of keys does."""
+
+    class Cache:
+        image = None
+
+        def __call__(self, state):
+            self.image = state["img"] if self.image is None else self.image
+            return state | {"img": state["img"] + self.image}
+
+        def cleanup(self):
+            self.image = None
+
+    model = model.clone()
+    model.set_model_patch(Cache(), "post_input")
+    model.set_model_compute_dtype(torch.bfloat16)
+    return (model,)
