@@ -98,7 +98,8 @@ class Budget:
         key = gpu, *formats
         if key not in self._costs:
             sensitive = sensitive_layers(options)
-            self._costs[key] = measure_costs(options, error_of, sensitive, self.backend, progress)
+            costs = measure_costs(options, error_of, sensitive, self.backend, progress)
+            self._costs[key] = {name: layer.cautious for name, layer in costs.items()}
         return self._costs[key]
 
     def _formats(self, destination: Destination) -> Sequence[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from ..model.workers import Pool, Progress, Task, Worker
 from .choices import Choice
 
 _SENSITIVE = 4.0
-"""The cost of a sensitive layer is multiplied by this, unless its effect was measured."""
+"""A sensitive layer is taken to affect the output this many times as much as a typical one."""
 _RUNS, _RUN_ROWS = 4, 32
 """The sample of a layer is ``_RUNS`` runs of ``_RUN_ROWS`` consecutive rows."""
 _MADE_UP_TOKENS = 32
@@ -121,41 +122,43 @@ class LayerSample:
         return np.random.default_rng(0).standard_normal(shape, np.float32) * deviations
 
 
+class Costs(NamedTuple):
+    """Two estimates of the model's squared relative error with each of a layer's options."""
+
+    measured: list[float]
+    """From the layer's measured effect on the output. With none, it is the same as ``typical``."""
+    typical: list[float]
+    """From the error in the layer's own output, and the effect of the median layer."""
+
+    @property
+    def cautious(self) -> list[float]:
+        """The geometric mean of both, since effects on other prompts can be quite different."""
+        return [math.sqrt(abs(a * b)) for a, b in zip(self.measured, self.typical, strict=True)]
+
+
 def measure_costs(
     options: Mapping[str, Sequence[LayerOption]],
     error_of: Callable[[LayerSample, Encoded], Error],
     sensitive: Mapping[str, str],
     backend: str,
     progress: Progress | None,
-) -> dict[str, list[float]]:
-    """For each layer, the cost of each of its options: an estimate of the squared relative error.
-
-    This is the error of the model's output if a calibration measured the layer's effect on it.
-    Otherwise it is estimated from the error of the layer's own output. ``error_of`` is the method
-    of ``LayerSample`` that gives the error to count.
-    """
-    costs: dict[str, list[float]] = {}
-    unmeasured = []
-    ratios = []
+) -> dict[str, Costs]:
+    """The costs of each layer's options. ``error_of`` gives the error of one option."""
+    errors: dict[str, tuple[list[float], list[float] | None]] = {}
 
     def measure(name: str, worker: Worker) -> None:
-        layer_errors, model_errors = _costs(options[name], error_of, worker)
-        if model_errors is None:
-            unmeasured.append(name)
-            factor = _SENSITIVE if name in sensitive else 1
-            costs[name] = [error * factor for error in layer_errors]
-        else:
-            costs[name] = model_errors
-            if layer_errors[0]:
-                ratios.append(model_errors[0] / layer_errors[0])
+        errors[name] = _costs(options[name], error_of, worker)
 
     sizes = {name: options[name][-1].weight.nbytes for name in options}
     pool = Pool(backend, sum(sizes.values()), progress)
     pool.run(Task(size, partial(measure, name)) for name, size in sizes.items())
-    # A layer with no measured effect is assumed to affect the output as the median layer does.
-    median_ratio = float(np.median(ratios)) if ratios else 1.0
-    for name in unmeasured:
-        costs[name] = [cost * median_ratio for cost in costs[name]]
+    ratios = [model[0] / layer[0] for layer, model in errors.values() if model and layer[0]]
+    median_ratio = (float(np.median(ratios)) if ratios else 0) or 1.0
+    costs = {}
+    for name, (in_layer, in_model) in errors.items():
+        factor = median_ratio * (_SENSITIVE if name in sensitive else 1)
+        typical = [error * factor for error in in_layer]
+        costs[name] = Costs(in_model or typical, typical)
     return costs
 
 

@@ -84,7 +84,7 @@ class ExactInputs(NamedTuple):
         costs = measure_costs(options, LayerSample.input_error, sensitive, self.backend, progress)
 
         def rank(name: str) -> tuple[float, bool, bool]:
-            rounded, exact = costs.get(name, (0, 0))
+            rounded, exact = costs[name].measured if name in costs else (0, 0)
             gain = (rounded - exact) / work[name]
             return -gain, name not in sensitive, not is_output_projection(name)
 
