@@ -127,7 +127,7 @@ def _save(checkpoint: Checkpoint, flags: Namespace) -> None:
 
     options = SaveOptions(**_given(flags, SaveOptions))
     with options.loader(_surrounding_comfyui()) as loader, progress_bar(flags.quiet) as progress:
-        destination = options.destination(flags.output, loader)
+        destination = options.destination(checkpoint, flags.output, loader)
         plan = checkpoint.plan(destination, progress)
         output = place(lay_out(plan, destination), flags.output, checkpoint.reads)
     extras: list[Extra] = []

@@ -119,7 +119,7 @@ def _add_writing(parser: Parser, *output_aliases: str) -> None:
         "--output",
         *output_aliases,
         metavar="OUT",
-        help="A .safetensors file, or else a folder. Default: a file beside the input.",
+        help="A .safetensors or .gguf file, or else a folder. Default: a file beside the input.",
     )
     _add_options(group, SaveOptions)
     group.add_argument(
@@ -146,7 +146,7 @@ def _add_options(parser: argparse._ActionsContainer, options: type[Options]) -> 
 def _add_option(parser: argparse._ActionsContainer, name: str, declared: Option) -> None:
     """Add the flag for an option. Its default is None, so that the option's default applies."""
     by_kind: dict[Kind, dict[str, Any]] = {
-        Kind.CHOICE: {"choices": declared.choices},
+        Kind.CHOICE: {"choices": declared.choices, "type": str.lower},
         Kind.SWITCH: {"action": "store_true", "default": None},
         Kind.TEXT: {"metavar": "NAME"},
         Kind.PATTERNS: {"action": "append", "metavar": "PATTERN"},

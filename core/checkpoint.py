@@ -12,10 +12,12 @@ from typing import Any, Generic, TypeVar
 from .base.errors import PathLike
 from .base.options import Kind, Options, option
 from .comfyui.diffusers_names import has_diffusers_names
+from .comfyui.loader import StockLoader
 from .containers import open_container
 from .conventions import read_layers
 from .conventions.claims import TensorClaims
 from .conventions.fp4 import LAYOUTS
+from .formats.ggml import Ggml
 from .model.plan import Goal, OutputError, Plan
 from .model.weights import Weight
 from .model.workers import Progress
@@ -85,6 +87,24 @@ class Checkpoint:
         by_steps = (path for step in self.steps for path in step.reads)
         return *self.opened.container.paths, *self.other_inputs, *by_steps
 
+    @property
+    def goal(self) -> Goal | None:
+        """What the last step that changes formats asks for."""
+        return next((step.goal for step in reversed(self.steps) if step.goal), None)
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether its layers will be in GGUF's formats, by the last request or as stored."""
+        if self.goal:
+            return bool(self.goal.gguf)
+        return any(isinstance(format, Ggml) for format in self.opened.formats)
+
+    def usual_destination(self, stock: StockLoader) -> Destination:
+        """One file, for the stock loaders or for ComfyUI-GGUF, whichever its formats need."""
+        if self.is_gguf:
+            return Destination.for_gguf(stock)
+        return Destination(loader=stock, stock=stock)
+
     def with_metadata(self, metadata: Mapping[str, str]) -> Checkpoint:
         return replace(self, opened=replace(self.opened, metadata=metadata))
 
@@ -98,11 +118,11 @@ class Checkpoint:
     def plan(
         self, destination: Destination | None = None, progress: Progress | None = None
     ) -> Plan:
-        """Apply the steps for a destination, which by default is one file for stock ComfyUI.
+        """Apply the steps for a destination, by default the usual one.
 
         ``progress`` is called only while a size budget reads its sample of the weights.
         """
-        destination = destination or Destination()
+        destination = destination or self.usual_destination(StockLoader())
         plan = self.opened
         for step in self.steps:
             plan = replace(plan, target=step.target or plan.target, goal=step.goal or plan.goal)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .groups import CodeRange, GroupKernels
 from .numbers import Array, Block, Element, Loss, Packing
 
 Values = Any
@@ -51,7 +52,11 @@ class Candidates(NamedTuple):
     """The picks to try, as uint8 of shape [candidate, row, group]."""
     scales: Array
     """The scale that each pick stands for."""
-    element: Element
+    element: Element | CodeRange
+    """With a ``CodeRange``, the picks are int32, and ``scales`` is an array of pairs.
+
+    Only ``gptq_round`` takes such candidates.
+    """
     table: Array | None = None
     """A table as in ``Levels``. If it is given, ``scales`` and ``element`` are ignored.
 
@@ -87,6 +92,8 @@ class Backend(ABC):
     """
 
     name: str
+    groups: GroupKernels
+    """The operations for GGUF's formats."""
     device = "cpu"
     threads = 1
     chunk_elements = 1 << 20

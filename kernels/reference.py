@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .backend import Backend, Candidates, ErrorFeedback, Levels, Scales, Values
+from .groups import CodeRange, GroupKernels
 from .numbers import (
     BF16,
     E4M3,
@@ -22,12 +23,14 @@ from .numbers import (
     SmallFloat,
     grid_shape,
 )
+from .reference_groups import TorchGroups, nearest_code
 
 _TORCH_FP8 = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
 
 
 class TorchBackend(Backend):
     name = "torch"
+    groups: GroupKernels = TorchGroups()
     threads = 2  # torch spreads each operation over the cores itself.
 
     def __init__(self, device: str | None = None) -> None:
@@ -180,7 +183,11 @@ def _round_with_picks(x: Tensor, picks: Tensor, candidates: Candidates) -> Tenso
     if candidates.table is not None:
         halves = (x * 2).nan_to_num(255).clamp(-256, 255).floor().int()
         return (shared_tensor(candidates.table).to(x.device)[picks, halves + 256] >> 8).float()
-    element, scale = candidates.element, shared_tensor(candidates.scales).to(x.device)[picks]
+    element, scales = candidates.element, shared_tensor(candidates.scales).to(x.device)
+    if isinstance(element, CodeRange):
+        scale, offset = scales[:, picks]
+        return nearest_code((x + offset) / scale, element) * scale - offset
+    scale = scales[picks]
     quotient = (x.abs() / scale).nan_to_num(element.largest).clamp(max=element.largest)
     exponent = (quotient.view(torch.int32) & 0x7F800000).clamp(min=element.smallest_normal_bits)
     step = exponent.view(torch.float32) * 2.0**-element.mantissa_bits

@@ -25,8 +25,8 @@ _DOCUMENTS = "from models/weightpress or output/weightpress"
 
 class WeightpressQuantize(Node):
     DESCRIPTION = (
-        "Quantizes to any format that ComfyUI runs. The layers are chosen by the model's "
-        "architecture, by another quantized model's example, or by a recipe."
+        "Quantizes to any format that ComfyUI runs, or to GGUF. The layers are chosen by the "
+        "model's architecture, by another quantized model's example, or by a recipe."
     )
     RETURN_TYPES = (CHECKPOINT, "STRING")
     RETURN_NAMES = ("checkpoint", "choices")
@@ -50,7 +50,7 @@ class WeightpressQuantize(Node):
         optional |= other_inputs(QuantizeOptions, required | optional)
         optional["gpu"][1]["tooltip"] += " Empty is this machine's."
         if gpu := capabilities.gpu():
-            native = [name for name, format in FORMATS.items() if runs_natively(format, gpu)]
+            native = [n for n, f in FORMATS.items() if f.support and runs_natively(f, gpu)]
             required["format"][1]["tooltip"] += (
                 f" Native on your {gpu.name}: {', '.join(native) or 'none'}."
             )
@@ -71,8 +71,10 @@ class WeightpressQuantize(Node):
         lines = choice_lines(
             format_choices(checkpoint.opened, gpu, StockLoader()), gpu.name if gpu else None
         )
-        asked = [FORMATS[options["format"]]] if options.get("format") else []
+        asked = [FORMATS[options["format"]]] if options.get("format") in FORMATS else []
         lines += [note.text("graph") for note in capabilities.unloadable(asked)]
+        if result.is_gguf:
+            lines += [note.text("graph") for note in capabilities.gguf_pack_notes()]
         shown = "\n".join(map(printable, lines))
         return {"ui": {"text": [shown]}, "result": (result, shown)}
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.analysis.html_page import report_bytes
-from ..core.base.errors import Message, check_choice, explained
+from ..core.base.errors import Message, WeightpressError, check_choice, explained
 from ..core.checkpoint import Checkpoint
 from ..core.containers import shards
 from ..core.model.plan import Plan
@@ -36,6 +36,7 @@ from .host.saved_files import SavedFiles, check_name, document_paths, numbered_n
 from .inputs import inputs_for, keywords
 
 _AUTO = "auto"
+_GGUF_KIND = "diffusion_models"
 
 
 class SaveSafetensors(SavedFiles, Node):
@@ -55,7 +56,8 @@ class SaveSafetensors(SavedFiles, Node):
             "required": {
                 "checkpoint": CHECKPOINT_INPUT,
                 "filename": text(
-                    "May start with a subfolder. Empty: the source's name and format."
+                    "May start with a subfolder. Empty: the source's name and format. A GGUF "
+                    "format, or a name that ends in .gguf, gives a GGUF file."
                 ),
                 "folder": choice(places, "auto is the kind of folder that the source is in."),
                 "overwrite": switch("Replace a file of that name. Off: take the next free number."),
@@ -64,6 +66,7 @@ class SaveSafetensors(SavedFiles, Node):
                 **inputs_for(SaveOptions, "shard_size", "backend", "convention"),
                 "save_recipe": switch("Also write the layer plan to output/weightpress, to share."),
                 "save_report": switch("Also write the report to output/weightpress, as HTML."),
+                **inputs_for(SaveOptions, "gguf_architecture"),
             },
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
@@ -80,13 +83,14 @@ class SaveSafetensors(SavedFiles, Node):
     ) -> dict[str, Any]:
         with graph_errors():
             options = SaveOptions(**keywords(SaveOptions, values), progress=progress_bar())
-            destination = options.destination(
-                None, capabilities.loader(checkpoint.opened.container)
-            )
+            loader = capabilities.loader(checkpoint.opened.container)
+            destination = options.destination(checkpoint, _typed_path(filename, options), loader)
             plan = checkpoint.plan(destination, options.progress)
             path, notes = _output_path(plan, filename, folder, options.overwrite, destination)
             if options.convention == "comfy":
                 notes += capabilities.unloadable(plan.formats)
+            if destination.is_gguf:
+                notes += capabilities.gguf_pack_notes()
             extras: list[Extra] = []
             if save_recipe:
                 (recipe_path,) = document_paths(path.stem, [".yaml"])
@@ -106,6 +110,12 @@ class SaveSafetensors(SavedFiles, Node):
         return with_panel(report.to_dict("graph"), report.text("graph"))
 
 
+def _typed_path(filename: str, options: SaveOptions) -> str | None:
+    """The file name, if its extension says which kind of file to write."""
+    endings = (".gguf", ".safetensors") if options.convention == "comfy" else (".gguf",)
+    return filename.strip() if filename.strip().lower().endswith(endings) else None
+
+
 def _written(what: str, path: Path) -> Message:
     return Message(f"The {what} is output/weightpress/{path.name}.", advice=True)
 
@@ -119,9 +129,13 @@ def _output_path(
     if folder == _AUTO:
         source = plan.container
         kind = source.loaded.model_kind if source.loaded else folders.kind_for(source.path)
+        kind = _GGUF_KIND if destination.is_gguf else kind
         kind, base = places.get(kind) or (kind, folders.paths_of(kind)[0])
     else:
         kind, base = places[folder]
+    if destination.is_gguf and kind != _GGUF_KIND:
+        cause = f"ComfyUI-GGUF looks for diffusion models only in {_GGUF_KIND}."
+        raise WeightpressError(cause, "Set the folder input to auto.")
     ending = destination.kind.suffixes[0]
     stem = re.sub(f"{re.escape(ending)}$", "", filename.strip(), flags=re.I) or default_name(plan)
     suffix = "" if destination.folder else ending

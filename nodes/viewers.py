@@ -8,7 +8,6 @@ from typing import Any
 from ..core.analysis.compare import compare_plans
 from ..core.analysis.inspection import inspect_with
 from ..core.checkpoint import Checkpoint, LoadOptions
-from ..core.output.destination import Destination
 from ..core.output.files import place
 from ..core.output.layout import lay_out
 from ..core.saving.findings import report_of
@@ -38,9 +37,11 @@ class WeightpressInspect(_Viewer):
         source = checkpoint.opened.container
         with graph_errors():
             loader = capabilities.loader(source)
-            destination = Destination(loader=loader)
+            destination = checkpoint.usual_destination(loader)
             plan = checkpoint.plan(destination, progress_bar())
             unloadable = capabilities.unloadable(plan.formats)
+            if destination.is_gguf:
+                unloadable += capabilities.gguf_pack_notes()
             if source.loaded or checkpoint.steps:
                 report = report_of(place(lay_out(plan, destination), None, ()), {})
                 report = replace(report, notes=list(dict.fromkeys([*report.notes, *unloadable])))
@@ -71,9 +72,6 @@ class WeightpressCompare(_Viewer):
 
     def run(self, a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
         with graph_errors():
-            plans = [
-                one.plan(capabilities.destination(one.opened.container), progress_bar())
-                for one in (a, b)
-            ]
+            plans = [one.plan(capabilities.destination(one), progress_bar()) for one in (a, b)]
             comparison = compare_plans(plans[0], plans[1], "auto", progress_bar())
         return with_panel(comparison.to_dict(), str(comparison))

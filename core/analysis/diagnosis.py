@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from ..base.errors import Message
 from ..base.text import counted
+from ..comfyui.families import family_of
 from ..comfyui.faults import Fault, faults_in, nearest_format, wrong_because
+from ..comfyui.gguf_loader import GgufLoader
 from ..comfyui.host import header_of
 from ..comfyui.loader import StockLoader, has_unsupported_rotation
 from ..comfyui.matmul import would_clip
@@ -43,6 +45,8 @@ def diagnose(
     claims: TensorClaims, plan: Plan, loader: StockLoader
 ) -> tuple[list[Problem], Verdict]:
     """The problems of a file, each with its repair if there is one, and the verdict on it."""
+    if _is_for_gguf_loader(claims, plan):
+        return _diagnose_gguf(claims, plan, loader)
     problems = _problems_of_the_file(claims, plan, loader)
     if is_lora(plan.weights):
         cause = "It is a LoRA, not a model. Whether it fits a model is not checked."
@@ -63,6 +67,37 @@ def diagnose(
     if verdict.verdict == "wrong" and verdict.reason:
         problems.append(Problem("loader_error", verdict.reason))
     return problems, verdict
+
+
+def _is_for_gguf_loader(claims: TensorClaims, plan: Plan) -> bool:
+    """Whether it is a readable GGUF file of a known family of diffusion models, in GGML's types."""
+    family = family_of(plan.weights)
+    if claims.container.kind != "gguf" or claims.problems or claims.unscaled or not family:
+        return False
+    return not family.text_encoder and set(claims.conventions.values()) <= {"gguf"}
+
+
+def _diagnose_gguf(
+    claims: TensorClaims, plan: Plan, stock: StockLoader
+) -> tuple[list[Problem], Verdict]:
+    loader = GgufLoader(stock=stock).for_model(plan)
+    verdict, source = loader.verdict(plan.metadata), claims.container.path
+    mended = source.with_name(f"{source.stem}_converted.gguf")
+    repair = "convert", str(source), "-o", str(mended)
+    problems = []
+    for kind, message in claims.container.flaws:
+        command = () if kind == "zero_filled" else repair
+        problems.append(Problem(kind, replace(message, command=command)))
+        if command and verdict.verdict == "loads":
+            verdict = replace(verdict, verdict="unverified", reason=replace(message, file=None))
+    problems += [Problem(flaw.kind, flaw.message, flaw.uncertain) for flaw in stock.flaws()]
+    if verdict.verdict == "wrong" and verdict.reason and not stock.flaws():
+        is_bf16 = verdict.reason.tensor and verdict.reason.tensor not in claims.layers
+        message = replace(verdict.reason, command=repair if is_bf16 else ())
+        problems.append(Problem("loader_error", message))
+    remedy = "For those, put it through {quantize} or {dequantize}."
+    note = Message("ComfyUI's stock loaders cannot open GGUF.", remedy, advice=True)
+    return problems, replace(verdict, notes=[*verdict.notes, note])
 
 
 def _needed_release(claims: TensorClaims, plan: Plan) -> Release | None:

@@ -13,7 +13,7 @@ from ..comfyui.layers import sensitive_layers
 from ..comfyui.loader import StockLoader
 from ..comfyui.releases import first_release, release_name
 from ..comfyui.rule import model_rule
-from ..formats import FORMATS
+from ..formats import FORMATS, is_gguf
 from ..model.encoded import unquantized
 from ..model.plan import Plan
 from ..planning.choices import Choice, fitted
@@ -41,6 +41,8 @@ def format_choices(plan: Plan, gpu: Gpu | None, loader: StockLoader) -> list[dic
     text_encoder = is_text_encoder(weights)
     choices = []
     for label, format in FORMATS.items():
+        if is_gguf(label):
+            continue
         size = kept
         for (shape, is_sensitive, *_), names in groups.items():
             wanted = Choice(format.fallback if is_sensitive and format.packed else label)

@@ -188,7 +188,9 @@ def inspect_with(
     return Inspection(container.path, facts, problems, notes, plan.weights, verdict)
 
 
-def _oldest(claims: TensorClaims, plan: Plan) -> str:
+def _oldest(claims: TensorClaims, plan: Plan) -> str | None:
+    if claims.container.kind == "gguf":
+        return None
     declared = "comfy" in claims.conventions.values()
     return oldest_release(claims.layers, HEADER_KEY in plan.metadata) if declared else "any"
 

@@ -57,6 +57,9 @@ TERMS = {
     ),
     "tables": Term("--tables", "the tables input", "tables="),
     "bundled_encoder": Term("--bundled-encoder", "the bundled_encoder input", "bundled_encoder="),
+    "gguf_architecture": Term(
+        "--gguf-architecture", "the gguf_architecture input", "gguf_architecture="
+    ),
     "comfyui": Term("--comfyui", "comfyui=", "comfyui="),
     "comfyui_python": Term("--comfyui-python", "comfyui_python=", "comfyui_python="),
     "ask_host": Term(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..base.errors import Message, WeightpressError
 from ..base.text import counted
-from ..formats import FORMATS
+from ..formats import FORMATS, is_gguf
 from ..formats.base import Matmul
 from ..formats.scaled import Scaled
 from ..model.plan import Plan
@@ -72,6 +72,7 @@ def faults_in(weights: Mapping[str, Weight], loader: Loader) -> list[Fault]:
 
 def refuse_misread_model(plan: Plan, loader: Loader) -> None:
     """Raise an error if the loader drops the scales of this kind of model."""
+    loader.check_model(plan)
     if not isinstance(loader, StockLoader):
         return
     cause, tensor = _why_no_layer_is_scaled(plan.weights, loader), None
@@ -136,20 +137,21 @@ def _layer_fault(name: str, layer: Weight, loader: StockLoader) -> tuple[str, st
 def nearest_format(weights: Mapping[str, Weight]) -> str | None:
     """The format to suggest for quantizing a model again: the one that holds most of its bytes.
 
-    A format that weightpress cannot write counts as FP8. Returns None if the rule for any model
+    Any format that ComfyUI lacks counts as FP8. Returns None if the rule for any model
     would quantize no layer.
     """
     sizes = Counter[str]()
     by_names = Loader(weights=weights)
     for name, weight in weights.items():
         if not why_kept(name, by_names):
-            format = weight.format.id if weight.format.id in FORMATS else "fp8"
+            is_stock = weight.format.id in FORMATS and not is_gguf(weight.format.id)
+            format = weight.format.id if is_stock else "fp8"
             sizes[format] += weight.nbytes if weight.format.quantized else 0
     return sizes.most_common(1)[0][0] if sizes else None
 
 
 def requantize_command(source: Path, convention: str, format: str) -> tuple[str, ...]:
-    if convention != "comfy":
+    if convention not in ("comfy", "gguf"):
         return "quantize", str(source), "--convention", convention
     if format != "fp8":
         return "quantize", str(source), "--format", format

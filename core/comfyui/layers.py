@@ -103,6 +103,7 @@ _OUTPUT_PROJECTION = re.compile(
     r"\.(o|wo|w2|out|o_proj|out_proj|to_out(\.0)?|to_add_out|\w*attn2?\.proj|down_proj|fc2|linear2"
     r"|layer2|output_proj|(\w*mlp|ffn|net)\.2)\.weight$"
 )
+_VALUE_PROJECTION = re.compile(r"\.(v|v_img|w[12]v|to_v(_t)?|(add_)?v_proj)\.weight$")
 _DEEP = 8
 """In a stack with at least this many blocks, the blocks at each end are given more bits."""
 
@@ -113,6 +114,10 @@ def is_modulation(name: str) -> bool:
 
 def is_output_projection(name: str) -> bool:
     return bool(_OUTPUT_PROJECTION.search(name))
+
+
+def is_value_projection(name: str) -> bool:
+    return bool(_VALUE_PROJECTION.search(name))
 
 
 def sensitive_layers(layers: Collection[str]) -> dict[str, str]:

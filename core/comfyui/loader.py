@@ -68,6 +68,13 @@ class Loader:
         """The plan with its tensors renamed, if the loader needs that to find their scales."""
         return plan
 
+    def prepared(self, plan: Plan) -> Plan:
+        """The finished plan, with any last changes that the loader needs."""
+        return plan
+
+    def check_model(self, plan: Plan) -> None:
+        """Raise an error if the loader is not for this kind of model."""
+
     def for_model(self: L, plan: Plan) -> L:
         """This loader with knowledge of one model, which the methods below need."""
         return self if self.weights is plan.weights else replace(self, weights=plan.weights)

@@ -18,6 +18,9 @@ _WRAPPERS = {*"".join(PREFIXES).split(".")[:-1], "module", "unet", "_orig_mod"}
 """The name segments that come from a wrapper around a model, and not from one of its layers."""
 _BARE_MODEL = re.compile(r"model\.(double|single)_(layers|blocks)\.")
 """For AuraFlow and Hunyuan3D, the loader strips a plain ``model.``. Text encoders keep it."""
+BUNDLED_PARTS = (*BUNDLED_ENCODERS, "vae.", "first_stage_model.")
+_SAMPLING_MARKS = re.compile(r"v_pred|ztsnr|edm_(mean|std|vpred\.sigma_m(in|ax))")
+"""These tensors lie outside SDXL's prefix, but tell ComfyUI how to sample it."""
 _MOST_SEGMENTS = 4
 
 
@@ -30,6 +33,17 @@ def model_prefix(names: Collection[str]) -> str:
     # If more than five names have one of these prefixes, ComfyUI loads only those as the model.
     prefixes = (p for p in LOADER_PREFIXES if sum(name.startswith(p) for name in names) > 5)
     return next(prefixes, "")
+
+
+def diffusion_model_names(names: Collection[str]) -> dict[str, str]:
+    """For each tensor of a file's diffusion model, its name without the model's prefix."""
+    prefix = model_prefix(names) or ("model." if any(map(_BARE_MODEL.match, names)) else "")
+    return {
+        name: name.removeprefix(prefix)
+        for name in names
+        if (name.startswith(prefix) and not name.startswith(BUNDLED_PARTS))
+        or _SAMPLING_MARKS.fullmatch(name)
+    }
 
 
 def stripped_prefix(name: str) -> str:

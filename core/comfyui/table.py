@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ..base.dtypes import Shape
 from .layers import in_block, other_part
-from .prefixes import BUNDLED_ENCODERS, stripped_prefix
+from .prefixes import BUNDLED_ENCODERS, BUNDLED_PARTS, stripped_prefix
 from .verdict import Identity, Survey
 
 UNSCALED, UNUSED = "unscaled", "unused"
@@ -77,7 +77,7 @@ def survey_from_table(shapes: Mapping[str, Shape]) -> Survey | None:
     entry = min(matches, key=lambda e: (len(present ^ e.layers.keys()), signature not in e.models))
     seen = {name: entry.layers.get(kind) for name, kind in kinds.items()}
     models = entry.models.get(signature) or [m for some in entry.models.values() for m in some]
-    is_bundle = entry.node == "UNETLoader" and any(map(_is_bundled, shapes))
+    is_bundle = entry.node == "UNETLoader" and any(n.startswith(BUNDLED_PARTS) for n in shapes)
     node = "CheckpointLoaderSimple" if is_bundle else entry.node
     roles: dict[str, Any] = {k: v for k, v in seen.items() if v not in (None, UNSCALED, UNUSED)}
     return Survey(
@@ -162,10 +162,6 @@ def short_names(names: Collection[str]) -> dict[str, str]:
     """Each name as the loader sees it, without the diffusion model's prefix."""
     prefix = next(filter(None, map(stripped_prefix, names)), "")
     return {name: name.removeprefix(prefix) for name in names}
-
-
-def _is_bundled(name: str) -> bool:
-    return name.startswith((*BUNDLED_ENCODERS, "vae.", "first_stage_model."))
 
 
 def _has_layers_of(entry: Entry, present: set[str]) -> bool:

@@ -13,6 +13,7 @@ Checker = Literal["host", "table"]
 
 _TITLES = {
     "UNETLoader": "Load Diffusion Model",
+    "UnetLoaderGGUF": "Unet Loader (GGUF) of the node pack ComfyUI-GGUF",
     "CheckpointLoaderSimple": "Load Checkpoint",
     "CLIPLoader": "Load CLIP",
     "DualCLIPLoader": "Load CLIP (Dual)",
@@ -35,7 +36,7 @@ _TITLES = {
 
 @dataclass(frozen=True)
 class Identity:
-    """The stock node that opens a model, and what it takes the model for."""
+    """The node that opens a model, and what it takes the model for."""
 
     node: str
     model: str

@@ -36,6 +36,8 @@ class Header(NamedTuple):
     offsets: dict[str, int]
     """The offset of each tensor's first byte, counted from the start of the file."""
     file_size: int
+    padding: int = 0
+    """The number of zero bytes that follow the last tensor."""
 
 
 class Loaded(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..base import limits
 from ..base.dtypes import Shape
 from ..base.errors import WeightpressError, explained
-from . import gguf, pickles, safetensors, shards
+from . import gguf, gguf_header, pickles, safetensors, shards
 from .base import ContainerFile, Header
 
 
@@ -42,7 +42,8 @@ class OutputKind(NamedTuple):
 
 
 SAFETENSORS = OutputKind(safetensors.SUFFIXES, safetensors.make_header, safetensors.verify)
-OUTPUT_KINDS = (SAFETENSORS,)
+GGUF = OutputKind(gguf.SUFFIXES, gguf_header.make_header, gguf_header.verify)
+OUTPUT_KINDS = (SAFETENSORS, GGUF)
 
 
 def kind_of(name: str) -> str | None:

@@ -12,6 +12,7 @@ from ..base.errors import Message
 from ..comfyui.releases import Release
 from ..disk.tensors import Tensor
 from ..formats.base import Format
+from ..model.plan import Plan
 from ..model.weights import Weight
 
 Layers = Mapping[str, Weight]
@@ -27,10 +28,15 @@ class Entry(NamedTuple):
     """The tensor's name for each role of the weight's layout that goes in this file."""
     extras: Mapping[str, Tensor] = MappingProxyType({})
     """Small tensors that are written with the weight, such as its declaration."""
+    type_name: str | None = None
+    """In GGUF, the header gives this type and the weight's shape, and not those of its bytes."""
 
     def tensors(self) -> Iterator[tuple[str, str, Shape]]:
         for role, name in self.names.items():
-            yield name, self.weight.layout[role].dtype, self.weight.layout[role].shape
+            if self.type_name:
+                yield name, self.type_name, self.weight.shape
+            else:
+                yield name, self.weight.layout[role].dtype, self.weight.layout[role].shape
         for name, tensor in self.extras.items():
             yield name, tensor.dtype, tensor.shape
 
@@ -48,10 +54,13 @@ class Convention(ABC):
     """Whether ComfyUI reads it. If not, it has extra files, and the default output is a folder."""
     takes_bare_parameters = False
     """Whether a quantized tensor's name may end in something other than ``.weight``."""
+    usual_format = "fp8"
+    """The format for a user who names none."""
     budget_formats: tuple[str, ...] = ("fp8",)
     """The formats among which a size budget chooses, narrowest first."""
     what_it_holds = ""
     """The formats that the convention can store, in words for an error message."""
+    other_format_remedy = "Choose fp8, or change {convention}."
 
     @abstractmethod
     def holds(self, format: Format) -> bool:
@@ -64,6 +73,10 @@ class Convention(ABC):
     def variant(self, format: Format) -> Format:
         """Return the form of ``format`` that layers are encoded in for this convention."""
         return format
+
+    def prepared(self, plan: Plan) -> Plan:
+        """Return the plan with the metadata and the dtypes that the convention needs."""
+        return plan
 
     def losslessly_converted(self, weight: Weight) -> Weight:
         """Return the weight in a form that the convention holds, if one has the same values.

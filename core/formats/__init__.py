@@ -1,6 +1,10 @@
 """Formats: how a weight's values are encoded as codes and scales, and decoded again."""
 
 from .base import Format
+from .ggml import Ggml
+from .ggml_blocks import BLOCK_TYPES
+from .ggml_encoder import WritableGgml
+from .mixes import base_format
 from .mxfp8 import Mxfp8
 from .nvfp4 import Nvfp4
 from .rotation import USUAL_ROTATION
@@ -20,5 +24,11 @@ FORMATS: dict[str, Format] = {
     "w6a8": Grouped(bits=6),
     "w3a8": Grouped(bits=3, codebook=True),
     "w5a8": Grouped(bits=5),
+    **{name.lower(): WritableGgml.named(name) for name in BLOCK_TYPES},
 }
 """The formats that can be written, by the names that users type."""
+
+
+def is_gguf(name: str) -> bool:
+    """Whether this is the name of one of GGUF's formats, or of a mix of them."""
+    return isinstance(FORMATS.get(base_format(name)), Ggml)

@@ -1,4 +1,4 @@
-"""GGUF's block formats."""
+"""GGUF's block formats, as they are read."""
 
 from __future__ import annotations
 
@@ -23,6 +23,10 @@ class Ggml(Format):
 
     @property
     def id(self) -> str:
+        return self.type_name.lower()
+
+    @property
+    def name(self) -> str:
         return f"gguf {self.type_name}"
 
     def layout(self, shape: Shape) -> dict[str, Part]:

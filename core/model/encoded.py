@@ -210,10 +210,11 @@ def unquantized(weight: Weight, dtype: str | None) -> Weight:
 def benefits_from_gpu(weights: Iterable[Weight]) -> bool:
     """Whether the job is mainly a search for scales below 8 bits, at which a GPU is faster.
 
-    Other encoding is limited by the disk, and GPTQ by the CPU.
+    Other encoding is limited by the disk, and GPTQ and GGUF's formats run on the CPU.
     """
     encoded = [weight for weight in weights if isinstance(weight, Encoded)]
-    return any(w.best and w.format.packed for w in encoded) and not any(w.gptq for w in encoded)
+    searching = (w.best and w.format.packed and w.format.declaration for w in encoded)
+    return any(searching) and not any(w.gptq for w in encoded)
 
 
 def exact_loss(reference: Array, other: Array) -> Loss:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from ..base.dtypes import COMPUTE
 from ..base.errors import Message, WeightpressError
 from ..containers.base import Container
-from ..formats import FORMATS
+from ..formats import FORMATS, is_gguf
 from ..formats.base import Format
+from ..formats.mixes import base_format
 from .computed import Decoded
 from .weights import Weight
 
@@ -25,6 +26,8 @@ class Goal(NamedTuple):
     has_budget: bool = False
     size: int | None = None
     """The maximum size of the output, in bytes."""
+    gguf: bool | None = None
+    """Whether the formats need a GGUF file or a safetensors file. None if either will do."""
 
 
 class OutputError(NamedTuple):
@@ -84,8 +87,10 @@ class Plan:
         held = quantized or plain
         # The file is named after the requested format, even if most layers had to use a fallback.
         main = self.goal.format
-        if main not in held:
+        if main is None or base_format(main) not in held:
             main = max(held, key=held.__getitem__, default=None)
+        if main and is_gguf(main):
+            return main.upper()
         if main is None or main not in (*FORMATS, *COMPUTE):
             return "converted"
         word = main.replace("-", "_")

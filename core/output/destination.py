@@ -7,10 +7,19 @@ from pathlib import Path
 
 from ..base.errors import PathLike, WeightpressError
 from ..base.sizes import parse_size
+from ..comfyui.gguf_loader import GgufLoader
 from ..comfyui.gpus import Gpu
 from ..comfyui.loader import Loader, StockLoader
-from ..containers.kinds import OTHER_MODEL_SUFFIXES, OUTPUT_KINDS, SAFETENSORS, OutputKind, kind_of
+from ..containers.kinds import (
+    GGUF,
+    OTHER_MODEL_SUFFIXES,
+    OUTPUT_KINDS,
+    SAFETENSORS,
+    OutputKind,
+    kind_of,
+)
 from ..conventions import CONVENTIONS
+from ..conventions.ggml import Gguf
 from ..conventions.writer import Convention
 from ..disk.reader import absolute
 from ..model.plan import Plan
@@ -62,6 +71,19 @@ class Destination:
             shard_size=None if shard_size is None else parse_size(shard_size),
             stock=stock,
         )
+
+    @classmethod
+    def for_gguf(cls, stock: StockLoader, architecture: str | None = None) -> Destination:
+        return cls(GGUF, Gguf(architecture), GgufLoader(stock=stock), stock=stock)
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.kind is GGUF
+
+    def prepared(self, plan: Plan) -> Plan:
+        """The plan with what the convention and the loader need of any file. It may be repeated."""
+        plan.check_scales()
+        return self.for_target(plan.target).loader.prepared(self.convention.prepared(plan))
 
     def for_target(self, target: str) -> Destination:
         """This destination, but without the loader's limits if the target is ``any``."""

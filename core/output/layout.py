@@ -13,6 +13,7 @@ from ..base.dtypes import COMPUTE
 from ..base.errors import Message, WeightpressError
 from ..base.text import counted
 from ..comfyui.faults import faults_in, requantize_command, wrong_because
+from ..comfyui.gguf_loader import GgufLoader
 from ..comfyui.host import header_of
 from ..comfyui.loader import StockLoader
 from ..comfyui.verdict import Verdict
@@ -116,7 +117,7 @@ def arranged(plan: Plan, destination: Destination) -> Layout:
 
     Raises an error if the convention cannot hold a layer, or if the loader would misread one.
     """
-    plan.check_scales()
+    plan = destination.prepared(plan)
     destination = destination.for_model(plan)
     convention = destination.convention
     weights, plan = _as_written(plan, destination)
@@ -146,7 +147,7 @@ def arranged(plan: Plan, destination: Destination) -> Layout:
         files,
         convention.side_entries(entries),
         convention.config(weights),
-        None if obstacle else oldest,
+        None if obstacle or destination.is_gguf else oldest,
         wrong_because(obstacle, destination.loader) if obstacle else None,
     )
 
@@ -154,6 +155,8 @@ def arranged(plan: Plan, destination: Destination) -> Layout:
 def _verdict(layout: Layout) -> Verdict:
     (file,) = layout.files
     destination = layout.destination
+    if isinstance(destination.loader, GgufLoader):
+        return destination.loader.verdict(file.metadata)
     weights = {entry.name: entry.weight for entry in file.entries}
     layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
     needed = destination.convention.needed_release(layers)
@@ -205,9 +208,9 @@ def _entry(name: str, weight: Weight, convention: Convention, plan: Plan) -> Ent
         return convention.entry(name, weight)
     cause = f"the {convention.name} convention cannot hold {what}."
     if weight is not weight.original:
-        raise WeightpressError(cause, "Choose fp8, or change {convention}.", weight.path, name)
+        raise WeightpressError(cause, convention.other_format_remedy, weight.path, name)
     remedy = "It cannot move there unchanged: put it through {quantize} or {dequantize}."
-    command = requantize_command(plan.container.path, convention.name, "fp8")
+    command = requantize_command(plan.container.path, convention.name, convention.usual_format)
     raise WeightpressError.of(Message(cause, remedy, weight.path, name, command))
 
 

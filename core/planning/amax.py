@@ -91,7 +91,7 @@ class _ApplyAmax(Step[Mapping[str, str]]):
         self._config = config
         self._fp8_matmul = options.fp8_matmul
         self.target = options.target
-        self.goal = Goal()
+        self.goal = Goal(gguf=False)
         self.reads = (artefact, config.path) if config.path else (artefact,)
         self._weight_amax, self._input_amax = _read_artefact(artefact)
         self._formats = config.formats_of(self._weight_amax)

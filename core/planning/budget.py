@@ -14,7 +14,8 @@ from ..comfyui.gpus import Gpu, runs_natively
 from ..comfyui.layers import is_modulation, sensitive_layers
 from ..comfyui.matmul import with_exact_inputs
 from ..comfyui.rule import is_table_or_head
-from ..formats import FORMATS
+from ..formats import FORMATS, is_gguf
+from ..formats.mixes import LADDER
 from ..model.encoded import Encoded
 from ..model.plan import Plan
 from ..model.workers import Progress
@@ -22,6 +23,7 @@ from ..output.destination import Destination
 from ..output.layout import arranged
 from .choices import Choice, Encoding, apply_choices, chosen_weight, fitted
 from .costs import Error, LayerOption, LayerSample, measure_costs
+from .layer_formats import eight_bit_format
 
 _REASON = "the size leaves room for it"
 
@@ -104,6 +106,10 @@ class Budget:
 
     def _formats(self, destination: Destination) -> Sequence[str]:
         """The formats to choose from, narrowest first."""
+        if destination.is_gguf:
+            least = FORMATS[self.format].bits if self.format else 0
+            wider = [name for name in LADDER if FORMATS[name].bits > least]
+            return [self.format, *wider] if self.format else wider
         if self.format:
             fallback = FORMATS[self.format].fallback
             return [self.format, fallback] if fallback else [self.format]
@@ -189,10 +195,10 @@ def _options(name: str, request: Request, formats: Sequence[str]) -> list[LayerO
         None: replace(choice, format=None, reason=_REASON, as_stored=stays)
     }
     for format in formats:
-        needs_8_bits = FORMATS[format].packed and (
-            is_modulation(name) or is_table_or_head(name, loader)
+        needs_8_bits = is_table_or_head(name, loader) or (
+            is_modulation(name) and not is_gguf(format)
         )
-        wanted = replace(choice, format=FORMATS[format].fallback if needs_8_bits else format)
+        wanted = replace(choice, format=eight_bit_format(format) if needs_8_bits else format)
         fit = fitted(name, wanted, loader)
         choices[fit.format] = replace(fit, reason="") if fit.format else fit
     kept, *others = (

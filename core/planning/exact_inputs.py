@@ -41,7 +41,7 @@ class ExactInputs(NamedTuple):
         if not spared:
             cause = (
                 "No layer can be given exact inputs: ComfyUI always rounds those of INT8 and W3A8 "
-                "to W6A8 to 8 bits, and does not round those of FP8 with no input scale."
+                "to W6A8 to 8 bits, and does not round those of GGUF or of FP8 with no input scale."
             )
             return plan.with_notes([Message(cause, "Leave {exact_inputs} out.")])
         work = self._multiply_adds(layers)

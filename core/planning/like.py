@@ -22,6 +22,8 @@ from ..containers import open_container
 from ..conventions import read_layers
 from ..formats import FORMATS
 from ..formats.base import is_bank
+from ..formats.ggml import Ggml
+from ..formats.mixes import LADDER
 from ..model.plan import Plan
 from ..model.weights import Weight
 from .choices import Choice, not_carried_out, why_unfit
@@ -35,6 +37,9 @@ def format_name(weight: Weight) -> str | None:
     dtype = weight.layout["weight"].dtype
     if weight.format.id in FORMATS:
         return weight.format.id
+    if isinstance(weight.format, Ggml):  # The digit in Q4_1 or IQ4_XS is the bits in a code.
+        bits = next(int(digit) for digit in weight.format.type_name if digit.isdecimal())
+        return min(LADDER, key=lambda name: abs(FORMATS[name].bits - bits))
     if dtype in FP8_VALUES:
         return "fp8-e5m2" if "E5M2" in dtype else "fp8"
     return weight.format.name if weight.format.quantized else None
@@ -82,6 +87,16 @@ def match_example(plan: Plan, example: Plan, override: str | None, input_scales:
     scaled = {ours[name] for name in fitting if theirs[name].format.quantized}
     calibrated = any(theirs[name].inputs.scale for name in fitting)
     notes = _notes(sorted(layers.keys() - fitting), calibrated, input_scales)
+    replaced = {
+        f"{theirs[name].format.name} by {layers[name]}"
+        for name in fitting
+        if isinstance(theirs[name].format, Ggml) and theirs[name].format.id != layers[name]
+    }
+    if replaced and not override:
+        cause = (
+            f"The like model has types that are not written. Replaced: {some(sorted(replaced))}."
+        )
+        notes.append(Message(cause, advice=True))
     return LikeMatch(choices, scaled, notes)
 
 

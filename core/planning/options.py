@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from ..base.dtypes import COMPUTE
 from ..base.errors import PathLike, WeightpressError
@@ -13,6 +15,7 @@ from ..calibration.statistics import Calibration
 from ..checkpoint import Checkpoint
 from ..comfyui.gpus import Gpu
 from ..formats import FORMATS
+from ..formats.mixes import MIXES
 from ..model.workers import Progress
 from .choices import EFFORTS
 from .presets import PRESETS
@@ -52,8 +55,8 @@ class QuantizeOptions(Options):
         None,
         Kind.CHOICE,
         "By default it is what the like model or the recipe says, or else fp8. With a size, it is "
-        "mixed with its 8-bit fallback and with 16 bits.",
-        choices=FORMATS,
+        "mixed with wider formats and with 16 bits. The names that start with q are GGUF's.",
+        choices=ChainMap[str, Any](MIXES, FORMATS),
         unset="auto",
     )
     effort: str | None = option(

@@ -15,10 +15,10 @@ from ..calibration.statistics import Calibration, LayerStatistics, load_calibrat
 from ..checkpoint import Checkpoint, Step
 from ..comfyui.families import family_of
 from ..comfyui.gpus import Gpu, named_gpu, runs_natively
-from ..comfyui.layers import sensitive_layers
 from ..comfyui.loader import Loader
 from ..comfyui.rule import bundled_encoder_layers, model_rule, tables
-from ..formats import FORMATS
+from ..formats import is_gguf
+from ..formats.mixes import MIXES, base_format
 from ..lora.apply import refuse_lora
 from ..model.plan import Goal, Plan
 from ..model.workers import Progress
@@ -27,6 +27,7 @@ from .budget import Budget, Request
 from .calibrated import fp8_matmul_notes, match_calibration, with_statistics
 from .choices import Choice, Encoding, apply_choices, without_old_marks
 from .exact_inputs import ExactInputs
+from .layer_formats import eight_bit_format, in_format
 from .like import LikeMatch, choices_like, match_example, open_example
 from .options import QuantizeOptions
 from .presets import choices_by_preset
@@ -45,6 +46,8 @@ def quantize(checkpoint: Checkpoint, format: str | None = None, **keywords: Any)
     adds the embedding tables and ``lm_head``, and ``bundled_encoder`` the text encoder of an
     all-in-one file.
 
+    A GGUF format such as ``q4_k``, or a mix such as ``Q4_K_M``, is saved as a GGUF file.
+
     ``calibration`` gives input scales, and the Hessians for GPTQ rounding. ``size`` or ``bits``
     sets a budget, and each layer's format is then chosen to fit it. The candidates are ``format``
     and its wider fallback or, with no ``format``, the formats that ``gpu`` runs natively. For a
@@ -53,6 +56,7 @@ def quantize(checkpoint: Checkpoint, format: str | None = None, **keywords: Any)
 
     The formats are decided when the checkpoint is saved, because they depend on the destination.
     """
+    format = format.lower() if isinstance(format, str) else format
     step = _Quantize(QuantizeOptions(format=format, **keywords))
     refuse_lora(checkpoint.opened)
     return without_old_marks(checkpoint).then(step)
@@ -86,12 +90,13 @@ class _Quantize(Step[_Matches]):
         self._gpu = named_gpu(options.gpu) if isinstance(options.gpu, str) else options.gpu
         size = None if options.size is None else parse_size(options.size)
         has_budget = size is not None or options.bits is not None
+        narrowest = options.format and base_format(options.format)
         self._budget = (
-            Budget(size, options.bits, options.format, options.backend, options.exact_inputs == 1)
+            Budget(size, options.bits, narrowest, options.backend, options.exact_inputs == 1)
             if has_budget
             else None
         )
-        self.goal = Goal(options.format, has_budget, size)
+        self.goal = Goal(options.format, has_budget, size, self._needs_gguf())
         reads = []
         if recipe.path:
             reads.append(recipe.path)
@@ -101,13 +106,21 @@ class _Quantize(Step[_Matches]):
             reads.extend(like.reads)
         self.reads = tuple(reads)
 
+    def _needs_gguf(self) -> bool | None:
+        """Whether the formats that were asked for are GGUF's, or None if none was named."""
+        named = [self._options.format, self._recipe.format, *self._recipe.layers.values()]
+        if format := next((name for name in named if name and name != KEEP), None):
+            return is_gguf(format)
+        return self._like.is_gguf if self._like else None
+
     def match(self, plan: Plan) -> _Matches:
         options = self._options
         kept = _kept(plan, self._keep)
         recipe = self._recipe.match(plan)
         like = None
         if self._like:
-            like = match_example(plan, self._like.plan(), options.format, options.like_input_scales)
+            override = options.format and base_format(options.format)
+            like = match_example(plan, self._like.plan(), override, options.like_input_scales)
         statistics = {}
         if self._calibration:
             statistics = match_calibration(plan, self._calibration, options.backend)
@@ -120,8 +133,10 @@ class _Quantize(Step[_Matches]):
         destination = destination.for_model(plan)
         loader = destination.loader
         matches = self.matched(plan)
-        choices, notes = self._choose_layers(plan, matches, loader)
-        extra, extra_notes = self._extra_layers(loader)
+        usual = destination.convention.usual_format
+        format = options.format or self._recipe.format or usual
+        choices, notes = self._choose_layers(plan, matches, loader, format)
+        extra, extra_notes = self._extra_layers(loader, usual if format == KEEP else format)
         choices |= {name: choice for name, choice in extra.items() if not choices[name].format}
         notes += extra_notes
         pinned, recipe_notes = self._recipe.choices(plan, matches.recipe, loader)
@@ -169,29 +184,28 @@ class _Quantize(Step[_Matches]):
         return plan.with_notes(notes)
 
     def _choose_layers(
-        self, plan: Plan, matches: _Matches, loader: Loader
+        self, plan: Plan, matches: _Matches, loader: Loader, format: str
     ) -> tuple[dict[str, Choice], list[Message]]:
-        format = self._options.format or self._recipe.format or "fp8"
         if matches.like:
-            return choices_like(plan, matches.like, loader)
+            choices, notes = choices_like(plan, matches.like, loader)
+            return _mixed(choices, format), notes
         if self._options.preset:
-            return choices_by_preset(plan.weights, self._options.preset, format, loader), []
+            choices = choices_by_preset(plan.weights, self._options.preset, format, loader)
+            return _mixed(choices, format), []
         if format == KEEP:
             return dict.fromkeys(plan.weights, Choice(None, "not in the recipe")), []
         family = family_of(plan.weights)
         reasons = model_rule(loader, family, format)
         choices = {name: Choice(None, why) for name, why in reasons.items() if why}
-        choices |= _in_format([name for name, why in reasons.items() if not why], format)
+        choices |= in_format([name for name, why in reasons.items() if not why], format)
         unknown = "The architecture is unknown, so it got the rule for any model."
         return choices, [] if family else [Message(unknown, advice=True)]
 
-    def _extra_layers(self, loader: Loader) -> tuple[dict[str, Choice], list[Message]]:
+    def _extra_layers(self, loader: Loader, format: str) -> tuple[dict[str, Choice], list[Message]]:
         """The choices for the tables and the bundled text encoder, if they were asked for."""
         options = self._options
-        format = options.format or self._recipe.format or "fp8"
-        format = "fp8" if format == KEEP else format
         with_encoder = options.tables or options.bundled_encoder
-        choices = _in_format(bundled_encoder_layers(loader), format) if with_encoder else {}
+        choices = in_format(bundled_encoder_layers(loader), format) if with_encoder else {}
         notes = []
         if options.bundled_encoder and not choices:
             cause = "The file has no bundled text encoder that ComfyUI loads quantized."
@@ -203,17 +217,14 @@ class _Quantize(Step[_Matches]):
                 notes.append(Message("The model has no table that can be quantized.", advice=True))
         elif options.size is not None and not (options.preset or self._recipe.format == KEEP):
             names = list(filter(loader.is_known_to_scale, tables(loader, with_encoder)))
-        wide = FORMATS[format].fallback if FORMATS[format].packed else format
-        return choices | dict.fromkeys(names, Choice(wide)), notes
+        return choices | dict.fromkeys(names, Choice(eight_bit_format(format))), notes
 
 
-def _in_format(layers: Sequence[str], format: str) -> dict[str, Choice]:
-    """The choices for these layers. Below 8 bits, the sensitive ones get a wider format."""
-    choices = dict.fromkeys(layers, Choice(format))
-    if FORMATS[format].packed:
-        for name, why in sensitive_layers(layers).items():
-            choices[name] = Choice(FORMATS[format].fallback, why)
-    return choices
+def _mixed(choices: dict[str, Choice], format: str) -> dict[str, Choice]:
+    """If ``format`` is a mix, apply it to the layers that these choices quantize."""
+    if format not in MIXES:
+        return choices
+    return choices | in_format([name for name, choice in choices.items() if choice.format], format)
 
 
 def _kept(plan: Plan, patterns: Sequence[str]) -> dict[str, str]:
@@ -235,7 +246,7 @@ def _missing_format_notes(plan: Plan) -> list[Message]:
     if plan.goal is None or plan.goal.has_budget:
         return []
     asked = plan.goal.format
-    if not asked or any(weight.format.id == asked for weight in plan.weights.values()):
+    if not asked or any(weight.format.id == base_format(asked) for weight in plan.weights.values()):
         return []
     cause = f"No layer is {asked}: each has another format from the recipe, or cannot take it."
     return [Message(cause)]

@@ -21,6 +21,7 @@ from ..disk.reader import absolute
 from ..disk.staging import write_file
 from ..disk.yaml_documents import parse_yaml
 from ..formats import FORMATS
+from ..formats.mixes import MIXES
 from ..model.encoded import Encoded
 from ..model.plan import Plan
 from .choices import EFFORTS, Choice, fitted, not_carried_out, why_unfit
@@ -133,7 +134,7 @@ def parse_recipe(text: str, file: PathLike | None) -> Recipe:
             "the recipe's layers are not lines of 'pattern: format'.", "Correct them.", file
         )
     return Recipe(
-        one_of("format", document["format"], formats) if "format" in document else None,
+        one_of("format", document["format"], [*formats, *MIXES]) if "format" in document else None,
         one_of("effort", document["effort"], EFFORTS) if "effort" in document else None,
         {key.strip(): one_of("format", value, formats) for key, value in layers.items()},
         file,

@@ -16,13 +16,16 @@ from ..base.text import counted
 from ..checkpoint import Checkpoint
 from ..comfyui.host_options import HostOptions
 from ..comfyui.loader import StockLoader
+from ..containers.kinds import GGUF
 from ..containers.shards import unsharded_name
 from ..conventions import CONVENTIONS
 from ..disk.job_files import JobFiles
+from ..disk.reader import absolute
 from ..disk.staging import Staging, staging, write_file
 from ..model.encoded import benefits_from_gpu
+from ..model.plan import Goal
 from ..model.workers import Pool, Progress
-from ..output.destination import Destination
+from ..output.destination import Destination, output_kind_of
 from ..output.files import Output, place
 from ..output.layout import lay_out
 from ..output.replacing import check_output
@@ -60,22 +63,59 @@ class SaveOptions(HostOptions):
     dry_run: bool = option(
         False, Kind.SWITCH, "Show the plan and its exact size, and write no model."
     )
+    gguf_architecture: str | None = option(
+        None,
+        Kind.TEXT,
+        "The label in a GGUF file, such as flux, for a family that ComfyUI-GGUF does not list.",
+    )
     progress: Progress | None = None
 
-    def destination(self, path: PathLike | None, loader: StockLoader) -> Destination:
-        return Destination.of(path, self.convention, self.shard_size, loader)
+    def destination(
+        self, checkpoint: Checkpoint, path: PathLike | None, loader: StockLoader
+    ) -> Destination:
+        """The destination that the output's extension selects or, with no path, its formats."""
+        if not _is_gguf_output(checkpoint, path):
+            if self.gguf_architecture:
+                raise WeightpressError("The output is not GGUF.", "Leave {gguf_architecture} out.")
+            return Destination.of(path, self.convention, self.shard_size, loader)
+        if self.convention != "comfy" or self.shard_size is not None:
+            cause = "A GGUF output is one file, and has a convention of its own."
+            raise WeightpressError(cause, "Leave {convention} and {shard_size} at their defaults.")
+        return Destination.for_gguf(loader, self.gguf_architecture)
+
+
+def _is_gguf_output(checkpoint: Checkpoint, given: PathLike | None) -> bool:
+    """Raises an error if the path is for one kind of file and the formats are for the other."""
+    goal = checkpoint.goal or Goal()
+    if given is None:
+        return bool(goal.gguf)
+    path = Path(given)
+    is_gguf = output_kind_of(absolute(path)) is GGUF
+    if goal.gguf in (None, is_gguf):
+        return is_gguf
+    asked = goal.format or "the format of these layers"
+    source = str(checkpoint.opened.container.path)
+    if is_gguf:
+        cause = f"a GGUF file cannot hold {asked}."
+        remedy = "Choose a GGUF format such as q8_0 or q4_k_m, or end the name in .safetensors."
+        command: tuple[str, ...] = "quantize", source, "--format", "q8_0", "-o", str(path)
+    else:
+        cause, remedy = f"only a GGUF file can hold {asked}.", "End the name in .gguf."
+        right = path.with_suffix(".gguf") if output_kind_of(absolute(path)) else f"{path}.gguf"
+        command = ("quantize", source, "--format", asked, "-o", str(right)) if goal.format else ()
+    raise WeightpressError.of(Message(cause, remedy, path, command=command))
 
 
 @keywords_from(SaveOptions)
 def save(checkpoint: Checkpoint, path: PathLike | None = None, **keywords: Any) -> Report:
-    """Stream a checkpoint to a ``.safetensors`` file or to a folder, by default beside its source.
+    """Stream a checkpoint to a safetensors file, a GGUF file or a folder, by default beside it.
 
     The output gets its name only when it is complete. ``dry_run`` reports the plan and the exact
     size, and writes nothing. ``progress`` is called with the bytes done and the total bytes.
     """
     options = SaveOptions(**keywords)
     with options.loader() as loader:
-        destination = options.destination(path, loader)
+        destination = options.destination(checkpoint, path, loader)
         layout = lay_out(checkpoint.plan(destination), destination)
     return write_output(place(layout, path, checkpoint.reads), options)
 

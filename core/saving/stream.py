@@ -57,6 +57,8 @@ class _Stream:
         self._sink.write(0, self._file.header.data)
         with self._ahead.running():
             self._pool.run(task for entry in self._entries for task in self._tasks(entry))
+        if padding := self._file.header.padding:
+            self._held[self._file.header.file_size - padding] = bytes(padding)
         for offset in sorted(self._held):
             self._sink.write(offset, self._held[offset])
         return self._measured

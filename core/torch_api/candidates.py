@@ -18,13 +18,13 @@ from ..calibration.linears import fingerprint_of, linear_layers, weight_of
 from ..checkpoint import Checkpoint
 from ..comfyui.gpus import Gpu
 from ..comfyui.layers import in_block
+from ..comfyui.loader import StockLoader
 from ..comfyui.matmul import input_rounding, would_clip
 from ..formats.input_rounding import InputRounding
 from ..lora.apply import refuse_lora
 from ..model.plan import Plan
 from ..model.weights import Weight
 from ..model.workers import Progress
-from ..output.destination import Destination
 from ..output.files import default_name
 from ..output.layout import arranged
 from ..planning.same_model import OtherModelError, check_weights, compared_layers, match_layers
@@ -50,19 +50,20 @@ class Candidate:
         cls,
         given: Checkpoint,
         model: Module,
-        destination: Destination,
+        stock: StockLoader,
         progress: Progress | None,
     ) -> Candidate:
         """Plan the checkpoint. Raises an error if it is not a form of ``model``."""
         refuse_lora(given.opened)
         checkpoint = _as_stock_loaders_run_it(given) if is_stored(given) else given
+        destination = given.usual_destination(stock)
         plan = checkpoint.plan(destination, progress)
         source = plan.container
         # Under the names of diffusers, a stored file is renamed by the loader and not by a step.
         renamed = destination.for_target(plan.target).loader.renamed(plan)
+        named = plan if is_stored(given) else destination.prepared(plan)
         try:
-            layers = _matched_layers(plan, model)
-            named = plan
+            layers = _matched_layers(named, model)
         except WeightpressError:
             if renamed is plan:
                 raise

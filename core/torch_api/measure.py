@@ -67,8 +67,7 @@ def measure(
         raise WeightpressError(cause, "Call its eval().")
     card = named_gpu(gpu) if isinstance(gpu, str) else gpu
     with HostOptions(**keywords).loader() as loader:
-        destination = Destination(loader=loader, stock=loader)
-        candidates = [Candidate.of(one, module, destination, progress) for one in opened]
+        candidates = [Candidate.of(one, module, loader, progress) for one in opened]
     for candidate in candidates:
         if candidate.unmatched:
             raise other_model(f"{candidate.name} lacks {some(candidate.unmatched)}")

@@ -92,6 +92,9 @@ def measure_candidates(
     if repeated := seen.intersection(prompt for call in exact for prompt in call.prompts):
         cause = f"A calibration had seen {counted(len(repeated), 'prompt')}, which did not count."
         notes.append(Message(cause, advice=True))
+    if steps and any(candidate.given.is_gguf for candidate in candidates):
+        cause = "GGUF candidates are decoded before they run, so they have no time per step."
+        notes.append(Message(cause, advice=True))
     results = []
     for candidate in candidates:
         predictions = _run_within_memory(run, candidate)
@@ -104,12 +107,13 @@ def measure_candidates(
         else:
             cause = f"{candidate.name} predicts NaN or infinity."
             notes.append(Message(cause, "Do not use it."))
+        is_timed = not candidate.given.is_gguf
         results.append(
             CandidateResult(
                 name=candidate.name,
                 bytes=candidate.bytes,
                 error=error if math.isfinite(error) else None,
-                seconds_per_step=_seconds_per_step(predictions, steps),
+                seconds_per_step=_seconds_per_step(predictions, steps if is_timed else None),
                 calibrated_runs=calibrated_runs(candidate.plan),
                 checkpoint=checkpoint,
             )

@@ -11,6 +11,7 @@ from ..backend import Backend, Candidates, ErrorFeedback, Levels, Scales, Values
 from ..numbers import Array, Block, Element, Loss, Packing, grid_shape
 from . import elementwise, searches
 from .dsl import jit
+from .groups import NumbaGroups
 
 _MOST_THREADS = 16
 """More threads would use more memory and gain no speed, because the disk is the limit."""
@@ -18,6 +19,7 @@ _MOST_THREADS = 16
 
 class NumbaBackend(Backend):
     name = "numba"
+    groups = NumbaGroups()
 
     def __init__(self) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -82,7 +84,7 @@ class NumbaBackend(Backend):
         picks = tried[0].copy()
         height, width = columns.shape
         trial = np.empty((height // len(picks), width), np.float32)
-        work = np.empty((4, width), np.float32)
+        work = np.empty((5, width), np.float32)
         lookup = scales if table is None else table
         arguments = columns, tried, *feedback, lookup, trial, work, picks
         searches.gptq_round(*arguments, element=element if table is None else None)

@@ -23,7 +23,7 @@ _PIECE = 4096
 
 
 @contextmanager
-def _squares(sums: Buffer) -> Iterator[Callable[[Lanes, Value, Value], None]]:
+def squares(sums: Buffer) -> Iterator[Callable[[Lanes, Value, Value], None]]:
     """Yield ``add(lanes, error, value)``, which sums the squares of both in float32.
 
     At the end of the block, which covers one row, the two totals are added to ``sums`` in float64.
@@ -98,7 +98,7 @@ def encode(
     for row in span(values.shape[0]):
         line, target = values.row(row), out.row(row)
         scale = _block_lookup(grid.row(row // block_height), block_width)
-        with _squares(sums) as add:
+        with squares(sums) as add:
             for lanes in vectors(line.shape[0]):
                 value = widen(line[lanes])
                 code, error = _rounded(value, scale(lanes), element)
@@ -152,7 +152,7 @@ def levels(
         pick = _block_lookup(picks.row(row), block_width)
         for lanes in vectors(line.shape[0]):
             indexes[lanes] = level_index(widen(line[lanes]) / scale, pick(lanes))
-        with _squares(sums) as add:
+        with squares(sums) as add:
             for lanes in vectors(line.shape[0]):
                 value, words = widen(line[lanes]), table.lookup(indexes, lanes)
                 out.row(row)[lanes] = words.astype(uint8)
@@ -174,7 +174,7 @@ def decode(
     for row in span(codes.shape[0]):
         line, target = codes.row(row), out.row(row)
         scale = _block_lookup(grid.row(row // block_height), block_width)
-        with _squares(sums) as add:
+        with squares(sums) as add:
             for lanes in vectors(target.shape[0]):
                 words = table.lookup(line, lanes if table.dtype.itemsize == 4 else lanes.halved())
                 value = words.view(f32) * scale(lanes)
@@ -185,7 +185,7 @@ def decode(
 @kernel
 def cast(values: Buffer, out: Buffer, sums: Buffer) -> None:
     for piece in _pieces(values):
-        with _squares(sums) as add:
+        with squares(sums) as add:
             for lanes in piece:
                 value = widen(values[lanes])
                 out[lanes] = stored = narrow(value, out.dtype)
@@ -195,7 +195,7 @@ def cast(values: Buffer, out: Buffer, sums: Buffer) -> None:
 @kernel
 def distance(reference: Buffer, other: Buffer, sums: Buffer) -> None:
     for piece in _pieces(reference):
-        with _squares(sums) as add:
+        with squares(sums) as add:
             for lanes in piece:
                 add(lanes, other[lanes] - reference[lanes], reference[lanes])
 

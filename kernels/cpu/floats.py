@@ -9,6 +9,7 @@ import numpy as np
 from numpy import float32 as f32
 from numpy import int32 as i32
 
+from ..groups import CodeRange
 from ..numbers import BF16, Element, Integer, SmallFloat
 from .dsl.values import Value, constant, maximum, minimum, where
 
@@ -64,6 +65,11 @@ def nearest(magnitude: Value, element: Element) -> tuple[Value, Value]:
     total = magnitude + power.view(f32)
     code = total.view(i32) - power + ((exponent - element.smallest_normal_bits) >> dropped)
     return code, total - power.view(f32)
+
+
+def nearest_code(quotient: Value, codes: CodeRange) -> Value:
+    """Round and saturate. A scale of 0 gives NaN here, and then any code will do."""
+    return maximum(minimum(quotient, codes.high), codes.low).rint()
 
 
 def level_case(value: Value) -> Value:

@@ -6,11 +6,12 @@ import numpy as np
 from numpy import float32 as f32
 from numpy import int32 as i32
 
+from ..groups import CodeRange
 from ..numbers import Element
 from .dsl.jit import kernel
 from .dsl.memory import Buffer, Lanes, Variable, span, vectors, when
 from .dsl.values import LANES, Value, constant, minimum, where
-from .floats import SIGN, level_case, level_index, nearest, widen
+from .floats import SIGN, level_case, level_index, nearest, nearest_code, widen
 
 WINDOW = 8
 """How many neighbouring picks ``search_levels`` tries at once."""
@@ -106,21 +107,23 @@ def gptq_round(
     work: Buffer,
     picks: Buffer,
     *,
-    element: Element | None,
+    element: Element | CodeRange | None,
 ) -> None:
     """Round as ``Backend.gptq_round`` describes. Each lane works on a different row.
 
-    ``trial`` is scratch space for the columns of one group. ``table`` holds each pick's scale, or
-    is the table of ``Levels`` if ``element`` is None.
+    ``trial`` is scratch space for the columns of one group. ``table`` holds each pick's scale or
+    pair, or is the table of ``Levels`` if ``element`` is None.
     """
     group_size, width = trial.shape
-    scales, errors, cost, least = (work.row(number) for number in range(4))
+    scales, offsets, errors, cost, least = (work.row(number) for number in range(5))
 
     def rounded(x: Value, tried: Buffer, lanes: Lanes) -> Value:
         if element is None:
             indexes = level_index(x, tried[lanes]).view(np.uint32)
             return (table[[indexes.lane(lane) for lane in range(LANES)]] >> 8).astype(f32)
         scale = scales[lanes]
+        if isinstance(element, CodeRange):
+            return nearest_code((x + offsets[lanes]) / scale, element) * scale - offsets[lanes]
         magnitude = nearest(minimum(abs(x) / scale, element.largest), element)[1] * scale
         return (abs(magnitude).view(i32) | (x.view(i32) & SIGN)).view(f32)
 
@@ -131,6 +134,8 @@ def gptq_round(
         """
         for lanes in vectors(width):
             scales[lanes] = table.lookup(tried, lanes) if element else 0
+            if isinstance(element, CodeRange):
+                offsets[lanes] = table.row(1).lookup(tried, lanes)
             cost[lanes] = 0
         for column in span(first, first + group_size):
             line, weight = lines.row(column - skipped), weights[column]

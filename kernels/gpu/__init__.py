@@ -1,13 +1,13 @@
 """The Triton backend. It moves arrays to the GPU and launches the kernels.
 
-Reductions and casts are inherited from the torch backend, and run on the GPU too.
+Reductions and casts are inherited from the torch backend, and run on the GPU too. GPTQ and GGUF's
+formats run on the CPU.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..backend import Backend, Candidates, ErrorFeedback, Levels, Scales, Values
 from ..cpu_choice import cpu_backend
+from ..groups import CodeRange
 from ..numbers import E2M1, E4M3, Array, Element, Integer, Loss, Packing
 from ..reference import TorchBackend, shared_tensor
 from . import programs
@@ -36,6 +37,8 @@ class TritonBackend(TorchBackend):
         if not interpreted and not torch.cuda.is_available():
             raise RuntimeError("torch sees no GPU")
         super().__init__("cpu" if interpreted else None)
+        self._cpu = cpu_backend()
+        self.groups = self._cpu.groups
         # Triton may import and still lack a C compiler or support for this GPU, so try it now.
         if not interpreted and _rehearsal(self) != _rehearsal(TorchBackend("cpu")):
             raise RuntimeError("its kernels give wrong numbers on this GPU")
@@ -62,6 +65,7 @@ class TritonBackend(TorchBackend):
         arrays = values, np.resize(row_scales, len(values)), candidates.picks, lookup
         source, rows, tried, table = map(self.resident, arrays)
         out = torch.empty_like(tried[0])
+        assert not isinstance(candidates.element, CodeRange)
         rounding = _rounding(candidates.element).values()
         sizes = out.numel(), out.shape[1], len(tried), *rounding, source.numel() // out.numel()
         with _LAUNCH, torch.cuda.device_of(source):
@@ -84,10 +88,6 @@ class TritonBackend(TorchBackend):
             launch = programs.rotate[(-(-out.numel() // tile),)]
             launch(_raw(source), out, out.numel(), group.bit_length() // 2, tile, **OPTIONS)
         return out
-
-    @cached_property
-    def _cpu(self) -> Backend:
-        return cpu_backend()
 
     def _fill(
         self, out: Array, program: Any, values: Values, scales: Scales, constants: Constants

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from ...core.base.errors import Message
+from ...core.checkpoint import Checkpoint
 from ...core.comfyui.gpus import Gpu, amd_gpu, apple_gpu, nvidia_gpu
 from ...core.comfyui.host import Host, Probe
 from ...core.comfyui.host_loader import HostLoader
@@ -60,9 +61,19 @@ def loader(source: Container) -> HostLoader:
     return HostLoader(host=Host(_probe), folder=folder)
 
 
-def destination(source: Container) -> Destination:
+def destination(checkpoint: Checkpoint) -> Destination:
     """One file, for this ComfyUI."""
-    return Destination(loader=loader(source))
+    return checkpoint.usual_destination(loader(checkpoint.opened.container))
+
+
+def gguf_pack_notes() -> list[Message]:
+    """A warning if this ComfyUI has no loader for GGUF files."""
+    import folder_paths
+
+    if "unet_gguf" in folder_paths.folder_names_and_paths:
+        return []
+    cause = "This ComfyUI cannot open GGUF files, because the node pack ComfyUI-GGUF is missing."
+    return [Message(cause, "Install that pack, restart, and use its Unet Loader (GGUF).")]
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,12 +34,15 @@ def measure_in_host(
     """Measure with this machine's kernels or, if ``gpu`` is given, with that GPU's rounding."""
     network = reference.model.diffusion_model
     candidates = [
-        Candidate.of(one, network, capabilities.destination(one.opened.container), progress_bar())
+        Candidate.of(one, network, capabilities.loader(one.opened.container), progress_bar())
         for one in checkpoints
     ]
 
     def run(candidate: Candidate) -> Sequence[Prediction]:
-        if candidate.bytes > psutil.virtual_memory().available + psutil.swap_memory().free:
+        needed = candidate.bytes
+        if candidate.given.is_gguf:  # It is decoded to 16 bits.
+            needed = sum(2 * math.prod(weight.shape) for weight in candidate.written.values())
+        if needed > psutil.virtual_memory().available + psutil.swap_memory().free:
             raise too_large(candidate)
         try:
             return _predictions(candidate, reference, steps, gpu)

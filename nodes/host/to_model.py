@@ -11,10 +11,13 @@ import comfy.sd
 import comfy.utils
 import folder_paths
 
-from ...core.base.errors import WeightpressError
+from ...core.base.errors import Message, WeightpressError
 from ...core.checkpoint import Checkpoint
 from ...core.comfyui.prefixes import BUNDLED_ENCODERS, LOADER_PREFIXES
 from ...core.lora.apply import refuse_lora
+from ...core.model.encoded import unquantized
+from ...core.model.plan import Plan
+from ...core.output.destination import Destination
 from ...core.saving.report import Report
 from ...core.torch_api.in_memory import InMemory, in_memory
 from ..base import progress_bar
@@ -81,13 +84,24 @@ def _clip_again(checkpoints: Sequence[Checkpoint], kind: str, disable_dynamic: b
 
 def _converted(checkpoint: Checkpoint) -> InMemory:
     refuse_lora(checkpoint.opened)
-    destination = capabilities.destination(checkpoint.opened.container)
-    plan = checkpoint.plan(destination, progress_bar())
+    loader = capabilities.loader(checkpoint.opened.container)
+    plan = checkpoint.plan(checkpoint.usual_destination(loader), progress_bar())
+    if checkpoint.is_gguf:
+        plan = _without_gguf(plan)
     if unloadable := capabilities.unloadable(plan.formats):
         remedy = "Update it, or choose another format."
         raise WeightpressError.of(replace(unloadable[0], remedy=remedy))
     capabilities.make_room(plan, "auto")
-    return in_memory(replace(plan, target="comfy"), destination, progress_bar())
+    return in_memory(replace(plan, target="comfy"), Destination(loader=loader), progress_bar())
+
+
+def _without_gguf(plan: Plan) -> Plan:
+    """ComfyUI's own layers do not unpack GGUF, so they get the values that it decodes to."""
+    weights = {name: unquantized(weight, None) for name, weight in plan.weights.items()}
+    cause = (
+        "The GGUF layers are decoded to BF16 here. That shows their quality, but saves no memory."
+    )
+    return replace(plan, weights=weights, goal=None).with_notes([Message(cause, advice=True)])
 
 
 def _declared(converted: InMemory) -> Any:

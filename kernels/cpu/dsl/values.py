@@ -80,6 +80,9 @@ class Value:
     def floor(self) -> Value:
         return self._call("floor")
 
+    def rint(self) -> Value:
+        return self._call("rint")
+
     def view(self, dtype: DTypeLike) -> Value:
         lanes = self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize if self.lanes else None
         return Value(BUILDER.get().bitcast(self.code, llvm_type(dtype, lanes)), dtype)
@@ -129,6 +132,22 @@ def stack(numbers: list[Value]) -> Value:
     for lane, number in enumerate(numbers):
         vector = BUILDER.get().insert_element(vector, number.code, ir.IntType(32)(lane))
     return Value(vector, numbers[0].dtype)
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """Transpose a square matrix of vectors, by interleaving its two halves repeatedly."""
+    size, half = len(rows), len(rows) // 2
+    orders = [
+        constant([start + lane // 2 + lane % 2 * size for lane in range(size)], np.int32).code
+        for start in (0, half)
+    ]
+    for _ in range(half.bit_length()):
+        rows = [
+            Value(BUILDER.get().shuffle_vector(upper.code, lower.code, order), upper.dtype)
+            for upper, lower in zip(rows[:half], rows[half:], strict=True)
+            for order in orders
+        ]
+    return rows
 
 
 def broadcast(value: Operand, dtype: DTypeLike, lanes: int | None) -> Value:
