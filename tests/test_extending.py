@@ -86,7 +86,7 @@ def test_an_output_container(model, tmp_path, monkeypatch):
     wp.save(checkpoint, folder / "many.raw", shard_size="100KB")
     shards = set(json.loads((folder / "many.raw.index.json").read_text())["weight_map"].values())
     assert len(shards) > 1 and shards == {path.name for path in folder.glob("many-*.raw")}
-    with pytest.raises(wp.WeightpressError, match=r"\.safetensors or \.raw"):
+    with pytest.raises(wp.WeightpressError, match=r"\.gguf or \.raw"):
         wp.save(checkpoint, folder / "model.ckpt")
 
 

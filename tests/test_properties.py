@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import converted, decoded, raw, write
+from helpers import STOCK_FORMATS, converted, decoded, raw, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import weightpress as wp
-from weightpress.core.formats import FORMATS
 
 NAME = "blocks.0.a.weight"
 
@@ -50,7 +49,7 @@ ROTATED_BOUNDS = {"int8-convrot": 1 / 254, "w4a4": 1 / 14, "w4a8": 0.11, "w6a8":
 ROTATED_BOUNDS |= {"w3a8": 0.2, "w5a8": 0.075}
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", STOCK_FORMATS)
 @settings(max_examples=25)
 @given(weight=weights())
 def test_error_is_within_the_formats_bound(format, weight):
@@ -76,7 +75,7 @@ def test_error_is_within_the_formats_bound(format, weight):
         ).all()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", STOCK_FORMATS)
 @settings(max_examples=4)
 @given(weight=weights())
 def test_backends_agree(fast_backend_name, format, weight):
@@ -87,7 +86,7 @@ def test_backends_agree(fast_backend_name, format, weight):
 
 
 @settings(max_examples=40)
-@given(weights(), st.sampled_from(list(FORMATS)), st.data())
+@given(weights(), st.sampled_from(STOCK_FORMATS), st.data())
 def test_convert_changes_no_number(weight, format, data):
     conventions = ["comfy", "legacy", "deepseek", "sidecar"] if format == "fp8" else ["comfy"]
     with tempfile.TemporaryDirectory() as folder:

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from helpers import declaration_of, noise, read, relative_error, write
+from helpers import STOCK_FORMATS, declaration_of, noise, read, relative_error, write
 from one_layer import LAYER, NAME, kitchen, kitchen_decodes, skip_without_bits
 
 import weightpress as wp
 from weightpress.core.comfyui.gpus import named_gpu
 from weightpress.core.comfyui.matmul import input_rounding
-from weightpress.core.formats import FORMATS
 
 WIDTH = 512
 
@@ -66,7 +65,7 @@ def tokens(seed):
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", STOCK_FORMATS)
 def test_a_measured_layer_gives_what_comfy_kitchens_gives(tmp_path, format, calibrated):
     if format in ("w3a8", "w5a8", "w6a8"):
         skip_without_bits(int(format[1]))

@@ -3,12 +3,11 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import declaration_of, decoded, metadata_of, read, relative_error, write
+from helpers import STOCK_FORMATS, declaration_of, decoded, metadata_of, read, relative_error, write
 from small_model import WIDTH, Model, has_hooks, inputs, record
 
 import weightpress as wp
 from weightpress.core.calibration.statistics import KEY, as_array
-from weightpress.core.formats import FORMATS
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +109,7 @@ def test_a_model_without_gradients_still_calibrates(source):
     assert "effects on the output cannot be measured" in str(report)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", STOCK_FORMATS)
 def test_compensation_lowers_the_output_error(source, calibration, format, small_chunks):
     searched = output_error(source, format, effort="best")
     assert output_error(source, format, calibration=calibration) < 0.65 * searched

@@ -4,10 +4,19 @@ import json
 
 import pytest
 import torch
-from helpers import block_model, converted, declaration_of, noise, raw, read, write, write_json
+from helpers import (
+    STOCK_FORMATS,
+    block_model,
+    converted,
+    declaration_of,
+    noise,
+    raw,
+    read,
+    write,
+    write_json,
+)
 
 import weightpress as wp
-from weightpress.core.formats import FORMATS
 
 
 def plan_of(checkpoint):
@@ -178,7 +187,7 @@ def test_bad_recipes(model, tmp_path, refused, text, cause):
 def test_inspect_gives_each_formats_size_and_whether_the_gpu_runs_it(model, run):
     choices = json.loads(run("inspect", model, "--json", "--gpu", "RTX 2060")[1])["choices"]
     assert [c["format"] for c in choices if c["native"]] == ["int8", "int8-convrot", "w4a4"]
-    assert [c["format"] for c in choices] == list(FORMATS)
+    assert [c["format"] for c in choices] == STOCK_FORMATS
     for choice in choices:
         result = converted(wp.quantize(wp.load(model), choice["format"], effort="fast"))
         assert choice["bytes"] == sum(t.nbytes for n, t in result.items() if "comfy_quant" not in n)

@@ -181,7 +181,7 @@ def test_two_runs_do_not_mix(job):
 
     def intrude(done, total):
         with pytest.raises(wp.WeightpressError, match="another run is writing it") as refusal:
-            job.run("fp8")
+            wp.save(wp.load(job.source), job.output, shard_size=job.shard_size, overwrite=True)
         wp.save(wp.load(job.source), job.folder / "other.safetensors").output.unlink()
         refusals.append(refusal)
 
@@ -220,7 +220,7 @@ def test_a_lora_that_changes_during_the_run(job, tmp_path):
 
 @pytest.mark.skipif(os.name != "nt", reason="only Windows refuses to replace an open file")
 def test_an_output_that_is_open(job):
-    name = next(name for name in job.old if name.endswith(".safetensors"))
+    name = next(name for name in job.old if name.endswith((".safetensors", ".gguf")))
     with (
         Path(job.folder / name).open("rb"),
         pytest.raises(wp.WeightpressError, match="has it open"),

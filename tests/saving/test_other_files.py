@@ -125,7 +125,7 @@ def test_a_report_or_a_recipe_that_cannot_be_written_stops_the_job_first(model, 
         assert "uses that file or folder" in error
 
 
-@pytest.mark.parametrize("name", ["x.pt", "x.ckpt", "X.BIN", "x.safetensor", "x.gguf"])
+@pytest.mark.parametrize("name", ["x.pt", "x.ckpt", "X.BIN", "x.safetensor"])
 def test_the_name_of_another_container_gives_no_folder(model, tmp_path, refused, name):
     assert ".safetensors" in refused("quantize", model, "-o", tmp_path / name)
 

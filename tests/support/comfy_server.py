@@ -68,7 +68,10 @@ class Server:
 
     def sample(self, name, loader="UNETLoader", **between):
         """Load with a stock loader and sample: the latent, the weights, the quantized layers."""
-        inputs = {"unet_name": name, "weight_dtype": "default"}
+        inputs = {
+            "UNETLoader": {"unet_name": name, "weight_dtype": "default"},
+            "UnetLoaderGGUF": {"unet_name": name},
+        }.get(loader, {"ckpt_name": name})
         dump, model = f"{uuid.uuid4()}.safetensors", [["loader", *between][-1], 0]
         sampler = {"seed": 1, "steps": 2, "cfg": 1, "sampler_name": "euler", "scheduler": "simple"}
         links = {
@@ -77,7 +80,7 @@ class Server:
             "latent_image": ["inputs", 1],
         }
         self.run(
-            loader=(loader, inputs if loader == "UNETLoader" else {"ckpt_name": name}),
+            loader=(loader, inputs),
             **between,
             inputs=("ProbeInputs", {"model": model}),
             sampler=("KSampler", {"model": model, "denoise": 1, **sampler, **links}),
@@ -105,6 +108,8 @@ def serve(variable, base, frontend=None):
     pack = base / "custom_nodes" / PACK
     shutil.copytree(Path(__file__).parents[2], pack, ignore=ignored)
     shutil.copytree(Path(__file__).parents[1] / "host" / "probe", base / "custom_nodes" / "probe")
+    if variable == "COMFYUI_ROOT" and (gguf_pack := os.environ.get("COMFYUI_GGUF_ROOT")):
+        shutil.copytree(gguf_pack, base / "custom_nodes" / "ComfyUI-GGUF")
     for kind in ("diffusion_models", "checkpoints", "text_encoders", "loras", "weightpress"):
         (base / "models" / kind).mkdir(parents=True)
     (base / "output").mkdir()

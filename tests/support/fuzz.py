@@ -116,7 +116,7 @@ def write(path, tensors, metadata=None, dump=lambda header: json.dumps(header).e
 
 
 def layer_in(chance):
-    format = FORMATS[chance.choice(list(FORMATS))].for_width(64)
+    format = chance.choice([f for f in FORMATS.values() if f.declaration]).for_width(64)
     parts = format.layout((32, 64)).items()
     return {f"{LAYER}.{role}": (part.dtype, part.shape) for role, part in parts}, format.declaration
 

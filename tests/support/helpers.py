@@ -4,14 +4,18 @@ import json
 import tempfile
 from pathlib import Path
 
+import gguf
 import torch
 from safetensors import safe_open
 from safetensors.torch import load, save_file
 
 import weightpress as wp
+from weightpress.core.formats import FORMATS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+GGUF_FORMATS = ["q8_0", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "q5_0", "q4_0"]
+STOCK_FORMATS = [name for name in FORMATS if name not in GGUF_FORMATS]
 
 
 def noise(*shape, seed=0, dtype=torch.bfloat16):
@@ -48,6 +52,39 @@ def write_json(path, document):
 
 def read(path):
     return load(Path(path).read_bytes())
+
+
+def read_gguf(path):
+    """Each tensor's type, and its values as the gguf package decodes them."""
+    types, values = {}, {}
+    for tensor in gguf.GGUFReader(path).tensors:
+        types[tensor.name] = tensor.tensor_type.name
+        is_integer = tensor.tensor_type.name[1:].isdecimal() and tensor.data.dtype.kind == "i"
+        data = tensor.data if is_integer else gguf.dequantize(tensor.data, tensor.tensor_type)
+        values[tensor.name] = torch.tensor(data.copy())
+    return types, values
+
+
+def gguf_fields(path):
+    fields = gguf.GGUFReader(path).fields.items()
+    return {key: ([kind.name for kind in f.types], f.contents()) for key, f in fields}
+
+
+def write_gguf(path, architecture, tensors, add_fields=lambda writer: None):
+    """Written by the gguf package. A tensor is its values, or its values and its type's name."""
+    writer = gguf.GGUFWriter(path, architecture)
+    if architecture is None:
+        writer.kv_data[0].clear()
+    add_fields(writer)
+    for name, given in tensors.items():
+        values, kind = given if isinstance(given, tuple) else (given, "F32")
+        kind = gguf.GGMLQuantizationType[kind]
+        writer.add_tensor(name, gguf.quantize(values.float().numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def metadata_of(path):

@@ -1,6 +1,6 @@
 """Kill conversions at random moments, and look at what they leave.
 
-python tests/kills.py 200     (the tests run the first few)
+python tests/support/kills.py 200     (the tests run the first few)
 """
 
 import json
@@ -19,7 +19,11 @@ from safetensors.numpy import save_file
 import weightpress as wp
 
 INDEX = "model.safetensors.index.json"
-JOBS = {"file": ("out/m.safetensors", None, None), "folder": ("out", "300kB", "150kB")}
+JOBS = {
+    "file": ("out/m.safetensors", None, None),
+    "folder": ("out", "300kB", "150kB"),
+    "gguf": ("out/m.gguf", None, None),
+}
 """The output, and the shard sizes of the old one and the new."""
 
 
@@ -33,6 +37,7 @@ class Job:
     def __init__(self, base, kind, layers=4):
         self.source, self.folder = base / "source" / "model.safetensors", base / "out"
         self.output, (_, old_size, self.shard_size) = base / JOBS[kind][0], JOBS[kind]
+        self.format = "q4_k" if kind == "gguf" else "int8"
         self.source.parent.mkdir()
         values = np.random.default_rng(0).standard_normal((layers, 256, 512)).astype(np.float16)
         save_file({f"blocks.{n}.a.weight": values[n] for n in range(layers)}, self.source)
@@ -42,8 +47,8 @@ class Job:
         wp.save(wp.quantize(wp.load(self.source)), self.output, shard_size=old_size, overwrite=True)
         self.old = contents(self.folder)
 
-    def run(self, format="int8", started=None, **options):
-        plan = wp.quantize(wp.load(self.source), format)
+    def run(self, started=None, **options):
+        plan = wp.quantize(wp.load(self.source), self.format)
         options |= {"progress": lambda done, total: started.send(0)} if started else {}
         return wp.save(plan, self.output, shard_size=self.shard_size, overwrite=True, **options)
 
@@ -84,7 +89,7 @@ def start(job):
 
 def _warm_run(job, started):
     with tempfile.TemporaryDirectory(dir=job.folder.parent) as folder:  # Loads the kernels.
-        wp.save(wp.quantize(wp.load(job.source), "int8"), folder)
+        wp.save(wp.quantize(wp.load(job.source), job.format), Path(folder) / job.output.name)
     job.run(started=started)
 
 
