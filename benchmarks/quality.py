@@ -18,11 +18,12 @@ from typing import Any
 from subjects import MODELS, Subject
 
 import weightpress as wp
-from weightpress.core.formats import FORMATS
+from weightpress.core.formats import FORMATS, is_gguf
 
+STOCK_FORMATS = [name for name in FORMATS if not is_gguf(name)]
 CASES: dict[str, dict[str, Any]] = {
     # With no calibration, FP8 needs fp8_matmul to use the same matmul as with one.
-    **{name: {"format": name, "fp8_matmul": name == "fp8"} for name in FORMATS},
+    **{name: {"format": name, "fp8_matmul": name == "fp8"} for name in STOCK_FORMATS},
     "fp8, exact inputs": {"format": "fp8", "exact_inputs": 1},
     "nvfp4, fast": {"format": "nvfp4", "effort": "fast"},
     "nvfp4, a quarter exact": {"format": "nvfp4", "exact_inputs": 0.25},

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import kitchen
 import torch
+from quality import STOCK_FORMATS
 from subjects import Subject
 
 import weightpress as wp
-from weightpress.core.formats import FORMATS
 
 Tensors = dict[str, torch.Tensor]
 
@@ -38,7 +38,7 @@ def ours(source: Path, format: str, effort: str) -> tuple[Tensors, int]:
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--formats", nargs="+", default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", default=STOCK_FORMATS)
     formats = parser.parse_args().formats
     weights = Subject("t5").weights
     count = sum(weight.numel() for weight in weights.values())

@@ -29,7 +29,7 @@ class Counts(NamedTuple):
 
 
 class Search(NamedTuple):
-    """The trials that lowered the error most on Gaussian values and on real weights."""
+    """The trials of a search. At the fast effort, only the first of each kind is used."""
 
     ends: Pairs
     """For ``GroupKernels.fit``, as distances from the lowest and the highest code."""

@@ -139,3 +139,14 @@ def test_a_calibration_is_loaded_saved_and_applied(host):
         result = read(source.with_name(f"{node}.safetensors"))
         assert "blocks.0.a.input_scale" in result
         assert ("blocks.0.a.weight_scale_2" in result) == (node == "ApplyAmaxArtefact")
+
+
+def test_save_puts_gguf_where_its_loader_looks_and_says_if_that_is_missing(host):
+    source = write(host.models / "checkpoints" / "m.safetensors", block_model())
+    plan = host.run("WeightpressQuantize", checkpoint=host.load(source), format="q4_k_m").outputs[0]
+    assert "ComfyUI-GGUF is missing" in host.run("SaveSafetensors", checkpoint=plan).outputs[0]
+    assert (host.models / "diffusion_models" / "m_Q4_K_M.gguf").exists()
+    host.paths["unet_gguf"] = []
+    assert "is missing" not in host.run("SaveSafetensors", checkpoint=plan).outputs[0]
+    with pytest.raises(Exception, match="only in diffusion_models"):
+        host.run("SaveSafetensors", checkpoint=plan, folder="checkpoints")

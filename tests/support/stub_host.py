@@ -19,6 +19,7 @@ class StubHost:
         self.paths = {kind: [str(self.models / kind)] for kind in KINDS.split()}
         folder_paths = SimpleNamespace(
             models_dir=str(self.models),
+            folder_names_and_paths=self.paths,
             get_output_directory=lambda: str(self.output),
             get_folder_paths=self.paths.__getitem__,
             add_model_folder_path=self._add_folder,
