@@ -186,7 +186,8 @@ def test_a_lora_is_baked_into_a_quantized_input(source, tmp_path):
 def test_compare_gives_the_reports_error(source):
     report = quantized(source, "q5_k")
     comparison = wp.compare(wp.load(source), wp.load(report.output)).to_dict()
-    assert comparison["error"] == pytest.approx(report.error, rel=1e-3)
+    found = {t["name"]: t["error"] for t in comparison["tensors"] if t["error"]}
+    assert found == pytest.approx({t.name: t.error for t in report.tensors if t.error}, rel=1e-3)
 
 
 def test_convert_copies_the_blocks(source, tmp_path):
