@@ -26,6 +26,8 @@ from .costs import Error, LayerOption, LayerSample, measure_costs
 from .layer_formats import eight_bit_format
 
 _REASON = "the size leaves room for it"
+_RISK = 2.0
+"""The factor on the cost of a layer that gets less than its even share of the bits."""
 
 
 class Request(NamedTuple):
@@ -76,6 +78,7 @@ class Budget:
         smallest = planned(dict.fromkeys(request.free, 0))
         room = self._room(finish(smallest) if self.size else smallest, request)
         costs = self._costs_of(options, request.destination.gpu, progress)
+        costs = _favouring_even_bits(costs, options, room)
         while True:
             selected = cheapest(sizes, costs, room)
             result = finish(planned(selected))
@@ -146,6 +149,24 @@ class Budget:
             cause = f"a size of {self.size} means {self.size} bytes, and {cause}"
             remedy = "Give the size a unit, as in 12GB."
         raise WeightpressError(cause, remedy, smallest.container.path)
+
+
+def _favouring_even_bits(
+    costs: Mapping[str, Sequence[float]], options: Mapping[str, Sequence[LayerOption]], room: int
+) -> dict[str, list[float]]:
+    """Raise the cost of each option that is narrower than an even share of the room allows.
+
+    The costs are estimates. Without this, a layer whose cost came out too low by chance loses bits
+    to one whose cost came out too high, and the mix can be worse than one format throughout.
+    """
+    counts = {name: math.prod(options[name][0].weight.shape) for name in options}
+    bytes_per_weight = room / max(sum(counts.values()), 1)
+    result = {}
+    for name, layer_costs in costs.items():
+        share = bytes_per_weight * counts[name]
+        even = sum(option.weight.nbytes <= share for option in options[name]) - 1
+        result[name] = [cost * (_RISK if i < even else 1) for i, cost in enumerate(layer_costs)]
+    return result
 
 
 def cheapest(
