@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .core.calibration.statistics import Calibration as Calibration
     from .core.calibration.statistics import load_calibration as load_calibration
     from .core.checkpoint import Checkpoint as Checkpoint
-    from .core.checkpoint import load as load
+    from .core.opening import load as load
     from .core.planning.amax import apply_amax as apply_amax
     from .core.planning.convert import apply_lora as apply_lora
     from .core.planning.convert import convert as convert
@@ -51,7 +51,7 @@ _PUBLIC = {
     "convert": ".core.planning.convert",
     "dequantize": ".core.planning.convert",
     "inspect": ".core.analysis.inspection",
-    "load": ".core.checkpoint",
+    "load": ".core.opening",
     "load_calibration": ".core.calibration.statistics",
     "quantize": ".core.planning.quantize",
     "save": ".core.saving.save",

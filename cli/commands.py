@@ -7,7 +7,6 @@ import os
 import sys
 from argparse import Namespace
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ from .terminal import answer, progress_bar, say, show_report
 
 if TYPE_CHECKING:
     from ..core.base.options import Options
-    from ..core.checkpoint import Checkpoint
+    from .writing import Steps
 
 
 def quantize(flags: Namespace) -> None:
@@ -24,14 +23,16 @@ def quantize(flags: Namespace) -> None:
     from ..core.planning.quantize import quantize
 
     options = _given(flags, QuantizeOptions)
-    _save(quantize(_load(flags), **options, backend=flags.backend or "auto"), flags)
+    options["backend"] = flags.backend or "auto"
+    formats = options.pop("format", [None])
+    _write(flags, {name or "": partial(quantize, format=name, **options) for name in formats})
 
 
 def dequantize(flags: Namespace) -> None:
     from ..core.planning.convert import dequantize
     from ..core.planning.options import DequantizeOptions
 
-    _save(dequantize(_load(flags), **_given(flags, DequantizeOptions)), flags)
+    _write(flags, {"": partial(dequantize, **_given(flags, DequantizeOptions))})
 
 
 def apply_amax(flags: Namespace) -> None:
@@ -39,20 +40,21 @@ def apply_amax(flags: Namespace) -> None:
     from ..core.planning.options import ConvertOptions
 
     options = _given(flags, ConvertOptions)
-    _save(apply_amax(_load(flags), flags.artefact, flags.config, **options), flags)
+    step = partial(apply_amax, artefact=flags.artefact, config=flags.config, **options)
+    _write(flags, {"": step})
 
 
 def convert(flags: Namespace) -> None:
     from ..core.planning.convert import convert
     from ..core.planning.options import ConvertOptions
 
-    _save(convert(_load(flags), **_given(flags, ConvertOptions)), flags)
+    _write(flags, {"": partial(convert, **_given(flags, ConvertOptions))})
 
 
 def inspect(flags: Namespace) -> None:
     from ..core.analysis.inspection import inspect_with
-    from ..core.checkpoint import LoadOptions
     from ..core.comfyui.host_options import HostOptions
+    from ..core.opening import LoadOptions
 
     options = LoadOptions(**_given(flags, LoadOptions))
     with HostOptions(**_given(flags, HostOptions)).loader(_surrounding_comfyui()) as loader:
@@ -62,7 +64,7 @@ def inspect(flags: Namespace) -> None:
 
 def compare(flags: Namespace) -> None:
     from ..core.analysis.compare import compare
-    from ..core.checkpoint import load
+    from ..core.opening import load
 
     a, b = (load(path, source_layout=flags.source_layout) for path in (flags.a, flags.b))
     with progress_bar(flags.quiet) as progress:
@@ -73,7 +75,7 @@ def compare(flags: Namespace) -> None:
 def demo(flags: Namespace) -> None:
     import tempfile
 
-    from ..core.checkpoint import load
+    from ..core.opening import load
     from ..core.planning.quantize import quantize
     from ..core.saving.save import save
     from .demo import write_demo_model
@@ -108,38 +110,8 @@ def _json(document: dict[str, Any]) -> str:
     return json.dumps(document, indent=2, allow_nan=False)
 
 
-def _load(flags: Namespace) -> Checkpoint:
-    from ..core.checkpoint import LoadOptions, load
-    from ..core.planning.convert import apply_lora
+def _write(flags: Namespace, steps: Steps) -> None:
+    from ..core.saving.save import SaveOptions
+    from .writing import write
 
-    checkpoint = load(flags.input, **_given(flags, LoadOptions))
-    for path, strength in flags.lora:
-        checkpoint = apply_lora(checkpoint, path, strength)
-    return checkpoint
-
-
-def _save(checkpoint: Checkpoint, flags: Namespace) -> None:
-    from ..core.analysis.html_page import report_bytes
-    from ..core.output.files import place
-    from ..core.output.layout import lay_out
-    from ..core.planning.recipes import recipe_text
-    from ..core.saving.save import Extra, SaveOptions, write_output
-
-    options = SaveOptions(**_given(flags, SaveOptions))
-    with options.loader(_surrounding_comfyui()) as loader, progress_bar(flags.quiet) as progress:
-        destination = options.destination(checkpoint, flags.output, loader)
-        plan = checkpoint.plan(destination, progress)
-        output = place(lay_out(plan, destination), flags.output, checkpoint.reads)
-    extras: list[Extra] = []
-    if flags.report:
-        extras.append((flags.report, partial(report_bytes, flags.report)))
-    if flags.save_recipe:
-        recipe = recipe_text(plan, flags.save_recipe).encode()
-        extras.append((flags.save_recipe, lambda report: recipe))
-    with progress_bar(flags.quiet or options.dry_run) as progress:
-        report = write_output(output, replace(options, progress=progress), extras)
-    show_report(report, flags.quiet)
-    if options.dry_run:
-        answer(f"\n{report.listing()}")
-    elif getattr(flags, "debug", False):
-        say(f"\n{report.listing()}", sys.stdout)
+    write(flags, steps, SaveOptions(**_given(flags, SaveOptions)), _surrounding_comfyui())

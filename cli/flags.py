@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from ..core.base.errors import WeightpressError
 from ..core.base.options import Kind, Option, Options
 from ..core.base.sizes import parse_size
-from ..core.checkpoint import LoadOptions
 from ..core.comfyui.host_options import HostOptions
 from ..core.disk.reader import absolute
+from ..core.opening import LoadOptions
 from ..core.planning.options import ConvertOptions, DequantizeOptions, QuantizeOptions
 from ..core.saving.save import SaveOptions
 
@@ -29,9 +30,9 @@ def apply_aliases(flags: argparse.Namespace) -> None:
     if "convention" not in flags:  # Only the commands that write a model have such flags.
         return
     alias = getattr(flags, "input_alias", None)
-    if (flags.input is None) == (alias is None):
+    if bool(flags.input) == (alias is not None):
         flags.parser.error("name the input once")
-    flags.input = flags.input or alias
+    flags.input = flags.input or [alias]
     if alias and flags.command == "quantize":
         flags.convention = flags.convention or "legacy"
         if not (flags.preset or flags.like or flags.recipe):
@@ -103,14 +104,20 @@ FLAGS = {
 
 def _add_writing(parser: Parser, *output_aliases: str) -> None:
     """Add the flags that all commands that write a model share."""
-    parser.add_argument("input", metavar="IN", nargs="?", help=_INPUT)
+    several = f"{_INPUT} Several, or a wildcard, make a batch."
+    parser.add_argument("input", metavar="IN", nargs="*", help=several)
     parser.add_argument(
         "--lora",
         action="append",
         default=[],
         type=_lora,
-        metavar="FILE[:STRENGTH]",
-        help="Merge a LoRA first. May be repeated.",
+        metavar="[PART=]FILE[:STRENGTH]",
+        help="Merge a LoRA first, into every input or one part of a pipeline. May be repeated.",
+    )
+    parser.add_argument(
+        "--lora-partial",
+        action="store_true",
+        help="Merge the layers of each LoRA that fit the model, and list the others.",
     )
     _add_options(parser, LoadOptions)
     group = parser.add_argument_group("output")
@@ -119,11 +126,23 @@ def _add_writing(parser: Parser, *output_aliases: str) -> None:
         "--output",
         *output_aliases,
         metavar="OUT",
-        help="A .safetensors or .gguf file, or else a folder. Default: a file beside the input.",
+        help="A .safetensors or .gguf file, or else a folder. A batch puts its outputs there. "
+        "Default: a file beside the input.",
     )
     _add_options(group, SaveOptions)
     group.add_argument(
-        "--report", type=_report, metavar="FILE", help="Write every figure, as .html or .json."
+        "--report",
+        type=_report,
+        metavar="FILE",
+        help="Write every figure, as .html or .json. In a batch, it compares the outputs.",
+    )
+    group.add_argument(
+        "--report-each", action="store_true", help="Write an HTML report beside each output."
+    )
+    group.add_argument(
+        "--skip-existing",
+        action="store_true",
+        help="Skip the outputs that an earlier run finished.",
     )
     group.add_argument(
         "--save-recipe", type=absolute, metavar="FILE", help="Write the plan, as .yaml or .json."
@@ -161,8 +180,12 @@ def _add_option(parser: argparse._ActionsContainer, name: str, declared: Option)
         text += " May be repeated."
     elif declared.default:
         text += f" Default: {declared.default}."
+    arguments = by_kind[declared.kind]
+    if name == "format":
+        arguments = {"type": _formats, "metavar": "FORMAT[,FORMAT...]"}
+        text += f" One or several of: {', '.join(declared.choices)}."
     flag = "--" + name.replace("_", "-")
-    parser.add_argument(flag, *_OTHER_SPELLINGS.get(name, ()), help=text, **by_kind[declared.kind])
+    parser.add_argument(flag, *_OTHER_SPELLINGS.get(name, ()), help=text, **arguments)
 
 
 def _size(text: str) -> int:
@@ -172,15 +195,30 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
-def _lora(text: str) -> tuple[str, float]:
-    """Parse ``FILE[:STRENGTH]``. A colon with no number after it is part of the path."""
-    path, _, strength = text.rpartition(":")
-    if not path or os.path.exists(text):
-        return text, 1.0
+def _lora(text: str) -> tuple[str | None, str, float]:
+    """Parse ``[PART=]FILE[:STRENGTH]``. A colon with no number after it is part of the path."""
+    path, _, number = text.rpartition(":")
     try:
-        return path, float(strength)
+        strength = float(number)
     except ValueError:
-        return text, 1.0
+        path = ""
+    if not path or os.path.exists(text):
+        path, strength = text, 1.0
+    for_part = None if os.path.exists(path) else re.fullmatch(r"(\w+)=(.+)", path)
+    return (for_part[1], for_part[2], strength) if for_part else (None, path, strength)
+
+
+def _formats(text: str) -> list[str]:
+    """PowerShell turns ``a,b`` into ``a b``, so spaces separate the names too."""
+    names, known = (
+        text.lower().replace(",", " ").split(),
+        QuantizeOptions.declared()["format"].choices,
+    )
+    for name in names or [text]:
+        if name not in known:
+            choices = ", ".join(known)
+            raise argparse.ArgumentTypeError(f"invalid choice: {name!r} (choose from {choices})")
+    return names
 
 
 def _report(text: str) -> Path:

@@ -9,19 +9,13 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
-from .base.errors import PathLike
-from .base.options import Kind, Options, option
-from .comfyui.diffusers_names import has_diffusers_names
 from .comfyui.loader import StockLoader
-from .containers import open_container
-from .conventions import read_layers
-from .conventions.claims import TensorClaims
-from .conventions.fp4 import LAYOUTS
 from .formats.ggml import Ggml
 from .model.plan import Goal, OutputError, Plan
 from .model.weights import Weight
 from .model.workers import Progress
 from .output.destination import Destination
+from .renaming.rename import library_of
 
 T = TypeVar("T")
 
@@ -111,7 +105,7 @@ class Checkpoint:
     def then(self, step: Step[Any]) -> Checkpoint:
         """Return a new checkpoint with ``step`` added."""
         # Whether a diffusers model is renamed depends on the destination, so it is matched later.
-        if not has_diffusers_names(self.opened.weights):
+        if not library_of(self.opened.weights):
             step.matched(self.opened)
         return replace(self, steps=(*self.steps, step), measured=None)
 
@@ -135,41 +129,3 @@ class Checkpoint:
 
 def _choices_in(plan: Plan) -> object:
     return [(name, weight.format, weight.inputs) for name, weight in plan.weights.items()]
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoadOptions(Options):
-    source_layout: str | None = option(
-        None,
-        Kind.CHOICE,
-        "How NVFP4 is laid out, if the file does not say.",
-        choices=LAYOUTS,
-        unset="auto",
-    )
-    weights_key: str | None = option(
-        None,
-        Kind.TEXT,
-        "For a pickle with several sets of weights: which to take, such as params_ema.",
-    )
-
-    def open(self, path: PathLike) -> TensorClaims:
-        return read_layers(open_container(path, self.source_layout, self.weights_key))
-
-
-def load(
-    path: PathLike, *, source_layout: str | None = None, weights_key: str | None = None
-) -> Checkpoint:
-    """Open a file, any one of a set of shards, an index or a folder. No weights are read.
-
-    ``source_layout`` says how NVFP4 is laid out, for a file that does not say so itself.
-    ``weights_key`` says which dict holds the weights, for a pickle that has several.
-    """
-    return checkpoint_of(
-        LoadOptions(source_layout=source_layout, weights_key=weights_key).open(path)
-    )
-
-
-def checkpoint_of(claims: TensorClaims) -> Checkpoint:
-    """Make a checkpoint from a file's layers. Raises an error if any layer could not be read."""
-    claims.check()
-    return Checkpoint(claims.plan(), frozenset(claims.conventions.values()))

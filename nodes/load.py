@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.checkpoint import Checkpoint, LoadOptions, load
+from ..core.checkpoint import Checkpoint
 from ..core.containers import locate, side_files
 from ..core.containers.folders import DESCRIPTIONS
+from ..core.opening import LoadOptions, load
 from .base import InputTypes, Node, choice, graph_errors
 from .host import folders
 from .inputs import keywords, other_inputs
@@ -20,7 +21,9 @@ class LoadCheckpointFP8(Node):
 
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
-        tooltip = "A model in one of ComfyUI's model folders. A set of shards is listed once."
+        tooltip = (
+            "A model or a pipeline in ComfyUI's model folders. A set of shards is listed once."
+        )
         return {
             "required": {"ckpt_name": choice(folders.checkpoints(), tooltip)},
             "optional": other_inputs(LoadOptions, ()),
@@ -30,7 +33,10 @@ class LoadCheckpointFP8(Node):
     def IS_CHANGED(cls, ckpt_name: str | None = None, **_: object) -> str | float:
         if not isinstance(ckpt_name, str):
             return float("nan")  # A linked name is not known yet. NaN makes the node run again.
-        files, index, _map = locate(folders.find_checkpoint(ckpt_name))
+        path = folders.find_checkpoint(ckpt_name)
+        if path.is_dir():
+            return folders.stamp(sorted(path.glob("*/*")))
+        files, index, _map = locate(path)
         beside = [*map(files[0].with_name, DESCRIPTIONS), side_files.map_file(files[0])]
         indexes = [index] if index else []
         return folders.stamp([*files, *indexes, *beside])

@@ -18,6 +18,7 @@ from ..core.model.plan import Plan
 from ..core.output.destination import Destination, output_kind_of
 from ..core.output.files import default_name, place
 from ..core.output.layout import lay_out
+from ..core.planning.convert import convert
 from ..core.planning.recipes import recipe_text
 from ..core.saving.save import Extra, SaveOptions, write_output
 from .base import (
@@ -83,6 +84,8 @@ class SaveSafetensors(SavedFiles, Node):
     ) -> dict[str, Any]:
         with graph_errors():
             options = SaveOptions(**keywords(SaveOptions, values), progress=progress_bar())
+            if not checkpoint.steps:
+                checkpoint = replace(convert(checkpoint), measured=checkpoint.measured)
             loader = capabilities.loader(checkpoint.opened.container)
             destination = options.destination(checkpoint, _typed_path(filename, options), loader)
             plan = checkpoint.plan(destination, options.progress)
@@ -128,7 +131,7 @@ def _output_path(
     check_choice("folder", folder, [_AUTO, *places])
     if folder == _AUTO:
         source = plan.container
-        kind = source.loaded.model_kind if source.loaded else folders.kind_for(source.path)
+        kind = source.loaded.model_kind if source.loaded else folders.kind_for(source)
         kind = _GGUF_KIND if destination.is_gguf else kind
         kind, base = places.get(kind) or (kind, folders.paths_of(kind)[0])
     else:

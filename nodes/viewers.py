@@ -7,7 +7,8 @@ from typing import Any
 
 from ..core.analysis.compare import compare_plans
 from ..core.analysis.inspection import inspect_with
-from ..core.checkpoint import Checkpoint, LoadOptions
+from ..core.checkpoint import Checkpoint
+from ..core.opening import LoadOptions
 from ..core.output.files import place
 from ..core.output.layout import lay_out
 from ..core.saving.findings import report_of
@@ -42,14 +43,16 @@ class WeightpressInspect(_Viewer):
             unloadable = capabilities.unloadable(plan.formats)
             if destination.is_gguf:
                 unloadable += capabilities.gguf_pack_notes()
-            if source.loaded or checkpoint.steps:
+            if source.loaded or checkpoint.steps or (source.part and not source.pipeline):
                 report = report_of(place(lay_out(plan, destination), None, ()), {})
                 report = replace(report, notes=list(dict.fromkeys([*report.notes, *unloadable])))
                 return with_panel(report.to_dict("graph"), report.text("graph"))
             options = LoadOptions(
-                source_layout=source.source_layout, weights_key=source.weights_key
+                source_layout=source.source_layout,
+                weights_key=source.weights_key,
+                part=source.part or None,
             )
-            inspection = inspect_with(loader, source.path, options, capabilities.gpu())
+            inspection = inspect_with(loader, source.whole, options, capabilities.gpu())
         unsaid = [note for note in unloadable if note not in inspection.messages]
         inspection = replace(inspection, notes=[*inspection.notes, *unsaid])
         return with_panel(inspection.view("graph"), inspection.text("graph"))

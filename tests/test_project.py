@@ -12,8 +12,9 @@ import weightpress
 ROOT = Path(__file__).parents[1]
 ORDER = """
     kernels, core.probe < core.base < core.disk < core.containers, core.formats < core.model
-    < core.comfyui < core.conventions < core.lora, core.calibration < core.output < core.checkpoint
-    < core.planning, core.saving < core.analysis < core.torch_api < cli, nodes
+    < core.renaming < core.comfyui < core.conventions < core.lora, core.calibration < core.output
+    < core.checkpoint < core.opening < core.planning, core.saving < core.analysis < core.torch_api
+    < cli, nodes
 """
 """A package imports only those before it. Two that a comma joins do not import each other."""
 LEVELS = {

@@ -13,12 +13,12 @@ from ...kernels.numbers import Loss
 from ..base.errors import WeightpressError
 from ..base.text import counted, some, table
 from ..checkpoint import Checkpoint
-from ..comfyui.diffusers_names import to_comfy_names
 from ..comfyui.prefixes import align
 from ..model.encoded import distance
 from ..model.plan import Plan
 from ..model.weights import Stored, Weight
 from ..model.workers import Pool, Progress, Task, Worker
+from ..renaming.rename import to_comfy_names
 
 _SHOWN = 20
 _BYTES = 1 << 20

@@ -21,6 +21,7 @@ from ..conventions.comfy import HEADER_KEY
 from ..lora.keys import is_lora
 from ..model.plan import Plan
 from ..probe.messages import Header
+from ..renaming.schemes import LOADED_AS_THEY_ARE, scheme_of
 
 _QUIRKS = {
     "undeclared": "it has a scale but no declaration that ComfyUI reads, so it loads unscaled",
@@ -51,6 +52,8 @@ def diagnose(
     if is_lora(plan.weights):
         cause = "It is a LoRA, not a model. Whether it fits a model is not checked."
         return problems, Verdict("unverified", Message(cause))
+    if not any(problem.kind == "diffusers_names" for problem in problems):
+        problems += _library_names(plan, loader)
     if not (claims.problems or claims.unknown_method):
         problems += [Problem(flaw.kind, flaw.message, flaw.uncertain) for flaw in loader.flaws()]
     # The verdict is about the header. A loader cannot tell that some of the weights are zeros.
@@ -67,6 +70,17 @@ def diagnose(
     if verdict.verdict == "wrong" and verdict.reason:
         problems.append(Problem("loader_error", verdict.reason))
     return problems, verdict
+
+
+def _library_names(plan: Plan, loader: StockLoader) -> list[Problem]:
+    """The problem of a model that ComfyUI does not recognise under its library's names."""
+    scheme = scheme_of(plan.weights)
+    if scheme is None or scheme.name in LOADED_AS_THEY_ARE or loader.identity():
+        return []
+    cause = f"it is {scheme.name} with the names of diffusers, which ComfyUI does not recognise."
+    command = "convert", str(plan.container.path)
+    message = Message(cause, "Put it through {convert}.", plan.container.path, command=command)
+    return [Problem("diffusers_names", message)]
 
 
 def _is_for_gguf_loader(claims: TensorClaims, plan: Plan) -> bool:

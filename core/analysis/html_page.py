@@ -13,7 +13,7 @@ from typing import Any
 from ..base.text import printable
 from ..saving.report import Report
 
-_MODULES = ("text", "style", "summary", "map", "table", "chart", "panel")
+_MODULES = ("text", "style", "summary", "map", "table", "chart", "batch", "panel")
 """The modules are joined in this order, so each must come after those that it imports."""
 _FOLDER = Path(__file__).parents[2] / "web" / "report"
 _START = """

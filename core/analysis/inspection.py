@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import Audience, Message, PathLike
+from ..base.errors import Audience, Message, PathLike, WeightpressError
 from ..base.options import keywords_from
 from ..base.sizes import format_size
 from ..base.text import command_line, counted, some, table
 from ..calibration.mark import calibrated_runs
-from ..checkpoint import LoadOptions
 from ..comfyui.families import family_of, is_text_encoder
 from ..comfyui.gpus import Gpu, installed_gpu, named_gpu, native_gpus
 from ..comfyui.host_options import HostOptions
@@ -25,6 +24,7 @@ from ..conventions.claims import TensorClaims
 from ..conventions.comfy import HEADER_KEY
 from ..model.plan import Plan
 from ..model.weights import Weight
+from ..opening import LoadOptions, part_sizes
 from .diagnosis import Problem, diagnose
 from .format_sizes import choice_lines, format_choices
 
@@ -94,6 +94,8 @@ class Inspection:
         for name, share in facts["formats"].items():
             count = counted(share["tensors"], "tensor")
             rows.append(("Formats", f"{share['share']:6.1%}  {name} ({count})"))
+        for part in facts["parts"]:
+            rows.append(("Parts", f"{part['name']}, {format_size(part['bytes'])}"))
         rows.append(self.loader.row(audience))
         if oldest := facts["oldest_comfyui"]:
             rows.append(("Needs", _releases(oldest)))
@@ -131,6 +133,7 @@ def inspect(
     source_layout: str | None = None,
     gpu: Gpu | str | None = None,
     weights_key: str | None = None,
+    part: str | None = None,
     **keywords: Any,
 ) -> Inspection:
     """Describe a checkpoint. A layer that cannot be decoded is listed as a problem, not raised.
@@ -138,7 +141,7 @@ def inspect(
     ``gpu`` is the GPU to check the formats against. The default is the one in this machine.
     With ``comfyui``, that ComfyUI is asked whether the file loads.
     """
-    options = LoadOptions(source_layout=source_layout, weights_key=weights_key)
+    options = LoadOptions(source_layout=source_layout, weights_key=weights_key, part=part)
     with HostOptions(**keywords).loader() as loader:
         return inspect_with(loader, path, options, gpu)
 
@@ -152,8 +155,11 @@ def inspect_with(
         card = named_gpu(gpu)
     else:
         card = gpu
-    claims = options.open(path)
+    claims = options.with_first_model(path).open(path)
     plan = claims.plan()
+    if options.part and not claims.container.part:
+        cause = "it is one file, which is inspected as a whole."
+        raise WeightpressError(cause, "Leave {part} out.", claims.container.path)
     container = claims.container
     sizes, counts = Counter[str](), Counter[str]()
     for weight in plan.weights.values():
@@ -182,6 +188,7 @@ def inspect_with(
         "gpu": card.name if card else None,
         "choices": [] if claims.problems else format_choices(plan, card, loader),
         "metadata": dict(plan.metadata),
+        "parts": [{"name": name, "bytes": size} for name, size in part_sizes(plan).items()],
     }
     shown = {problem.message for problem in problems} | {verdict.reason}
     notes = [*claims.notes, *(note for note in verdict.notes if note not in shown)]

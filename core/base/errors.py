@@ -49,6 +49,8 @@ TERMS = {
     "convention": Term("--convention", "the convention input", "convention="),
     "source_layout": Term("--source-layout", "the source_layout input", "source_layout="),
     "weights_key": Term("--weights-key", "the weights_key input", "weights_key="),
+    "part": Term("--part", "the part input", "part="),
+    "lora_partial": Term("--lora-partial", "lora_partial=True", "lora_partial=True"),
     "calibration": Term("--calibration", "the calibration input", "calibration="),
     "size": Term("--size or --bits", "the size or bits input", "size= or bits="),
     "exact_inputs": Term("--exact-inputs", "the exact_inputs input", "exact_inputs="),

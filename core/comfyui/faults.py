@@ -14,7 +14,7 @@ from ..formats.base import Matmul
 from ..formats.scaled import Scaled
 from ..model.plan import Plan
 from ..model.weights import Weight
-from .diffusers_names import to_comfy_names
+from ..renaming.rename import to_comfy_names
 from .hazards import HAZARDS, Hazard, misread_layers
 from .layers import why_no_gpu_kernel
 from .loader import Loader, StockLoader, has_unsupported_rotation

@@ -117,9 +117,9 @@ class HostLoader(StockLoader):
         release, known = self.host.abilities["release"], self.host.abilities["formats"]
         layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
         if (model := self._model) is None:
-            hint = self._prefix_hint()
+            hint = self._likely_cause()
             cause = f"Your ComfyUI {release} cannot open this model. {hint}".strip()
-            reason = Message(cause, "Save the model without that prefix." if hint else _NEWER)
+            reason = Message(cause, "" if hint else _NEWER)
             return Verdict("unverified", reason, None, "host", release, [reason])
         formats = {layer.format for layer in layers.values()}
         objections = [flaw.message for flaw in _flaws(model) if not flaw.uncertain]

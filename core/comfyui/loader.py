@@ -17,7 +17,8 @@ from ..formats.widening import ExpandedCodes
 from ..model.plan import Plan
 from ..model.weights import Stored, Weight
 from ..probe.messages import Header, Role
-from .diffusers_names import to_comfy_names
+from ..renaming.for_comfyui import for_comfyui
+from ..renaming.rename import library_of
 from .layers import (
     always_ignores_scale,
     detector_reads,
@@ -125,11 +126,7 @@ class StockLoader(Loader):
     """The release that the user named."""
 
     def renamed(self, plan: Plan) -> Plan:
-        if (renamed := to_comfy_names(plan.weights)) is None:
-            return plan
-        cause = "The layers had diffusers names. They now have ComfyUI's, with q, k and v fused."
-        note = Message(cause, "For another reader, set {target_any}.", advice=True)
-        return replace(plan, weights=renamed.weights, old_names=renamed.sources).with_notes([note])
+        return for_comfyui(plan)
 
     @cached_property
     def survey(self) -> Survey | None:
@@ -239,7 +236,7 @@ class StockLoader(Loader):
             reason = _too_old(named, needed, layers)
             return Verdict("wrong", reason, self.identity(), "table", named, [reason])
         if survey is None:
-            cause = f"This model is not among those that were seen to load. {self._prefix_hint()}"
+            cause = f"This model is not among those that were seen to load. {self._likely_cause()}"
             return Verdict("unverified", Message(cause.strip(), _HOW_TO_VERIFY))
         if survey.lacking:
             cause = f"It is like {survey.identity.model}, but lacks {survey.lacking}."
@@ -252,14 +249,16 @@ class StockLoader(Loader):
             return Verdict("unverified", Message(cause, _HOW_TO_VERIFY), survey.identity)
         return Verdict.of("loads", survey.identity)
 
-    def _prefix_hint(self) -> str:
-        """For a model that is not recognised, a sentence that names a trainer's prefix, or ""."""
+    def _likely_cause(self) -> str:
+        """For a model that is not recognised, a sentence that names the likely cause, or ""."""
+        if library := library_of(self.weights):
+            return f"It has the names of {library}. Converted to one file, it gets ComfyUI's."
         names = [name for name in self.weights if name.endswith(".weight") and not other_part(name)]
         for prefix in TRAINER_PREFIXES:
             if names and all(name.startswith(prefix) for name in names):
                 return (
                     f"The likely cause is the prefix '{prefix}' on its names, "
-                    "which ComfyUI does not strip."
+                    "which ComfyUI does not strip. Save the model without that prefix."
                 )
         return ""
 

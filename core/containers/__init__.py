@@ -12,7 +12,7 @@ from ..base import limits
 from ..base.errors import Message, PathLike, WeightpressError, explained
 from ..base.text import some
 from ..disk.reader import absolute
-from . import folders, shards
+from . import folders, pipelines, shards
 from .base import Container, ContainerFile
 from .kinds import kind_by_content, read_file
 from .zero_runs import with_zero_runs
@@ -63,6 +63,7 @@ def open_container(
         described = folders.is_described(main)
         warnings = [] if described else _unused_configs(main)
         members[0] = members[0]._replace(notes=(*members[0].notes, *warnings))
+        in_pipeline = pipelines.is_pipeline(main.parent.parent)
         return Container(
             kind_by_content(files[0]),
             path,
@@ -74,6 +75,7 @@ def open_container(
             scales=folders.side_scales(files[0], described),
             weights_key=weights_key,
             source_layout=source_layout,
+            pipeline=main.parent.parent if owns_folder and in_pipeline else None,
         )
 
 

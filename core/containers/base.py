@@ -64,8 +64,8 @@ class Container:
     """Each quantization config in the JSON files of ``folder``, with the file that holds it."""
     scales: ContainerFile | None = None
     """A file of scales beside the weights."""
-    loras: tuple[InputFile, ...] = ()
-    """The LoRA files that are merged into the model."""
+    merged: tuple[InputFile, ...] = ()
+    """The other files that go into the model, such as LoRAs and a tokenizer."""
     variant: str = ""
     """A word such as ``lora`` that the output's default name gets if the model was changed."""
     loaded: Loaded | None = None
@@ -74,6 +74,15 @@ class Container:
     """The key under which a pickle holds the weights, if the user chose one."""
     source_layout: str | None = None
     """The layout of NVFP4 layers, if the user named one."""
+    pipeline: Path | None = None
+    """The diffusers pipeline that this is a part of, if any."""
+    part: str = ""
+    """The name of the part that was taken from a pipeline or from an all-in-one file."""
+
+    @property
+    def whole(self) -> Path:
+        """The file or folder after which an output is named, and beside which it goes."""
+        return self.pipeline if self.part and self.pipeline else self.path
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -94,7 +103,7 @@ class Container:
 
     @property
     def files(self) -> list[InputFile]:
-        return [*(member.file for member in (*self.members, self.scales) if member), *self.loras]
+        return [*(member.file for member in (*self.members, self.scales) if member), *self.merged]
 
     @property
     def size(self) -> int:

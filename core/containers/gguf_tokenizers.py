@@ -12,7 +12,7 @@ from ..disk.tensors import BytesTensor, Tensor
 
 _T5_TOKENS = 32128
 """ComfyUI has the tokenizer of the ordinary T5 itself. That of UMT5 is much larger."""
-_CONTROL, _BYTE = 3, 6
+CONTROL, _BYTE = 3, 6
 """Types of token. GGUF numbers them as SentencePiece does."""
 
 
@@ -28,7 +28,7 @@ def embedded_tokenizer(fields: Mapping[str, Any]) -> dict[str, Tensor]:
     if setting("model") == "t5" and len(fields["tokenizer.ggml.tokens"].data) > _T5_TOKENS:
         name, data = "spiece_model", _sentencepiece(setting)
     elif setting("pre") == "tekken":
-        name, data = "tekken_model", _tekken(setting("tokens"), setting("token_type"))
+        name, data = "tekken_model", tekken_json(setting("tokens"), setting("token_type"))
     else:
         return {}
     return {name: BytesTensor("U8", (len(data),), data)}
@@ -65,7 +65,7 @@ def _varint(number: int) -> bytes:
     return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
-def _tekken(tokens: list[str], types: list[int]) -> bytes:
+def tekken_json(tokens: list[str], types: list[int]) -> bytes:
     """Mistral's ``tekken.json``. GGUF spells each byte as a printable character, as GPT-2 does."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
@@ -73,7 +73,7 @@ def _tekken(tokens: list[str], types: list[int]) -> bytes:
     special = []
     vocabulary: list[dict[str, object]] = []
     for rank, (token, kind) in enumerate(zip(tokens, types, strict=True)):
-        if kind == _CONTROL:
+        if kind == CONTROL:
             special.append({"rank": rank, "token_str": token, "is_control": True})
         else:
             spelled = base64.b64encode(token.translate(byte_of).encode("latin-1")).decode()

@@ -9,7 +9,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from ..base.dtypes import Shape
 from ..base.errors import Message, PathLike, WeightpressError
 from ..base.text import counted, some
 from ..containers import open_container
@@ -18,62 +20,90 @@ from ..model.computed import plain_after
 from ..model.plan import Plan
 from ..model.weights import Weight
 from . import peft
-from .keys import Change, is_lora, read_changes
+from .aliases import Place
+from .changes import Change, MisfitError
+from .keys import is_lora, read_changes
 from .names import Modules, for_text_encoder
-from .patched import Patch, Patched
+from .of_weight import Channels
+from .partial import left_out_note
+from .patched import Patch, Patched, Widened
 
 _OTHER_MODEL = "Check that the LoRA was made for this model."
-_IN_THE_GRAPH = "In ComfyUI, Load LoRA and then WeightpressFromModel bake the part that fits."
+_PARTIAL = "To merge the part that fits, as ComfyUI does, set {lora_partial}."
 
 
-Patches = Mapping[str, Sequence[Patch]]
-"""What a LoRA adds to each weight."""
+class Matched(NamedTuple):
+    weights: Mapping[str, Weight]
+    """The weights that the LoRA changes, with those changes."""
+    merged: Sequence[Change]
+    left: Sequence[Change]
 
 
 @dataclass(frozen=True)
 class Lora:
-    """An opened LoRA file, and the strength to merge it with."""
+    """An opened LoRA file, and how to merge it."""
 
     container: Container
     changes: Sequence[Change]
+    unknown: Sequence[str]
+    """The tensors of no known kind, which a partial merge leaves out."""
     strength: float
+    partial: bool
     config: peft.AdapterConfig | None
 
     @property
     def paths(self) -> tuple[Path, ...]:
         return *self.container.paths, *([self.config.path] if self.config else [])
 
-    def patches_for(self, plan: Plan) -> Patches:
-        """Match each change to the plan's weights. Raises an error if any change does not fit."""
+    def matched_to(self, plan: Plan) -> Matched:
+        """A change that does not fit the plan is an error, unless the merge is partial."""
         changes = self.config.applied(self.changes, plan.weights) if self.config else self.changes
         modules = Modules(plan.weights, self.container.path)
-        _check_matched(changes, modules, self.container.path, plan.container.path)
+        _check_matched(changes, modules, self, plan.container.path)
+        bases: dict[str, Weight] = {}
         patches = defaultdict(list)
+        merged, misfits = [], []
         for change in changes:
-            for name, patch in _patches(change, modules, plan.weights, self.strength):
+            try:
+                placed = _patches(change, modules.find(change.module), plan.weights, self.strength)
+            except MisfitError as error:
+                misfits.append((change, f"{error}."))
+                continue
+            merged.append(change)
+            for name, base, patch in placed:
                 if name in plan.unscaled:
                     raise WeightpressError.of(plan.unscaled[name])
+                bases[name] = base
                 patches[name].append(patch)
-        return patches
+        if misfits and not (self.partial and merged):
+            (change, cause), remedy = misfits[0], f"{_OTHER_MODEL} {_PARTIAL if merged else ''}"
+            raise WeightpressError(cause, remedy.strip(), change.path, change.key)
+        weights = {name: _patched(bases[name], patches[name]) for name in patches}
+        return Matched(weights, merged, [change for change, _ in misfits])
 
-    def merged_into(self, plan: Plan, patches: Patches) -> Plan:
-        weights = dict(plan.weights)
-        source = plan.container
-        if self.strength:
-            weights |= {name: _patched(weights[name], patches[name]) for name in patches}
-        loras = *source.loras, *self.container.files
-        container = replace(source, loras=loras, variant=source.variant or "lora")
+    def merged_into(self, plan: Plan, matched: Matched) -> Plan:
+        weights = {**plan.weights, **(matched.weights if self.strength else {})}
+        source, path = plan.container, self.container.path
+        files = *source.merged, *self.container.files
+        container = replace(source, merged=files, variant=source.variant or "lora")
         notes = [flaw.message for flaw in self.container.flaws]
         if not self.config:
             notes += _peft_alpha(self.container, self.changes)
+        if matched.left or self.unknown:
+            notes.append(left_out_note(matched.merged, matched.left, self.unknown, path))
+        if any(c.rescale and c.rotation and len(c.rotation.shape) == 3 for c in matched.merged):
+            notes.append(
+                Message("its OFT has rescale tensors, which are ignored, as in ComfyUI.", file=path)
+            )
         return replace(plan, container=container, weights=weights).with_notes(notes)
 
 
-def open_lora(path: PathLike, strength: float) -> Lora:
+def open_lora(path: PathLike, strength: float, partial: bool) -> Lora:
     if not math.isfinite(strength):
         raise WeightpressError(f"the strength is {strength}.", "Give a number such as 0.8.", path)
     container = open_container(path)
-    return Lora(container, read_changes(container), strength, peft.config_of(container))
+    changes, unknown = read_changes(container, partial)
+    return Lora(container, changes, unknown, strength, partial, peft.config_of(container))
 
 
 def refuse_lora(plan: Plan) -> None:
@@ -87,41 +117,54 @@ def refuse_lora(plan: Plan) -> None:
         )
 
 
-def _check_matched(changes: Sequence[Change], modules: Modules, lora: Path, model: Path) -> None:
+def _check_matched(changes: Sequence[Change], modules: Modules, lora: Lora, model: Path) -> None:
     names = dict.fromkeys(change.module for change in changes)
     unmatched = [name for name in names if not modules.find(name)]
-    if not unmatched:
+    some_match = len(unmatched) < len(names)
+    if not unmatched or (lora.partial and some_match):
         return
     cause = f"{len(unmatched)} of its {counted(len(names), 'layer')} match nothing in {model.name}"
-    if len(unmatched) < len(names) and all(map(for_text_encoder, unmatched)):
-        cause += ", being for a text encoder that is not in that file"
-        raise WeightpressError(f"{cause}: {some(unmatched)}.", _IN_THE_GRAPH, lora)
-    remedy = _OTHER_MODEL
-    if len(unmatched) < len(names):
-        remedy += f" {_IN_THE_GRAPH}"
-    raise WeightpressError(f"{cause}: {some(unmatched)}.", remedy, lora)
+    remedy = f"{_OTHER_MODEL} {_PARTIAL}" if some_match else _OTHER_MODEL
+    if some_match and all(map(for_text_encoder, unmatched)):
+        cause, remedy = f"{cause}, being for a text encoder that is not in that file", _PARTIAL
+    raise WeightpressError(f"{cause}: {some(unmatched)}.", remedy, lora.container.path)
 
 
 def _patches(
-    change: Change, modules: Modules, weights: Mapping[str, Weight], strength: float
-) -> list[tuple[str, Patch]]:
-    def misfit(cause: str) -> WeightpressError:
-        return WeightpressError(cause, _OTHER_MODEL, change.matrix.path, change.key)
-
-    pieces = modules.find(change.module)
-    patches = []
-    for piece in pieces:
-        name = piece.bias if change.bias else piece.weight
+    change: Change, pieces: Place, weights: Mapping[str, Weight], strength: float
+) -> list[tuple[str, Weight, Patch]]:
+    """For each piece of the change's place: the tensor's name, its weight, and the patch for it."""
+    if not pieces:
+        raise MisfitError("it matches nothing")
+    names = [piece.bias if change.bias else piece.weight for piece in pieces]
+    for name in names:
         if name not in weights or not weights[name].floating or 0 in weights[name].shape:
-            raise misfit(f"it changes {name}, but the model has no such floating-point tensor.")
-        shape = weights[name].shape or (1,)
-        wanted = sum(len(piece.rows) for piece in pieces), math.prod(shape[1:])
-        if change.matrix.shape != wanted or piece.rows.stop > shape[0]:
-            sizes = f"{list(change.matrix.shape)}, but its place in {name} is {list(wanted)}"
-            raise misfit(f"it makes a change of {sizes}.")
-        factor = strength * change.factor
-        patches.append((name, Patch(change.matrix, factor, piece.rows, piece.first)))
-    return patches
+            raise MisfitError(f"it changes {name}, but the model has no such floating-point tensor")
+    bases = [_widened(weights[name], change.widened) for name in names]
+    first = bases[0].shape or (1,)
+    shape = sum(len(piece.rows) for piece in pieces), math.prod(first[1:])
+    channels = [(base, piece.rows) for base, piece in zip(bases, pieces, strict=True)]
+    try:
+        if any(w.shape[1:] != first[1:] or r.stop > (w.shape or (1,))[0] for w, r in channels):
+            raise MisfitError("it spans tensors of other shapes")
+        before = Channels(shape, bases[0].path, channels)
+        matrix, factor = change.on(before, math.prod(first[1:2]), strength)
+    except MisfitError as error:
+        raise MisfitError(f"{error}, but its place in {names[0]} is {list(shape)}") from None
+    return [
+        (name, base, Patch(matrix, factor, piece.rows, piece.first))
+        for name, base, piece in zip(names, bases, pieces, strict=True)
+    ]
+
+
+def _widened(weight: Weight, shape: Shape | None) -> Weight:
+    old = weight.shape
+    if shape is None or shape == old:
+        return weight
+    if len(shape) != len(old) or (shape[:1], shape[2:]) != (old[:1], old[2:]) or shape < old:
+        raise MisfitError(f"it widens {weight.name} from {list(old)} to {list(shape)}")
+    format = plain_after(weight.format)
+    return Widened(name=weight.name, shape=shape, format=format, source=weight, patches=())
 
 
 def _patched(weight: Weight, patches: Sequence[Patch]) -> Patched:

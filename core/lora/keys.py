@@ -1,59 +1,49 @@
-"""Reading a LoRA's header: which tensors make up each change, and how they are combined."""
+"""Reading a LoRA's header: each tensor's layer, and its role in that layer's change."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import closing
-from typing import NamedTuple
+from dataclasses import replace
 
-import numpy as np
-
-from ..base.dtypes import FLOATS, NUMPY, to_float32
+from ..base.dtypes import FLOATS
 from ..base.errors import WeightpressError
 from ..base.text import counted, some
 from ..containers.base import Container
 from ..disk.reader import Reader
-from ..disk.tensors import Tensor
 from ..model.weights import Stored
-from .matrices import Dense, Hadamard, Kernel, Kronecker, Matrix, Product
+from .changes import Change
+from .kinds import DAMAGED, ModuleTensors
 
 _SPELLINGS = {
-    "up": r"\.lora_(?:up|B)(?:\.default)?(?:\.weight)?|[._]lora(?:_linear_layer)?\.up\.weight",
+    "up": r"\.lora_(?:up|B)(?:\.default)?(?:\.weight)?|[._]lora(?:_linear_layer)?\.up\.weight"
+    r"|(?<=_lora[12])\.up\.weight",
     "down": r"\.lora_(?:down|A)(?:\.default)?(?:\.weight)?"
-    r"|[._]lora(?:_linear_layer)?\.down\.weight",
+    r"|[._]lora(?:_linear_layer)?\.down\.weight|(?<=_lora[12])\.down\.weight",
     "mid": r"\.lora_mid\.weight",
     "alpha": r"\.alpha",
     "diff": r"\.(?:diff|w_norm)",
-    "diff_b": r"\.(?:diff_b|b_norm)",
+    "diff_b": r"\.(?:diff_b|b_norm|lora_B(?:\.default)?\.bias)",
+    "set": r"\.set_weight|(?<=_norm)\.scale",
+    "reshape": r"\.reshape_weight",
+    "dora": r"\.dora_scale",
+    "peft_dora": r"\.lora_magnitude_vector(?:\.default)?(?:\.weight)?",
+    "oft": r"\.oft_blocks",
+    "rescale": r"\.rescale",
+    **{f"glora_{name}": rf"\.{name}\.weight" for name in ("a1", "a2", "b1", "b2")},
+    **{core: rf"\.{core}" for core in ("hada_t1", "hada_t2", "lokr_t2")},
     **{f"hada_w{n}_{side}": rf"\.hada_w{n}_{side}" for n in "12" for side in "ab"},
     **{f"lokr_w{n}{side}": rf"\.lokr_w{n}{side}" for n in "12" for side in ("", "_a", "_b")},
 }
 _KEY = re.compile(
     "(?P<module>.+?)(?:" + "|".join(f"(?P<{r}>{s})" for r, s in _SPELLINGS.items()) + ")", re.DOTALL
 )
-_REFUSED = {
-    "DoRA": re.compile(r"\.(dora_scale|lora_magnitude_vector)"),
-    "OFT or BOFT": re.compile(r"\.(b?oft_\w+|rescale)"),
-    "GLoRA": re.compile(r"\.[ab][12]\.weight$"),
-    "a LoHa or LoKr with a Tucker core": re.compile(r"\.(hada_t[12]|lokr_t2)$"),
-    "a patch that replaces or widens tensors": re.compile(r"\.(set|reshape)_weight$"),
-}
-_DAMAGED = "Download the LoRA again."
-
-
-class Change(NamedTuple):
-    """What a LoRA adds to one weight or bias: ``factor`` times ``matrix``."""
-
-    module: str
-    """The layer's name as the LoRA spells it."""
-    bias: bool
-    matrix: Matrix
-    factor: float
-    key: str
-    """The name of one of its tensors, for error messages."""
+_PEFT_ROTATION = re.compile(r"\.b?oft_[rRs]\b")
+_FLUX_CONTROL = "single_blocks.0.norm.key_norm.scale"
+"""Flux's Canny and Depth LoRAs have this tensor. They widen ``img_in`` without saying so."""
+_NOT_MATRICES = ("alpha", "reshape")
 
 
 def is_lora(names: Collection[str]) -> bool:
@@ -62,127 +52,53 @@ def is_lora(names: Collection[str]) -> bool:
     for name in names:
         if _KEY.fullmatch(name):
             lora_tensors += 1
-        elif not _refused(name):
+        elif not _PEFT_ROTATION.search(name):
             others += 1
             if name.endswith(".weight"):
                 return False
     return lora_tensors > others and not all(name.endswith(".alpha") for name in names)
 
 
-def read_changes(lora: Container) -> list[Change]:
+def read_changes(lora: Container, partial: bool) -> tuple[list[Change], list[str]]:
+    """The LoRA's changes, and its tensors of no known kind, which only ``partial`` allows."""
     tensors = {name: t for member in lora.members for name, t in member.tensors.items()}
-    _check_kinds(tensors, lora)
+    unknown = [name for name in tensors if not _KEY.fullmatch(name)]
+    _check_kinds(tensors, unknown, lora, partial)
     groups: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for name in sorted(tensors):
-        match = _KEY.fullmatch(name)
-        assert match and match.lastgroup
+    for match in filter(None, map(_KEY.fullmatch, sorted(tensors))):
+        name, role = match[0], str(match.lastgroup)
         group, tensor = groups[match["module"]], tensors[name]
-        if match.lastgroup in group:
-            cause = f"it repeats {group[match.lastgroup].name} in another spelling."
-            raise WeightpressError(cause, _DAMAGED, lora.path, name)
-        if match.lastgroup != "alpha" and (tensor.dtype not in FLOATS or 0 in tensor.shape):
+        if role in group:
+            cause = f"it repeats {group[role].name} in another spelling."
+            raise WeightpressError(cause, DAMAGED, lora.path, name)
+        if role not in _NOT_MATRICES and (tensor.dtype not in FLOATS or 0 in tensor.shape):
             cause = f"it is {tensor.dtype} {list(tensor.shape)}, which is no part of a LoRA."
-            raise WeightpressError(cause, _DAMAGED, lora.path, name)
-        group[match.lastgroup] = Stored.plain(name, tensor)
+            raise WeightpressError(cause, DAMAGED, lora.path, name)
+        group[role] = Stored.plain(name, tensor)
     with closing(Reader()) as reader:
-        return [c for name, group in groups.items() for c in _Module(name, group, reader).changes()]
+        modules = (ModuleTensors(name, group, reader) for name, group in groups.items())
+        changes = [change for module in modules for change in module.changes()]
+    if _FLUX_CONTROL in tensors:
+        changes = [_widening(change) for change in changes]
+    return changes, unknown
 
 
-def _refused(name: str) -> str | None:
-    """The kind of adapter that this tensor belongs to, if it is one that cannot be merged."""
-    return next((kind for kind, pattern in _REFUSED.items() if pattern.search(name)), None)
+def _widening(change: Change) -> Change:
+    if change.module != "img_in" or change.bias or change.matrix is None:
+        return change
+    return replace(change, widened=change.matrix.shape)
 
 
-def _check_kinds(names: Collection[str], lora: Container) -> None:
-    unknown = [name for name in names if not _KEY.fullmatch(name)]
-    remedy = "If ComfyUI loads it, bake it there with Load LoRA and WeightpressFromModel."
-    for name in unknown:
-        if kind := _refused(name):
-            raise WeightpressError(f"{kind} cannot be merged here.", remedy, lora.path, name)
+def _check_kinds(
+    names: Collection[str], unknown: list[str], lora: Container, partial: bool
+) -> None:
+    if refused := next(filter(_PEFT_ROTATION.search, unknown), None):
+        cause = "it is PEFT's OFT or BOFT, which cannot be merged here, nor in ComfyUI."
+        remedy = "Merge it into its model with PEFT, and convert the result."
+        raise WeightpressError(cause, remedy, lora.path, refused)
     if len(unknown) == len(names):
         cause = f"it is not a LoRA: it holds {some(names) or 'no tensors'}."
         raise WeightpressError(cause, "Check the path, and which file is the model.", lora.path)
-    if unknown:
+    if unknown and not partial:
         cause = f"it has {counted(len(unknown), 'tensor')} of no known kind: {some(unknown)}."
-        raise WeightpressError(cause, remedy, lora.path)
-
-
-class _Module:
-    """A LoRA's tensors for one layer, by role. Each must be used exactly once."""
-
-    def __init__(self, name: str, tensors: dict[str, Stored], reader: Reader) -> None:
-        self._name = name
-        self._unused = dict(tensors)
-        alpha = self._unused.pop("alpha", None)
-        self._example = next(iter((self._unused or tensors).values()))
-        if not self._unused:
-            raise self._error("it is an alpha with no matrices to scale.")
-        self._alpha = self._number(alpha.tensors["weight"], reader) if alpha else None
-
-    def changes(self) -> Iterator[Change]:
-        for start, read in (("up", self._lora), ("hada", self._loha), ("lokr", self._lokr)):
-            if any(role.startswith(start) for role in self._unused):
-                matrix, rank = read()
-                factor = self._alpha / rank if rank and self._alpha is not None else 1.0
-                yield Change(self._name, False, matrix, factor, self._example.name)
-        for role in ("diff", "diff_b"):
-            if role in self._unused:
-                key = self._unused[role].name
-                yield Change(self._name, role == "diff_b", self._take(role), 1.0, key)
-        if self._unused:
-            # Only "down" or "mid" can be left, so this raises the error that "up" is missing.
-            self._take("up")
-
-    def _lora(self) -> tuple[Matrix, int]:
-        down = self._take("down")
-        if "mid" in self._unused:
-            middle = self._take("mid")
-            if middle.shape[1] % down.shape[0]:
-                raise self._error("its middle and down matrices have different ranks.")
-            width = down.shape[1] * middle.shape[1] // down.shape[0]
-            down = Kernel((middle.shape[0], width), down.path, middle, down)
-        return self._product(self._take("up"), down), down.shape[0]
-
-    def _loha(self) -> tuple[Matrix, int]:
-        first, second = self._pair("hada_w1"), self._pair("hada_w2")
-        if first.shape != second.shape:
-            raise self._error("its two halves have different shapes.")
-        return Hadamard(first.shape, first.path, first, second), first.down.shape[0]
-
-    def _lokr(self) -> tuple[Matrix, int]:
-        """Return the matrix and its rank.
-
-        If neither factor is a low-rank product, the rank is 0 and alpha is ignored.
-        """
-        outer, inner = (
-            self._take(role) if role in self._unused else self._pair(role)
-            for role in ("lokr_w1", "lokr_w2")
-        )
-        rank = next((m.down.shape[0] for m in (inner, outer) if isinstance(m, Product)), 0)
-        shape = outer.shape[0] * inner.shape[0], outer.shape[1] * inner.shape[1]
-        return Kronecker(shape, outer.path, outer, inner), rank
-
-    def _pair(self, stem: str) -> Product:
-        return self._product(self._take(f"{stem}_a"), self._take(f"{stem}_b"))
-
-    def _product(self, up: Matrix, down: Matrix) -> Product:
-        if up.shape[1] != down.shape[0]:
-            raise self._error(f"its matrices, {list(up.shape)} and {list(down.shape)}, do not fit.")
-        return Product((up.shape[0], down.shape[1]), up.path, up, down)
-
-    def _take(self, role: str) -> Matrix:
-        if role not in self._unused:
-            raise self._error(f"the '{role}' matrix that goes with it is missing.")
-        return Dense.of(self._unused.pop(role))
-
-    def _number(self, tensor: Tensor, reader: Reader) -> float:
-        value = math.nan
-        if math.prod(tensor.shape) == 1 and (tensor.dtype in FLOATS or tensor.dtype[0] in "IU"):
-            data = np.frombuffer(tensor.whole(reader), NUMPY[tensor.dtype])
-            value = float((to_float32(data, tensor.dtype) if tensor.dtype in FLOATS else data)[0])
-        if not math.isfinite(value):
-            raise self._error("its alpha is not one finite number.")
-        return value
-
-    def _error(self, cause: str) -> WeightpressError:
-        return WeightpressError(cause, _DAMAGED, self._example.path, self._example.name)
+        raise WeightpressError(cause, "To merge the rest, set {lora_partial}.", lora.path)

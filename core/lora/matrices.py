@@ -30,6 +30,29 @@ class Matrix(ABC):
     def whole(self, worker: Worker) -> Array:
         return self.rows(range(self.shape[0]), worker)
 
+    def tiles(self) -> list[range]:
+        """Ranges of rows that are small enough to hold in memory."""
+        height, step = self.shape[0], 4 * _TILE
+        return [range(start, min(start + step, height)) for start in range(0, height, step)]
+
+    def square_sum(self, worker: Worker) -> float:
+        total = 0.0
+        for tile in self.tiles():
+            with worker.borrowing():
+                total += float(np.square(self.rows(tile, worker)).sum())
+        return total
+
+
+def channels_of(weight: Weight, channels: range, worker: Worker) -> Array:
+    """Some output channels of a weight in float32, with all other axes flattened into columns."""
+    height = weight.matrix[0]
+    rows_per_channel = height // (weight.shape or (1,))[0]
+    start, stop = channels.start * rows_per_channel, channels.stop * rows_per_channel
+    # A read must start and end at multiples of row_multiple, so read more and trim it.
+    skipped, extra = start % weight.row_multiple, -stop % weight.row_multiple
+    values = weight.float32(range(start - skipped, min(stop + extra, height)), worker)
+    return values[skipped:][: stop - start].reshape(len(channels), -1)
+
 
 @dataclass(frozen=True)
 class Dense(Matrix):
@@ -43,14 +66,11 @@ class Dense(Matrix):
         return cls((shape[0], math.prod(shape[1:])), weight.path, weight)
 
     def rows(self, rows: range, worker: Worker) -> Array:
-        rows_per_channel = self.weight.matrix[0] // self.shape[0]
-        values = self.weight.float32(
-            range(rows.start * rows_per_channel, rows.stop * rows_per_channel), worker
-        )
+        values = channels_of(self.weight, rows, worker)
         if not np.isfinite(values).all():
             remedy = "The LoRA is damaged: download or train it again."
             raise WeightpressError("it holds NaN or infinity.", remedy, self.path, self.weight.name)
-        return values.reshape(len(rows), -1)
+        return values
 
 
 @dataclass(frozen=True)
@@ -70,10 +90,15 @@ class Product(Matrix):
                 np.matmul(up[start : start + _TILE], down, out=out[start : start + _TILE])
         return out[skipped:][: len(rows)]
 
+    def square_sum(self, worker: Worker) -> float:
+        with worker.borrowing():
+            up, down = self.up.whole(worker), self.down.whole(worker)
+            return float(np.sum((up.T @ up) * (down @ down.T)))
+
 
 @dataclass(frozen=True)
 class Transposed(Matrix):
-    """The change for a layer that stores its weight as [inputs, outputs], as GPT-2's do."""
+    """A Tucker factor, or the change for a layer that is stored as [inputs, outputs]."""
 
     source: Matrix
 

@@ -21,7 +21,7 @@ _MODEL = ""
 """The key of a file's main model. Its text encoders have keys such as ``clip_l``."""
 _MODEL_PREFIX = re.compile(
     r"lora_(?:prior_)?unet_+|(?:lora_transformer|lycoris|base_model_model|transformer|unet"
-    r"|(?:model_)?diffusion_model)_"
+    r"|(?:model_)?diffusion_model|model)_"
 )
 _NUMBERED = re.compile(r"(?:lora_(?:prior_)?te([123]?)_|text_encoder(?:_([23]))?\.)(.*)", re.DOTALL)
 _NAMED = re.compile(r"text_encoders\.(?:(\w+)\.)?transformer\.(.*)", re.DOTALL)
@@ -39,6 +39,12 @@ _NOT_THE_MODEL = re.compile(
 )
 _SYNONYMS = {
     "_processor_to_": "_to_",
+    "_processor_qkv_lora1": "_img_attn_qkv",
+    "_processor_qkv_lora2": "_txt_attn_qkv",
+    "_processor_proj_lora1": "_img_attn_proj",
+    "_processor_proj_lora2": "_txt_attn_proj",
+    "_processor_qkv": "_linear1_qkv",
+    "_processor_proj": "_linear2",
     "_to_out_0": "_to_out",
     "_mod_linear": "_mod_lin",
     "_modulation_linear": "_modulation_lin",
@@ -119,6 +125,8 @@ def _parts(names: list[str]) -> Iterator[tuple[str, str, list[str]]]:
     candidates = [
         (part, root + inner, names) for root, part in roots.items() for inner in ("", "model.")
     ]
+    if any(name.startswith("encoder.lyric_encoder.") for name in model):
+        outer.append("decoder.")  # The LoRAs of ACE-Step 1.5 are named within its decoder.
     candidates += [(_MODEL, root, model) for root in dict.fromkeys([*outer, *PREFIXES, "model."])]
     for part, root, among in candidates:
         if under := [name for name in among if name.startswith(root)]:

@@ -14,7 +14,7 @@ from ..disk.reader import Extent
 from ..model.computed import Computed, unpatched
 from ..model.weights import Weight
 from ..model.workers import Worker
-from .matrices import Matrix
+from .matrices import Matrix, channels_of
 
 
 class Patch(NamedTuple):
@@ -73,3 +73,24 @@ class Patched(Computed):
                 change *= np.float32(factor)
                 out[start - rows.start : stop - rows.start] += change
         return out
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Widened(Patched):
+    """A weight with more input channels than its source. The new ones are zero."""
+
+    @property
+    def row_multiple(self) -> int:
+        return 1
+
+    def unpatched(self, rows: range, worker: Worker) -> Array:
+        return self.float32(rows, worker)
+
+    def float32(self, rows: range, worker: Worker) -> Array:
+        rows_per_channel = math.prod(self.shape[1:-1])
+        channels = range(rows.start // rows_per_channel, -(-rows.stop // rows_per_channel))
+        out = np.zeros((len(channels), math.prod(self.shape[1:])), np.float32)
+        with worker.borrowing():
+            narrow = channels_of(self.source, channels, worker)
+            out[:, : narrow.shape[1]] = narrow
+        return out.reshape(-1, self.matrix[1])[rows.start % rows_per_channel :][: len(rows)]

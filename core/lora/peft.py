@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from ..containers.base import Container
 from ..containers.folders import checkpoints_in, stem_of
 from ..disk.documents import read_json
 from ..model.weights import Weight
-from .keys import Change
+from .changes import Change
 from .matrices import Transposed
 
 _ALPHA_KEYS = {"LORA": "lora_alpha", "LOHA": "alpha", "LOKR": "alpha"}
@@ -28,7 +29,7 @@ _ACCOUNTED_FOR = {
     # The effect of these is already in the adapter's tensors.
     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias",
     "modules_to_save", "lora_bias", "decompose_both", "decompose_factor", "use_effective_conv2d",
-    "ensure_weight_tying",
+    "ensure_weight_tying", "use_dora",
     # These matter only in training, or tell how the file was made.
     "lora_dropout", "rank_dropout", "module_dropout", "rank_dropout_scale", "init_weights",
     "eva_config", "inference_mode", "task_type", "auto_mapping", "base_model_name_or_path",
@@ -58,9 +59,11 @@ class AdapterConfig(NamedTuple):
         result = []
         for change, layer in zip(changes, layers, strict=True):
             divisor = math.sqrt(ranks[layer]) if options.get("use_rslora") else ranks[layer]
-            transposed = has_conv1d and layer.rpartition(".")[2] in _CONV1D_LAYERS
-            matrix = Transposed.of(change.matrix) if transposed else change.matrix
-            result.append(change._replace(matrix=matrix, factor=alphas[layer] / divisor))
+            change = replace(change, factor=alphas[layer] / divisor)
+            is_transposed = has_conv1d and layer.rpartition(".")[2] in _CONV1D_LAYERS
+            if is_transposed and change.matrix and not change.bias:
+                change = replace(change, matrix=Transposed.of(change.matrix), norm="new columns")
+            result.append(change)
         return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,17 @@ def stacked(pieces: Sequence[tuple[Weight, range]]) -> Weight:
     formats = {plain_after(weight.format) for weight, _ in pieces}
     format = formats.pop() if len(formats) == 1 else Plain("BF16")
     return _JoinedWeight(name=first.name, shape=shape, format=format, pieces=pieces)
+
+
+def flattened(weight: Weight) -> Weight:
+    """A small weight as a vector."""
+    shape = (math.prod(weight.shape),)
+    if isinstance(weight, Stored) and not weight.format.quantized:
+        tensor = weight.tensors["weight"]
+        whole = _JoinedTensor(tensor.dtype, shape, ((tensor, range(tensor.nbytes)),))
+        return Stored.plain(weight.name, whole)
+    pieces = [(weight, range(weight.matrix[0]))]
+    return _Vector(name=weight.name, shape=shape, format=plain_after(weight.format), pieces=pieces)
 
 
 def _overlaps(spans: Sequence[range], start: int, stop: int) -> list[tuple[int, range]]:
@@ -108,3 +120,10 @@ class _JoinedWeight(Computed):
             aligned = range(part.start - skipped, min(part.stop + extra, weight.matrix[0]))
             read.append(values(weight, aligned)[skipped:][: len(part)])
         return np.concatenate(read)
+
+
+class _Vector(_JoinedWeight):
+    """All values of its one piece, in order."""
+
+    def _join(self, rows: range, values: Callable[[Weight, range], Array]) -> Array:
+        return values(*self.pieces[0]).reshape(-1, 1)[rows.start : rows.stop]

@@ -56,6 +56,8 @@ class Plan:
     """The weights whose scale is missing, each with the error to raise if it is used."""
     old_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For each tensor that was renamed or fused, the names that it had in the file."""
+    is_for_comfyui: bool = False
+    """Whether it came from diffusers or transformers, and now has all that ComfyUI needs."""
     target: str = "comfy"
     goal: Goal | None = None
     output_error: OutputError | None = None

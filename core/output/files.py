@@ -66,21 +66,29 @@ class Output:
         """The total size in bytes of the files of weights and scales, including their headers."""
         return sum(file.header.file_size for file in self.all_files)
 
+    @property
+    def tensor_bytes(self) -> int:
+        """The size without the headers, by which progress is counted."""
+        return sum(entry.nbytes for file in self.all_files for entry in file.entries)
+
 
 def default_name(plan: Plan) -> str:
     source = plan.container
-    return "_".join(filter(None, [stem_of(source.path), source.variant, plan.label]))
+    return "_".join(filter(None, [stem_of(source.whole), source.part, source.variant, plan.label]))
+
+
+def default_path(layout: Layout) -> Path:
+    destination = layout.destination
+    suffix = destination.kind.suffixes[0]
+    ending = f"_{destination.convention.name}" if destination.folder else suffix
+    return layout.plan.container.whole.with_name(default_name(layout.plan) + ending)
 
 
 def place(layout: Layout, given: PathLike | None, reads: Sequence[Path]) -> Output:
     """Assign paths to the files of a layout. If ``given`` is None, they go beside the source."""
     destination, source = layout.destination, layout.plan.container
     suffix = destination.kind.suffixes[0]
-    if given is not None:
-        path = absolute(given)
-    else:
-        ending = f"_{destination.convention.name}" if destination.folder else suffix
-        path = source.path.with_name(default_name(layout.plan) + ending)
+    path = default_path(layout) if given is None else absolute(given)
     main = path / (_stem_in_folder(source) + suffix) if destination.folder else path
     folder = main.parent
     names = _file_names(layout, main)
@@ -97,7 +105,8 @@ def place(layout: Layout, given: PathLike | None, reads: Sequence[Path]) -> Outp
     side_file = layout.side_file(side_files.owner_name(files[0].path))
     scales = WeightFile(folder / side_files.SIDECAR, *side_file) if side_file else None
     copied = [content for content in documents.values() if isinstance(content, Path)]
-    return Output(layout, path, folder, files, documents, scales, [*reads, *copied])
+    reads = [*reads, *copied, *(file.path for file in source.merged)]
+    return Output(layout, path, folder, files, documents, scales, reads)
 
 
 def _file_names(layout: Layout, main: Path) -> list[str]:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..base.dtypes import FP8_VALUES
-from ..base.errors import Message, PathLike
+from ..base.errors import Message, PathLike, WeightpressError
 from ..base.options import keywords_from
 from ..checkpoint import Checkpoint, Step
-from ..lora.apply import Lora, Patches, open_lora, refuse_lora
+from ..comfyui.faults import nearest_format, requantize_command
+from ..lora.apply import Lora, Matched, open_lora, refuse_lora
 from ..model.computed import Decoded
 from ..model.encoded import unquantized
 from ..model.plan import Goal, Plan
@@ -23,7 +24,7 @@ from .options import ConvertOptions, DequantizeOptions
 
 @keywords_from(ConvertOptions)
 def convert(checkpoint: Checkpoint, **keywords: Any) -> Checkpoint:
-    """Keep every value unchanged, in order to save the model in another convention or container."""
+    """Keep every value unchanged, to save the model in another convention, container or layout."""
     return checkpoint.then(_Convert(ConvertOptions(**keywords)))
 
 
@@ -39,15 +40,17 @@ def dequantize(checkpoint: Checkpoint, dtype: str = "bf16", **keywords: Any) -> 
     return result
 
 
-def apply_lora(checkpoint: Checkpoint, path: PathLike, strength: float = 1.0) -> Checkpoint:
-    """Merge a LoRA, a LoHa, a LoKr or difference tensors into the model. No weights are read yet.
+def apply_lora(
+    checkpoint: Checkpoint, path: PathLike, strength: float = 1.0, *, lora_partial: bool = False
+) -> Checkpoint:
+    """Merge a LoRA of any kind that ComfyUI loads into the model. No weights are read yet.
 
     The sum stays in float32 through further LoRAs and into ``quantize``. If it is saved with no
     further step, each tensor keeps its dtype, and one that was quantized becomes BF16. Every key of
-    the LoRA must match a layer of the model.
+    the LoRA must fit a layer of the model. With ``lora_partial``, the others only give a warning.
     """
     refuse_lora(checkpoint.opened)
-    return checkpoint.then(_MergeLora(open_lora(path, strength)))
+    return checkpoint.then(_MergeLora(open_lora(path, strength, lora_partial)))
 
 
 class _Convert(Step[None]):
@@ -59,6 +62,8 @@ class _Convert(Step[None]):
         pass
 
     def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+        if not destination.folder:  # A folder has the config of the library whose names it has.
+            plan = _renamed_unchanged(plan, destination)
         if not self._fp8_matmul:
             return plan
         weights = dict(plan.weights)
@@ -66,6 +71,20 @@ class _Convert(Step[None]):
             if weight.format.input_range:
                 weights[name] = replace(weight, inputs=replace(weight.inputs, native_matmul=True))
         return replace(plan, weights=weights).with_notes(unused_fp8_matmul(weights))
+
+
+def _renamed_unchanged(plan: Plan, destination: Destination) -> Plan:
+    """The plan under the loader's names. Quantized layers cannot be fused without a change."""
+    renamed = destination.loader.renamed(plan)
+    for name, weight in renamed.weights.items():
+        parts = [plan.weights.get(old) for old in renamed.old_names.get(name, ())]
+        if isinstance(weight.format, Decoded) and any(p and p.format.quantized for p in parts):
+            cause = "it has diffusers names, and ComfyUI needs it fused, which changes its scales."
+            remedy = "Put it through {quantize} or {dequantize}, or set {target_any}."
+            source, format = plan.container.path, nearest_format(plan.weights) or "fp8"
+            command = requantize_command(source, destination.convention.name, format)
+            raise WeightpressError.of(Message(cause, remedy, source, weight.name, command))
+    return renamed
 
 
 class _Dequantize(Step[None]):
@@ -103,13 +122,13 @@ def _is_or_was_quantized(weight: Weight) -> bool:
     return holds_codes or isinstance(weight.format, Decoded)
 
 
-class _MergeLora(Step[Patches]):
+class _MergeLora(Step[Matched]):
     def __init__(self, lora: Lora) -> None:
         self._lora = lora
         self.reads = lora.paths
 
-    def match(self, plan: Plan) -> Patches:
-        return self._lora.patches_for(plan)
+    def match(self, plan: Plan) -> Matched:
+        return self._lora.matched_to(plan)
 
     def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
         return self._lora.merged_into(plan, self.matched(plan))

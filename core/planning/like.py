@@ -12,8 +12,7 @@ from typing import NamedTuple
 from ..base.dtypes import FP8_VALUES
 from ..base.errors import Message, PathLike, WeightpressError
 from ..base.text import counted, some
-from ..checkpoint import Checkpoint, checkpoint_of
-from ..comfyui.diffusers_names import to_comfy_names
+from ..checkpoint import Checkpoint
 from ..comfyui.families import family_of
 from ..comfyui.loader import Loader
 from ..comfyui.matmul import has_exact_inputs, would_clip
@@ -26,6 +25,8 @@ from ..formats.ggml import Ggml
 from ..formats.mixes import LADDER
 from ..model.plan import Plan
 from ..model.weights import Weight
+from ..opening import checkpoint_of
+from ..renaming.rename import to_comfy_names
 from .choices import Choice, not_carried_out, why_unfit
 
 

@@ -27,6 +27,10 @@ class OtherModelError(Exception):
 def match_layers(plan: Plan, shapes: Mapping[str, Shape]) -> dict[str, str]:
     """For each weight of the running model that the plan has too, its name in the plan."""
     names = align(shapes, plan.weights)
+    # The running model may have been one of diffusers, whose names the plan had at first.
+    renamed = {olds[0]: new for new, olds in plan.old_names.items() if len(olds) == 1}
+    by_old_names = {name: renamed[old] for name, old in align(shapes, renamed).items()}
+    names = max(names, by_old_names, key=len)
     model = plan.container.path.name
     if 2 * len(names) <= len(shapes):
         raise OtherModelError(f"{model} lacks {some(name for name in shapes if name not in names)}")

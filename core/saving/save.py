@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -122,7 +122,7 @@ def save(checkpoint: Checkpoint, path: PathLike | None = None, **keywords: Any) 
 
 def write_output(output: Output, options: SaveOptions, extras: Sequence[Extra] = ()) -> Report:
     """Write the model and the extra files. A dry run writes only the extra files."""
-    _check(output, options, [path for path, _ in extras])
+    check_job(output, options, [path for path, _ in extras])
     with ExitStack() as stack:
         # The extra files are opened first, so that a bad path fails before a long conversion.
         sinks = [(stack.enter_context(write_file(path)), make) for path, make in extras]
@@ -132,7 +132,7 @@ def write_output(output: Output, options: SaveOptions, extras: Sequence[Extra] =
     return report
 
 
-def _check(output: Output, options: SaveOptions, extras: Sequence[Path]) -> None:
+def check_job(output: Output, options: SaveOptions, extras: Sequence[Path]) -> None:
     plan = output.layout.plan
     JobFiles(output.reads, extras).check(options.overwrite)
     if options.dry_run and not options.overwrite:
@@ -147,25 +147,33 @@ def _check(output: Output, options: SaveOptions, extras: Sequence[Path]) -> None
 
 def _write_model(output: Output, options: SaveOptions) -> Report:
     started = time.perf_counter()
-    source = output.layout.plan.container
-    source.check_unchanged()
-    with staging(output.paths, unsharded_name(output.files[0].path.name)) as area:
+    with staging_for(output) as area:
         check_output(output, options.overwrite)
         pool = pool_for(output, options.backend, options.progress)
         measured = _write_weights(output, area, pool)
-        for final, content in output.documents.items():
-            with area.create(final) as sink:
-                sink.write(0, content if isinstance(content, bytes) else _read(content))
-        pool.tick()
-        pool.check_unchanged()
-        source.check_unchanged()
-        area.commit(check_output(output, options.overwrite))
+        commit(output, area, pool, options.overwrite)
     return finished_report(output, measured, pool, started)
 
 
+def staging_for(output: Output) -> AbstractContextManager[Staging]:
+    output.layout.plan.container.check_unchanged()
+    return staging(output.paths, unsharded_name(output.files[0].path.name))
+
+
+def commit(output: Output, area: Staging, pool: Pool, overwrite: bool) -> None:
+    """Add the small files to the written weights, and give all of them their names."""
+    for final, content in output.documents.items():
+        with area.create(final) as sink:
+            sink.write(0, content if isinstance(content, bytes) else _read(content))
+    pool.tick()
+    pool.check_unchanged()
+    output.layout.plan.container.check_unchanged()
+    area.commit(check_output(output, overwrite))
+
+
 def pool_for(output: Output, backend: str, progress: Progress | None) -> Pool:
-    total = sum(entry.nbytes for file in output.all_files for entry in file.entries)
-    return Pool(backend, total, progress, benefits_from_gpu(output.layout.plan.weights.values()))
+    searching = benefits_from_gpu(output.layout.plan.weights.values())
+    return Pool(backend, output.tensor_bytes, progress, searching)
 
 
 def _write_weights(output: Output, area: Staging, pool: Pool) -> dict[str, Measured]:

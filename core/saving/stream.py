@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ...kernels.numbers import Loss
@@ -26,7 +28,21 @@ _HELD_BYTES = 4096
 
 def stream(file: WeightFile, sink: Writable, pool: Pool) -> dict[str, Measured]:
     """Write ``file`` to ``sink``, and return the measurements of each weight that was encoded."""
-    return _Stream(file, sink, pool).run()
+    return stream_together([file], [sink], pool)[0]
+
+
+def stream_together(
+    files: Sequence[WeightFile], sinks: Sequence[Writable], pool: Pool
+) -> list[dict[str, Measured]]:
+    """Write several files of one model, a layer of each in turn.
+
+    The first to need a layer reads it from the disk, and the others find it in the page cache.
+    """
+    streams = [_Stream(file, sink, pool) for file, sink in zip(files, sinks, strict=True)]
+    layers = heapq.merge(*(one.layers() for one in streams), key=lambda layer: layer[0])
+    with streams[0].ahead.running():
+        pool.run(task for _, tasks in layers for task in tasks)
+    return [one.finish() for one in streams]
 
 
 def _is_encoded_here(entry: Entry) -> bool:
@@ -46,17 +62,22 @@ class _Stream:
         self._offsets = file.header.offsets
         self._entries = sorted(file.entries, key=self._offset_of)
         encoded = (entry.weight for entry in self._entries if _is_encoded_here(entry))
-        self._ahead = ReadAhead([extent for weight in encoded for extent in weight.extents])
+        self.ahead = ReadAhead([extent for weight in encoded for extent in weight.extents])
         self._measured: dict[str, Measured] = {}
         self._lock = threading.Lock()
         # Scales and declarations lie at the end of the file. Writing them early would make Windows
         # fill the gap before them with zeros, so they are held here, by offset, until the end.
         self._held: dict[int, bytes] = {}
+        sink.write(0, file.header.data)
 
-    def run(self) -> dict[str, Measured]:
-        self._sink.write(0, self._file.header.data)
-        with self._ahead.running():
-            self._pool.run(task for entry in self._entries for task in self._tasks(entry))
+    def layers(self) -> Iterator[tuple[int, Iterator[Task]]]:
+        """Each entry's tasks, after the number of values in the entries before it."""
+        position = 0
+        for entry in self._entries:
+            yield position, self._tasks(entry)
+            position += math.prod(entry.weight.shape)
+
+    def finish(self) -> dict[str, Measured]:
         if padding := self._file.header.padding:
             self._held[self._file.header.file_size - padding] = bytes(padding)
         for offset in sorted(self._held):
@@ -80,7 +101,7 @@ class _Stream:
             for rows in weight.chunks(self._pool.backend.chunk_elements):
                 encode = partial(self._encode, entry, weight, rows)
                 yield Task(_share(output_bytes, rows, height), encode)
-                self._ahead.advance(_share(input_bytes, rows, height))
+                self.ahead.advance(_share(input_bytes, rows, height))
         elif isinstance(weight, Stored):
             copied |= {name: weight.tensors[role] for role, name in entry.names.items()}
         for name, tensor in copied.items():

@@ -18,12 +18,13 @@ from ..base.errors import PathLike, WeightpressError
 from ..base.options import keywords_from
 from ..base.text import some
 from ..calibration.prompts import Call
-from ..checkpoint import Checkpoint, load
+from ..checkpoint import Checkpoint
 from ..comfyui.gpus import Gpu, named_gpu
 from ..comfyui.host_options import HostOptions
 from ..comfyui.prefixes import align
 from ..model.encoded import unquantized
 from ..model.workers import Progress
+from ..opening import load
 from ..output.destination import Destination
 from .candidates import Candidate, other_model, rounded_inputs
 from .in_memory import in_memory

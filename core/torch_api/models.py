@@ -12,11 +12,11 @@ import torch
 from ..base.dtypes import FP8_VALUES
 from ..base.errors import PathLike, WeightpressError, explained
 from ..base.text import some
-from ..checkpoint import load
 from ..comfyui.prefixes import align
 from ..containers.side_files import SIDECAR, SIDECARS
 from ..model.weights import Stored
 from ..model.workers import Pool, Worker
+from ..opening import load
 from .io import Device, load_safetensors, save_safetensors
 from .tensors import to_torch
 

@@ -57,7 +57,7 @@ def unloadable(formats: Iterable[Format]) -> list[Message]:
 
 def loader(source: Container) -> HostLoader:
     """This ComfyUI's stock loaders, to be asked about a model from ``source``."""
-    folder = None if source.loaded else folders.kind_for(source.path)
+    folder = None if source.loaded else folders.kind_for(source)
     return HostLoader(host=Host(_probe), folder=folder)
 
 

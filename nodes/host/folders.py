@@ -8,13 +8,23 @@ from pathlib import Path
 
 from ...core.base.errors import WeightpressError
 from ...core.base.text import brief
-from ...core.containers import shards, side_files
+from ...core.containers import pipelines, shards, side_files
+from ...core.containers.base import Container
 from ...core.containers.kinds import kind_of
 
 MODEL_KINDS = ("diffusion_models", "checkpoints", "text_encoders")
 """The kinds of model folder whose stock loaders apply scales."""
 _LOAD_KINDS = (*MODEL_KINDS, "diffusers", "vae", "controlnet", "clip_vision", "loras")
 _OLD_NAMES = {"unet": "diffusion_models", "clip": "text_encoders"}
+_KINDS_OF_PARTS = {
+    "diffusion_model": "diffusion_models",
+    "text_encoder": "text_encoders",
+    "connectors": "text_encoders",
+    "vae": "vae",
+    "audio_vae": "checkpoints",
+    "image_encoder": "clip_vision",
+}
+"""By the start of a part's name. An all-in-one file's other parts are text encoders."""
 _OURS = "weightpress"
 
 
@@ -37,13 +47,14 @@ def _files(kind: str) -> list[str]:
 
 def checkpoints() -> list[str]:
     """Every checkpoint as ``kind/name``. A set of shards is listed once, by its first file."""
+    indexes = (Path(name) for name in _files("diffusers") if name.endswith(f"/{pipelines.INDEX}"))
     return [
         f"{kind}/{name}"
         for kind in _LOAD_KINDS
         for name in shards.one_per_set(_files(kind))
         if kind_of(name) and not shards.is_index(name) and not Path(name).name.startswith(".")
         if Path(name).name not in side_files.SIDECARS and not name.endswith("_map.pt")
-    ]
+    ] + [f"diffusers/{index.parent.as_posix()}" for index in indexes]
 
 
 def documents(*suffixes: str) -> list[str]:
@@ -99,15 +110,15 @@ def save_folders() -> dict[str, tuple[str, Path]]:
     return main | others
 
 
-def kind_for(source: Path) -> str:
+def kind_for(source: Container) -> str:
     """The kind of folder in which a stock loader would look for a conversion of ``source``."""
-    holding = (kind for kind in _LOAD_KINDS if any(map(source.is_relative_to, paths_of(kind))))
+    holding = (k for k in _LOAD_KINDS if any(map(source.path.is_relative_to, paths_of(k))))
     kind = next(holding, MODEL_KINDS[0])
-    if kind != "diffusers":
+    if kind != "diffusers" and not source.part:
         return kind
-    part = source.parent.name  # A pipeline keeps each of its models in a subfolder.
-    parts = {"text_encoder": "text_encoders", "vae": "vae", "image_encoder": "clip_vision"}
-    return next((kind for name, kind in parts.items() if part.startswith(name)), MODEL_KINDS[0])
+    part = source.part or source.path.parent.name  # A pipeline has a subfolder for each model.
+    kinds = (kind for start, kind in _KINDS_OF_PARTS.items() if part.startswith(start))
+    return next(kinds, "text_encoders" if source.part and not source.pipeline else MODEL_KINDS[0])
 
 
 def stamp(paths: Iterable[Path]) -> str:

@@ -14,8 +14,7 @@ import torch
 from ...core.base.dtypes import COMPUTE
 from ...core.base.errors import Message, WeightpressError, check_choice
 from ...core.base.text import counted, some
-from ...core.checkpoint import Checkpoint, load
-from ...core.comfyui.diffusers_names import to_comfy_names
+from ...core.checkpoint import Checkpoint
 from ...core.comfyui.prefixes import align
 from ...core.containers.base import Container, Loaded
 from ...core.disk.reader import Reader
@@ -23,6 +22,8 @@ from ...core.disk.tensors import BytesTensor
 from ...core.formats.plain import Plain
 from ...core.model.plan import Plan
 from ...core.model.weights import Stored, Weight
+from ...core.opening import load
+from ...core.renaming.rename import to_comfy_names
 from ...core.torch_api.tensors import TorchTensor, dtype_and_shape
 from . import folders
 from .live_weights import Slot, slots, weight_of

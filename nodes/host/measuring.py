@@ -17,8 +17,9 @@ from ...core.analysis.measurement import Measurement
 from ...core.base.errors import Message, WeightpressError
 from ...core.base.text import some
 from ...core.calibration.linears import linear_layers
-from ...core.checkpoint import Checkpoint, LoadOptions
+from ...core.checkpoint import Checkpoint
 from ...core.comfyui.gpus import Gpu
+from ...core.opening import LoadOptions
 from ...core.torch_api.candidates import Candidate, is_stored, other_model, rounded_inputs
 from ...core.torch_api.replay import Prediction, measure_candidates, too_large
 from ..base import progress_bar

@@ -1,26 +1,20 @@
-"""Runs files through the real ComfyUI-GGUF, in ComfyUI's Python. Each line of stdin is a request.
+"""Runs files through the real ComfyUI-GGUF, in ComfyUI's Python.
 
 It shares no code with weightpress.
 """
 
 import importlib
-import json
-import logging
 import os
 import sys
-import traceback
 import types
 from pathlib import Path
 
-import comfy.cli_args
+import comfy.model_detection
+import comfy.sample
+import comfy.sd
+import folder_paths
 import torch
 from safetensors.torch import load_file, save_file
-
-comfy.cli_args.args.cpu = True
-import comfy.model_detection  # noqa: E402
-import comfy.sample  # noqa: E402
-import comfy.sd  # noqa: E402
-import folder_paths  # noqa: E402
 
 sys.modules["pack"] = types.ModuleType("pack")
 sys.modules["pack"].__path__ = [os.environ["COMFYUI_GGUF_ROOT"]]
@@ -51,7 +45,6 @@ MODELS = {
     }),
 }  # fmt: skip
 """The width of each model's prompt, and the tensors from which ComfyUI detects the rest."""
-complaints = []
 
 
 def make(name, path):
@@ -108,19 +101,3 @@ def decode(path, dtype, is_encoder=False):
     dtype = getattr(torch, dtype) if dtype else None
     values = {n: dequant.dequantize_tensor(t, torch.float32, dtype) for n, t in state.items()}
     torch.save({name: torch.Tensor(value) for name, value in values.items()}, f"{path}.pt")
-
-
-if __name__ == "__main__":
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: complaints.append(record.getMessage()[:500])
-    logging.getLogger().handlers = [handler]
-    for line in sys.stdin:
-        function, *arguments = json.loads(line)
-        complaints.clear()
-        with torch.inference_mode():
-            try:
-                result = globals()[function](*arguments)
-            except Exception:
-                result = None
-                complaints.append(traceback.format_exc())
-        print("REPLY", json.dumps([result, complaints]), flush=True)

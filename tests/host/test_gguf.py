@@ -1,13 +1,10 @@
 """GGUF outputs in the real ComfyUI-GGUF, on top of real ComfyUI."""
 
-import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
+from comfy_script import script_in_comfyui
 from comfy_server import conversion
 from headers import headers, write_header
 from helpers import GGUF_FORMATS, block_model, decoded, noise, relative_error, write
@@ -18,9 +15,8 @@ import weightpress as wp
 from weightpress.core.comfyui.loader import StockLoader
 from weightpress.core.output.layout import lay_out
 
-ROOT, PYTHON = os.environ.get("COMFYUI_ROOT"), os.environ.get("COMFYUI_PYTHON", sys.executable)
 pytestmark = pytest.mark.skipif(
-    not (ROOT and os.environ.get("COMFYUI_GGUF_ROOT")),
+    not os.environ.get("COMFYUI_GGUF_ROOT"),
     reason="set COMFYUI_ROOT and COMFYUI_GGUF_ROOT to run the host tests of GGUF",
 )
 WEIGHT_ERRORS = {"q8_0": 0.005, "q6_k": 0.017, "q5_k": 0.035, "q4_k": 0.07, "q3_k": 0.144}
@@ -29,16 +25,7 @@ WEIGHT_ERRORS |= {"q2_k": 0.26, "q5_0": 0.04, "q4_0": 0.081}
 
 @pytest.fixture(scope="module")
 def pack():
-    command = [PYTHON, "-c", Path(__file__).with_name("gguf_pack.py").read_text()]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=ROOT, **pipes) as process:
-
-        def ask(*request, complaints=()):
-            print(json.dumps(request, default=str), file=process.stdin, flush=True)
-            reply = json.loads(next(line for line in process.stdout if line[:5] == "REPLY")[5:])
-            assert not [text for text in reply[1] if not text.startswith(complaints)]
-            return reply[0]
-
+    with script_in_comfyui("gguf_pack.py") as ask:
         yield ask
 
 

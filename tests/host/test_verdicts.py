@@ -11,9 +11,9 @@ from headers import headers, write_header
 import weightpress as wp
 from weightpress.cli.demo import write_demo_model
 from weightpress.core.analysis.inspection import inspect_with
-from weightpress.core.checkpoint import LoadOptions
 from weightpress.core.comfyui.host_loader import HostLoader
 from weightpress.core.comfyui.host_process import host_in
+from weightpress.core.opening import LoadOptions
 from weightpress.core.output.destination import Destination
 from weightpress.core.output.layout import lay_out
 

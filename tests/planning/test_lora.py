@@ -246,7 +246,6 @@ UP, DOWN = f"{KOHYA}.lora_up.weight", f"{KOHYA}.lora_down.weight"
         ({"other.alpha": torch.tensor(1)}, "no matrices"),
         ({f"{KOHYA}.diff_b": noise(272)}, "blocks.1.mlp.bias"),
         ({f"{KOHYA}.lora_A.weight": noise(4, 320)}, "another spelling"),
-        ({f"{KOHYA}.dora_scale": noise(272, 1)}, "DoRA cannot be merged"),
         ({f"{KOHYA}.oft_blocks": noise(4, 4, 4)}, "OFT"),
         ({f"{KOHYA}.novel": noise(4)}, "1 tensor of no known kind"),
         ({UP: None, DOWN: None, **block_model()}, "it is not a LoRA"),

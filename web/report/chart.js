@@ -20,7 +20,7 @@ function sizeRange(points) {
   return [Math.max(least - space, 0), most + space];
 }
 
-function drawChart(candidates) {
+export function drawChart(candidates, label) {
   const points = candidates.filter((candidate) => candidate.error != null);
   if (!points.length) return null;
   const [least, most] = sizeRange(points);
@@ -48,7 +48,6 @@ function drawChart(candidates) {
       shape("text", { x: cx, y: cy + 3.5, "text-anchor": "middle" }, point.number),
     );
   });
-  const label = "Output error against file size";
   const frame = { class: "chart", viewBox: `0 0 ${CHART_WIDTH} ${CHART_HEIGHT}`, role: "img", "aria-label": label };
   const legend = element("p.quiet", "Filled points are the best trade-offs: nothing smaller has less error.");
   return element("section", element("h2", label), shape("svg", frame, ...axes, front, ...dots), legend);
@@ -73,5 +72,6 @@ export function drawCandidates(candidates) {
   const titles = [["th", ""], ["th", "Checkpoint"], ["th.number", "Error"], ["th.number", "Size"],
     ["th.number", "Step"], ["th", "Calibrated"]];
   const head = element("tr", ...titles.map(([kind, title]) => element(kind, title)));
-  return [drawChart(numbered), element("table", head, ...numbered.map(candidateRow))];
+  const chart = drawChart(numbered, "Output error against file size");
+  return [chart, element("table", head, ...numbered.map(candidateRow))];
 }

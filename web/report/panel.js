@@ -1,4 +1,5 @@
 // Draws a report's JSON. The same code runs on a node and in an HTML file.
+import { drawBatch } from "./batch.js";
 import { drawCandidates } from "./chart.js";
 import { drawMap } from "./map.js";
 import { STYLE } from "./style.js";
@@ -43,7 +44,7 @@ export function markOld(host, reason) {
 
 /** Draws a report in `host`, and returns the `setKeeping` function of its table of layers, if any. */
 export function showReport(host, data) {
-  const { title, subtitle, figures, facts, layers, candidates } = summaryOf(data);
+  const { title, subtitle, figures, facts, layers, candidates, outputs } = summaryOf(data);
   const table = layers && drawTable(layers);
   const tiles = figures.filter(Boolean).map(([label, value, note]) => {
     return element("div.figure", element("small", label), element("b", value), element("small", note));
@@ -55,7 +56,9 @@ export function showReport(host, data) {
     element("div.figures", ...tiles),
     lines.length ? element("dl", ...lines) : null,
     data.notes?.length ? drawNotes(data.notes) : null,
-    ...(table ? [drawMap(layers, table.find), table.section] : drawCandidates(candidates)),
+    ...(table ? [drawMap(layers, table.find), table.section] : []),
+    ...(candidates ? drawCandidates(candidates) : []),
+    ...(outputs ? drawBatch(outputs) : []),
   );
   show(host, panel);
   return table?.setKeeping;

@@ -107,6 +107,16 @@ function measurement(data) {
   };
 }
 
+function batch(data) {
+  return {
+    title: `${counted(data.outputs.length, "file")} made with weightpress`,
+    subtitle: [...new Set(data.outputs.map((output) => output.architecture))],
+    figures: [],
+    facts: data.failures.map((failure) => ["Failed", `${failure.job}: ${failure.cause}`]),
+    outputs: data.outputs,
+  };
+}
+
 export function summaryOf(data) {
-  return { conversion, inspection, comparison, measurement }[data.kind](data);
+  return { conversion, inspection, comparison, measurement, batch }[data.kind](data);
 }

@@ -1,0 +1,63 @@
+"""Everything that a model from diffusers or transformers needs before ComfyUI can load it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..base.errors import Message, WeightpressError
+from ..base.text import counted
+from ..containers import open_container
+from ..model.plan import Plan
+from ..model.weights import Stored
+from .rename import KEEP_THE_NAMES, renamed
+from .schemes import scheme_of
+from .settings import check_config, with_settings
+from .tokenizers import with_tokenizer
+
+_CONNECTORS = ("video_connector.", "audio_connector.")
+
+
+def for_comfyui(plan: Plan) -> Plan:
+    """The plan with ComfyUI's names, settings and tokenizer, or itself if it needs none of them."""
+    if plan.is_for_comfyui:
+        return plan
+    given, scheme = plan, scheme_of(plan.weights)
+    if scheme:
+        check_config(plan, scheme)
+        plan = _with_connectors(plan) if "audio_proj_in.weight" in plan.weights else plan
+    if result := renamed(plan.weights):
+        cause = f"The layers had the names of {'diffusers' if scheme else 'transformers'}."
+        cause += " They now have ComfyUI's."
+        if result.unused:
+            unused = counted(len(result.unused), "tensor")
+            cause += f" That leaves out {unused} that it does not use, such as {result.unused[0]}."
+        plan = replace(plan, weights=result.weights, old_names=result.sources)
+        plan = plan.with_notes(
+            [Message(cause, "For another reader, set {target_any}.", advice=True)]
+        )
+    plan = with_tokenizer(with_settings(plan, scheme))
+    return plan if plan is given else replace(plan, is_for_comfyui=True)
+
+
+def _with_connectors(plan: Plan) -> Plan:
+    """ComfyUI's LTX-2 includes two models that diffusers keeps in the pipeline's ``connectors``."""
+    source = plan.container
+    if any(name.startswith(_CONNECTORS) for name in plan.weights):
+        return plan
+    if source.pipeline is None or not (source.pipeline / "connectors").is_dir():
+        cause = "ComfyUI needs LTX-2 together with its connectors, and no such folder is beside it."
+        raise WeightpressError(
+            cause, f"Give the whole pipeline folder. {KEEP_THE_NAMES}", source.path
+        )
+    connectors = open_container(source.pipeline / "connectors")
+    if connectors.quantization_configs:
+        remedy = "Use the pipeline's original connectors."
+        raise WeightpressError("the connectors are quantized.", remedy, connectors.path)
+    added = {
+        name: Stored.plain(name, tensor)
+        for member in connectors.members
+        for name, tensor in member.tensors.items()
+        if "text_proj_in." not in name  # Those belong to the text encoder.
+    }
+    container = replace(source, merged=(*source.merged, *connectors.files))
+    return replace(plan, container=container, weights={**plan.weights, **added})
