@@ -182,8 +182,8 @@ def _add_option(parser: argparse._ActionsContainer, name: str, declared: Option)
         text += f" Default: {declared.default}."
     arguments = by_kind[declared.kind]
     if name == "format":
-        arguments = {"type": _formats, "metavar": "FORMAT[,FORMAT...]"}
-        text += f" One or several of: {', '.join(declared.choices)}."
+        arguments = {"type": _formats, "choices": _SeveralOf(declared.choices), "metavar": "F[,F]"}
+        text += " One or several of: %(choices)s."
     flag = "--" + name.replace("_", "-")
     parser.add_argument(flag, *_OTHER_SPELLINGS.get(name, ()), help=text, **arguments)
 
@@ -210,15 +210,14 @@ def _lora(text: str) -> tuple[str | None, str, float]:
 
 def _formats(text: str) -> list[str]:
     """PowerShell turns ``a,b`` into ``a b``, so spaces separate the names too."""
-    names, known = (
-        text.lower().replace(",", " ").split(),
-        QuantizeOptions.declared()["format"].choices,
-    )
-    for name in names or [text]:
-        if name not in known:
-            choices = ", ".join(known)
-            raise argparse.ArgumentTypeError(f"invalid choice: {name!r} (choose from {choices})")
-    return names
+    return text.lower().replace(",", " ").split() or [text]
+
+
+class _SeveralOf(list[str]):
+    """The choices for a flag whose value is a list of them."""
+
+    def __contains__(self, names: Any) -> bool:
+        return set(names) <= set(self)
 
 
 def _report(text: str) -> Path:

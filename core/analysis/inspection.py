@@ -25,6 +25,7 @@ from ..conventions.comfy import HEADER_KEY
 from ..model.plan import Plan
 from ..model.weights import Weight
 from ..opening import LoadOptions, part_sizes
+from ..renaming.schemes import scheme_of
 from .diagnosis import Problem, diagnose
 from .format_sizes import choice_lines, format_choices
 
@@ -167,7 +168,7 @@ def inspect_with(
         counts[weight.format.name] += 1
     loader = loader.for_model(plan)
     problems, verdict = diagnose(claims, plan, loader)
-    family = family_of(claims.stored)
+    family = scheme_of(claims.stored) or family_of(claims.stored)
     facts = {
         "container": container.kind,
         "files": [file.path.name for file in container.files],

@@ -28,9 +28,10 @@ def left_out_note(
         by_kind[_BLOCK_NUMBER.sub("*", name, count=1)].append(name)
     listed = (f"{kind} ({len(own)})" if own[1:] else own[0] for kind, own in by_kind.items())
     share = "Their share of the change is unknown"
-    if not unknown and all(change.matrix and not change.replaces for change in left):
-        left_energy, merged_energy = _energy(left), _energy(merged)
-        share = f"They make {left_energy / (left_energy + merged_energy or 1):.1%} of its change"
+    if sized := [change for change in left if change.matrix and not change.replaces]:
+        left_energy, merged_energy = _energy(sized), _energy(merged)
+        who = "They" if len(sized) == len(left) and not unknown else "Those that can be sized"
+        share = f"{who} make {left_energy / (left_energy + merged_energy or 1):.1%} of its change"
     cause = (
         f"{len(names)} of its {counted(total, 'layer')} do not fit the model, and are left out: "
         f"{some(listed, _LISTED)}. {share}."

@@ -65,7 +65,7 @@ def _by_scheme(weights: Mapping[str, Weight], scheme: Scheme) -> Renamed:
         if new_name in result.weights:
             continue
         if missing := [part for part in parts if part not in weights]:
-            cause = f"it must be fused with {missing[0]}, which is missing."
+            cause = f"it has diffusers names, but {missing[0]}, to fuse it with, is missing."
             raise WeightpressError(cause, "Check that this is the whole model.", weight.path, name)
         weight = _fused([weights[part] for part in parts], scheme.swaps_halves(module, modules))
         is_flat = numbered(new_name)[0] == scheme.flattened

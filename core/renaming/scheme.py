@@ -47,7 +47,7 @@ def two_linears(comfy: str, diffusers: str, layers: str = "in_layer out_layer") 
 class Scheme:
     name: str
     markers: str
-    """The names of tensors that together identify the diffusers form of this architecture."""
+    """The tensors that together identify the diffusers form. A ``|`` joins alternatives."""
     modules: Mapping[str, str]
     """For each module or bare tensor in ComfyUI, those in diffusers whose rows it stacks.
 
@@ -65,7 +65,8 @@ class Scheme:
     """Whether every name that is not listed is the same in both."""
 
     def applies(self, names: Collection[str]) -> bool:
-        return all(marker in names for marker in self.markers.split())
+        alternatives = (marker.split("|") for marker in self.markers.split())
+        return all(any(name in names for name in either) for either in alternatives)
 
     def in_diffusers(self, module: str) -> list[str]:
         """The modules of diffusers that make up a module of ComfyUI. Empty if it is not listed."""

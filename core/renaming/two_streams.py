@@ -68,7 +68,8 @@ _FLUX_ROPE = [16, 56, 56]
 
 FLUX = _like_flux(
     "Flux.1",
-    "x_embedder.weight transformer_blocks.0.attn.to_q.weight",
+    "x_embedder.weight "
+    "transformer_blocks.0.attn.to_q.weight|single_transformer_blocks.0.attn.to_q.weight",
     _FLUX_BLOCKS | _FLUX_INPUTS | _FLUX_EMBEDDERS,
     axes_dims_rope=_FLUX_ROPE,
 )

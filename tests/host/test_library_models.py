@@ -1,4 +1,4 @@
-"""A model that diffusers or transformers saved gives the same output in ComfyUI once it is converted."""
+"""A converted model of diffusers or transformers gives the same output in ComfyUI."""
 
 import os
 import shutil

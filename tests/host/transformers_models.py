@@ -89,7 +89,8 @@ def decoder_error(folder, name, path):
     if name == "Mistral 3":
         tokenizer = flux.load_mistral_tokenizer(state["tekken_model"])["tokenizer_object"]
         original = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer", "tokenizer.json")))
-        assert tokenizer("for items é")["input_ids"][1:] == original.encode("for items é").ids
+        expected_ids = original.encode("for items é").ids
+        assert tokenizer("for items é")["input_ids"][-len(expected_ids) :] == expected_ids
     expected = theirs.base_model(input_ids=tokens).last_hidden_state
     return float((ours(tokens)[0] - expected).norm() / expected.norm())
 

@@ -12,7 +12,8 @@ from stub_host import StubHost
 import weightpress as wp
 
 LIBRARY = json.loads(lzma.decompress((FIXTURES / "library_headers.json.xz").read_bytes()))
-TOKENIZERS = {"spiece_model", "tekken_model"}
+OPTIONAL = {"spiece_model", "tekken_model", "y_embedder.y_embedding"}
+"""The tokenizers are tested apart, and only training uses PixArt's empty caption."""
 
 
 def real_size(tmp_path, name, part="transformer", **config):
@@ -33,7 +34,7 @@ def planned(path, **options):
 def test_a_real_size_model_gets_the_tensors_of_comfyuis_class(tmp_path, name):
     def comparable(shapes):
         stems = ((key.removeprefix("model.diffusion_model."), shape) for key, shape in shapes)
-        return {k.replace(".scale", ".weight"): list(s) for k, s in stems if k not in TOKENIZERS}
+        return {k.replace(".scale", ".weight"): list(s) for k, s in stems if k not in OPTIONAL}
 
     report = planned(real_size(tmp_path, name))
     expected = ((key, shape) for key, (_, shape) in headers()[name]["tensors"].items())
