@@ -19,6 +19,7 @@ from subjects import MODELS, Subject
 
 import weightpress as wp
 from weightpress.core.formats import FORMATS, is_gguf
+from weightpress.core.formats.mixes import MIXES
 
 STOCK_FORMATS = [name for name in FORMATS if not is_gguf(name)]
 CASES: dict[str, dict[str, Any]] = {
@@ -30,6 +31,8 @@ CASES: dict[str, dict[str, Any]] = {
     **{f"{bits} bits": {"bits": bits} for bits in (4.55, 5, 6.25)},
     "4.55 bits, ComfyUI 0.45": {"bits": 4.55, "comfyui_release": "0.45"},
 }
+GGUF_CASES = {name: {"format": name} for name in (*FORMATS, *MIXES) if is_gguf(name)}
+"""These run only if they are named."""
 
 
 def percentages(errors: list[float]) -> str:
@@ -41,24 +44,25 @@ def report(name: str, cases: list[str], sets: int, source: Path) -> None:
     subject = Subject(name)
     wp.save_safetensors(subject.weights, source)
     runs = [subject.calibration_runs(seed) for seed in range(1, sets + 1)]
-    calibrations = [None, *map(subject.calibrate, runs), subject.calibrate([runs[0][0][:1]])]
+    one_prompt = [[first[0][:1]] for first in runs[:1]]
+    calibrations = [None, *map(subject.calibrate, runs + one_prompt)]
     tests = subject.test_inputs()
     print(f"\n| {name}, % | not calibrated | calibrated | on one prompt |\n|---|---|---|---|")
     for case in cases:
-        options = CASES[case] | {"preset": "all", "target": "any"}
+        options = (CASES | GGUF_CASES)[case] | {"preset": "all", "target": "any"}
         release = options.pop("comfyui_release", None)
         plans = [wp.quantize(wp.load(source), calibration=c, **options) for c in calibrations]
         measured = wp.measure(subject.model, tests, plans, comfyui_release=release).candidates
-        plain, *calibrated, single = (candidate.error for candidate in measured)
-        cells = map(percentages, ([plain], calibrated, [single]))
+        plain, *calibrated = (candidate.error for candidate in measured)
+        cells = map(percentages, filter(None, ([plain], calibrated[:-1], calibrated[-1:])))
         print(f"| {case} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="+", choices=MODELS)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--sets", type=int, default=3, help="the number of calibration sets")
+    parser.add_argument("--cases", nargs="+", choices=CASES | GGUF_CASES, default=list(CASES))
+    parser.add_argument("--sets", type=int, default=3, help="the number of calibration sets, or 0")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for name in options.models:

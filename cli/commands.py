@@ -45,10 +45,14 @@ def apply_amax(flags: Namespace) -> None:
 
 
 def convert(flags: Namespace) -> None:
+    from ..core.analysis.repairs import with_repair_notes
     from ..core.planning.convert import convert
     from ..core.planning.options import ConvertOptions
 
-    _write(flags, {"": partial(convert, **_given(flags, ConvertOptions))})
+    options = _given(flags, ConvertOptions)
+    is_repair = options.get("target") != "any" and flags.convention in (None, "comfy", "legacy")
+    noted = with_repair_notes if is_repair else lambda checkpoint: checkpoint
+    _write(flags, {"": lambda checkpoint: convert(noted(checkpoint), **options)})
 
 
 def inspect(flags: Namespace) -> None:

@@ -90,7 +90,7 @@ class Checkpoint:
     def is_gguf(self) -> bool:
         """Whether its layers will be in GGUF's formats, by the last request or as stored."""
         if self.goal:
-            return bool(self.goal.gguf)
+            return self.goal.gguf or self.goal.prefers_gguf
         return any(isinstance(format, Ggml) for format in self.opened.formats)
 
     def usual_destination(self, stock: StockLoader) -> Destination:

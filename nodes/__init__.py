@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import calibrate, dequantize, load, measure, models, quantize, save, viewers
+from . import advice, calibrate, dequantize, load, measure, models, quantize, save, viewers
 from .host.routes import add_routes
 
 _TITLES = {
@@ -29,4 +29,4 @@ _TITLES = {
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}
 
-add_routes()
+add_routes({advice.ROUTE: advice.serve})

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.base.errors import WeightpressError
+from ..core.base.text import some
 from ..core.calibration.statistics import load_calibration
+from ..core.comfyui.families import family_of
 from .base import CALIBRATION, InputTypes, Node, choice, graph_errors, switch, text
 from .host import folders
 from .host.fused_layers import observed, training_mode
@@ -181,6 +184,11 @@ class WeightpressSnapshot(Node):
         return {"ui": {"text": ["\n".join(lines)]}, "result": (calibration,)}
 
 
+_SUFFIXES = ".safetensors", ".json"
+_WRITTEN: dict[tuple[object, str], tuple[list[Path], str | None]] = {}
+"""The files of each recording and file name. A later snapshot replaces them, if unchanged."""
+
+
 class WeightpressSaveAmax(SavedFiles, Node):
     DESCRIPTION = (
         "Writes a calibration to output/weightpress: a .json for Apply Amax Artefact, and a "
@@ -195,7 +203,9 @@ class WeightpressSaveAmax(SavedFiles, Node):
             "required": {
                 "calibration": (CALIBRATION, {"tooltip": "From Calibration Snapshot."}),
                 "filename": text("May start with a subfolder. Empty: calibration."),
-                "overwrite": switch("Replace files of that name. Off: take the next free number."),
+                "overwrite": switch(
+                    "Replace older files of that name. Off: take the next free number."
+                ),
             },
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
@@ -208,9 +218,13 @@ class WeightpressSaveAmax(SavedFiles, Node):
         unique_id: str | None = None,
     ) -> dict[str, Any]:
         with graph_errors():
-            paths = document_paths(filename or "calibration", (".safetensors", ".json"), overwrite)
+            key = calibration.recording, filename
+            paths, stamp = _WRITTEN.get(key, ([], None))
+            if calibration.recording is None or folders.stamp(paths) != stamp:
+                paths = document_paths(filename or "calibration", _SUFFIXES, overwrite)
             for path in paths:
                 calibration.save(path)
+            _WRITTEN[key] = paths, folders.stamp(paths)
         self.remember(paths, unique_id, filename)
         names = " and ".join(path.name for path in paths)
         return {"ui": {"text": [f"Wrote {names} in output/weightpress: {calibration!r}."]}}
@@ -231,6 +245,13 @@ class WeightpressLoadCalibration(Node):
     def IS_CHANGED(cls, name: str | None = None) -> str | float:
         return folders.document_stamp(name)
 
-    def run(self, name: str) -> tuple[Calibration]:
+    def run(self, name: str) -> dict[str, Any]:
         with graph_errors():
-            return (load_calibration(folders.find_document(name)),)
+            calibration = load_calibration(folders.find_document(name))
+        family = family_of([f"{layer}.weight" for layer in calibration.layers])
+        model = f"Of {family.name}" if family else f"Of a model with {some(calibration.layers, 1)}"
+        lines = [
+            f"{model}: {calibration!r}.",
+            *(note.text("graph") for note in calibration.warnings),
+        ]
+        return {"ui": {"text": ["\n".join(lines)]}, "result": (calibration,)}

@@ -13,6 +13,7 @@ from .inputs import inputs_for, keywords, other_inputs
 
 class DequantizeToBF16(Node):
     DESCRIPTION = "Decodes every quantized layer. Other tensors stay as they are."
+    SEARCH_ALIASES = ("convert", "gguf to safetensors")
 
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:

@@ -6,11 +6,24 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..core.base.options import Kind, Option, Options
-from .base import CALIBRATION, CHECKPOINT, Input, choice, switch, text
+from .base import CALIBRATION, CHECKPOINT, Input, InputTypes, choice, switch, text
 
 NONE = "none"
 _WIRES = {"like": CHECKPOINT, "calibration": CALIBRATION}
 """In a node, these options are linked from another node instead of naming a file."""
+_RARE = {
+    "effort", "recipe", "recipe_text", "fp8_matmul", "target", "bits", "preset", "base_dtype",
+    "tables", "bundled_encoder", "exact_inputs", "source_layout", "weights_key", "shard_size",
+    "backend", "convention", "save_recipe", "gguf_architecture",
+}  # fmt: skip
+
+
+def folded(types: InputTypes) -> InputTypes:
+    """Mark the inputs that are seldom needed, so that the frontend folds them away."""
+    for name, (_, settings) in (types["required"] | types["optional"]).items():
+        if name in _RARE:
+            settings["advanced"] = True
+    return types
 
 
 def inputs_for(options: type[Options], *names: str) -> dict[str, Input]:

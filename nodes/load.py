@@ -10,7 +10,7 @@ from ..core.containers.folders import DESCRIPTIONS
 from ..core.opening import LoadOptions, load
 from .base import InputTypes, Node, choice, graph_errors
 from .host import folders
-from .inputs import keywords, other_inputs
+from .inputs import folded, keywords, other_inputs
 
 
 class LoadCheckpointFP8(Node):
@@ -24,10 +24,11 @@ class LoadCheckpointFP8(Node):
         tooltip = (
             "A model or a pipeline in ComfyUI's model folders. A set of shards is listed once."
         )
-        return {
+        types: InputTypes = {
             "required": {"ckpt_name": choice(folders.checkpoints(), tooltip)},
             "optional": other_inputs(LoadOptions, ()),
         }
+        return folded(types)
 
     @classmethod
     def IS_CHANGED(cls, ckpt_name: str | None = None, **_: object) -> str | float:

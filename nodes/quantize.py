@@ -16,9 +16,10 @@ from ..core.planning.amax import apply_amax, parse_config
 from ..core.planning.options import ConvertOptions, QuantizeOptions
 from ..core.planning.quantize import quantize
 from ..core.planning.recipes import Recipe, parse_recipe
+from ..core.planning.recommendation import RECOMMENDED
 from .base import CHECKPOINT, CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, text
 from .host import capabilities, folders
-from .inputs import NONE, inputs_for, keywords, other_inputs
+from .inputs import NONE, folded, inputs_for, keywords, other_inputs
 
 _DOCUMENTS = "from models/weightpress or output/weightpress"
 
@@ -28,6 +29,7 @@ class WeightpressQuantize(Node):
         "Quantizes to any format that ComfyUI runs, or to GGUF. The layers are chosen by the "
         "model's architecture, by another quantized model's example, or by a recipe."
     )
+    SEARCH_ALIASES = ("int8", "nvfp4", "mxfp8", "w4a8", "fp8", "gguf", "convert", "shrink")
     RETURN_TYPES = (CHECKPOINT, "STRING")
     RETURN_NAMES = ("checkpoint", "choices")
     OUTPUT_TOOLTIPS = (*Node.OUTPUT_TOOLTIPS, "Each format's size, and whether your GPU runs it.")
@@ -48,26 +50,23 @@ class WeightpressQuantize(Node):
             **inputs_for(QuantizeOptions, "gpu", "preset", "base_dtype"),
         }
         optional |= other_inputs(QuantizeOptions, required | optional)
+        required["format"][1]["default"] = RECOMMENDED
         optional["gpu"][1]["tooltip"] += " Empty is this machine's."
         if gpu := capabilities.gpu():
             native = [n for n, f in FORMATS.items() if f.support and runs_natively(f, gpu)]
             required["format"][1]["tooltip"] += (
                 f" Native on your {gpu.name}: {', '.join(native) or 'none'}."
             )
-        return {"required": required, "optional": optional}
+        return folded({"required": required, "optional": optional})
 
     @classmethod
     def IS_CHANGED(cls, recipe: str | None = NONE, **_: object) -> str | float:
         return folders.document_stamp(recipe, unset=NONE)
 
-    def run(
-        self, checkpoint: Checkpoint, recipe: str = NONE, recipe_text: str = "", **values: Any
-    ) -> dict[str, Any]:
+    def run(self, checkpoint: Checkpoint, **values: Any) -> dict[str, Any]:
         with graph_errors():
-            options = keywords(QuantizeOptions, values)
-            gpu = named_gpu(options["gpu"]) if options.get("gpu") else capabilities.gpu()
-            options |= {"gpu": gpu, "recipe": _recipe(recipe, recipe_text)}
-            result = quantize(checkpoint, **options)
+            options = quantize_options(**values)
+            gpu, result = options["gpu"], quantize(checkpoint, **options)
         lines = choice_lines(
             format_choices(checkpoint.opened, gpu, StockLoader()), gpu.name if gpu else None
         )
@@ -77,6 +76,13 @@ class WeightpressQuantize(Node):
             lines += [note.text("graph") for note in capabilities.gguf_pack_notes()]
         shown = "\n".join(map(printable, lines))
         return {"ui": {"text": [shown]}, "result": (result, shown)}
+
+
+def quantize_options(recipe: str = NONE, recipe_text: str = "", **values: Any) -> dict[str, Any]:
+    """The keywords for ``quantize`` that the node's inputs stand for."""
+    options = keywords(QuantizeOptions, values)
+    gpu = named_gpu(options["gpu"]) if options.get("gpu") else capabilities.gpu()
+    return options | {"gpu": gpu, "recipe": _recipe(recipe, recipe_text)}
 
 
 def _recipe(name: str, pasted: str) -> Recipe | Path | None:
@@ -93,6 +99,7 @@ class QuantizeFP8Scaled(Node):
         "layers multiply in full precision so that large inputs do not clip. Input scales "
         "(from a calibration or an amax artefact) or fp8_matmul bring the speed."
     )
+    SEARCH_ALIASES = ("convert", "shrink")
 
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
@@ -108,10 +115,8 @@ class QuantizeFP8Scaled(Node):
             "bundled_encoder",
             "exact_inputs",
         )
-        return {
-            "required": {"checkpoint": CHECKPOINT_INPUT, "format": formats},
-            "optional": inputs_for(QuantizeOptions, *names),
-        }
+        required = {"checkpoint": CHECKPOINT_INPUT, "format": formats}
+        return folded({"required": required, "optional": inputs_for(QuantizeOptions, *names)})
 
     def run(self, checkpoint: Checkpoint, **values: Any) -> tuple[Checkpoint]:
         with graph_errors():

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.analysis.html_page import report_bytes
+from ..core.analysis.repairs import with_repair_notes
 from ..core.base.errors import Message, WeightpressError, check_choice, explained
 from ..core.checkpoint import Checkpoint
+from ..core.comfyui.verdict import TITLES
 from ..core.containers import shards
 from ..core.model.plan import Plan
 from ..core.output.destination import Destination, output_kind_of
@@ -20,6 +22,7 @@ from ..core.output.files import default_name, place
 from ..core.output.layout import lay_out
 from ..core.planning.convert import convert
 from ..core.planning.recipes import recipe_text
+from ..core.saving.report import Report
 from ..core.saving.save import Extra, SaveOptions, write_output
 from .base import (
     CHECKPOINT_INPUT,
@@ -34,17 +37,29 @@ from .base import (
 )
 from .host import capabilities, folders
 from .host.saved_files import SavedFiles, check_name, document_paths, numbered_names
-from .inputs import inputs_for, keywords
+from .inputs import folded, inputs_for, keywords
 
 _AUTO = "auto"
 _GGUF_KIND = "diffusion_models"
+_LISTS = {
+    "UNETLoader": "diffusion_models",
+    "UnetLoaderGGUF": "diffusion_models",
+    "CheckpointLoaderSimple": "checkpoints",
+    "CLIPLoader": "text_encoders",
+    "DualCLIPLoader": "text_encoders",
+    "VAELoader": "vae",
+    "ControlNetLoader": "controlnet",
+    "CLIPVisionLoader": "clip_vision",
+}
+"""For each loader, the kind of folder whose files it lists."""
 
 
 class SaveSafetensors(SavedFiles, Node):
     DESCRIPTION = (
         "Runs the conversion and streams it to disk, in a few hundred MB of memory. The file "
-        "appears only when it is complete, and is then in the stock loader's list (press R)."
+        "appears only when it is complete, and the report has a button that adds its loader."
     )
+    SEARCH_ALIASES = ("save gguf", "convert", "repair")
     OUTPUT_NODE = True
     RETURN_TYPES = ("STRING",)
     RETURN_NAMES = ("report",)
@@ -53,7 +68,7 @@ class SaveSafetensors(SavedFiles, Node):
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
         places = [_AUTO, *folders.save_folders()]
-        return {
+        types: InputTypes = {
             "required": {
                 "checkpoint": CHECKPOINT_INPUT,
                 "filename": text(
@@ -71,6 +86,7 @@ class SaveSafetensors(SavedFiles, Node):
             },
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
+        return folded(types)
 
     def run(
         self,
@@ -85,7 +101,8 @@ class SaveSafetensors(SavedFiles, Node):
         with graph_errors():
             options = SaveOptions(**keywords(SaveOptions, values), progress=progress_bar())
             if not checkpoint.steps:
-                checkpoint = replace(convert(checkpoint), measured=checkpoint.measured)
+                repair = convert(with_repair_notes(checkpoint))
+                checkpoint = replace(repair, measured=checkpoint.measured)
             loader = capabilities.loader(checkpoint.opened.container)
             destination = options.destination(checkpoint, _typed_path(filename, options), loader)
             plan = checkpoint.plan(destination, options.progress)
@@ -110,7 +127,29 @@ class SaveSafetensors(SavedFiles, Node):
         self.remember(report.files, unique_id, filename, folder)
         report = replace(report, notes=list(dict.fromkeys([*notes, *report.notes])))
         logging.info("weightpress:\n%s", report.text("graph"))
-        return with_panel(report.to_dict("graph"), report.text("graph"))
+        return with_panel(report.to_dict("graph") | {"saved": _saved(report)}, report.text("graph"))
+
+
+def _saved(report: Report) -> dict[str, str | None]:
+    """The output's folder, its name in the loader's list, and that loader's id and title.
+
+    For a model that is not verified, the loader is the usual one for its folder.
+    """
+    kind, base = folders.holding(report.output)
+    verdict = report.loader
+    node = next((node for node, listed in _LISTS.items() if listed == kind), None)
+    if report.output.suffix == ".gguf":
+        node = "UnetLoaderGGUF"
+    elif verdict and verdict.identity:
+        node = verdict.identity.node
+    if not verdict or verdict.verdict == "wrong" or _LISTS.get(node or "") != kind:
+        node = None
+    return {
+        "folder": f"{base.parent.name}/{report.output.parent.relative_to(base.parent).as_posix()}",
+        "name": str(report.output.relative_to(base)),
+        "node": node,
+        "title": TITLES.get(node or ""),
+    }
 
 
 def _typed_path(filename: str, options: SaveOptions) -> str | None:

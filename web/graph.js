@@ -82,6 +82,14 @@ function isSent(widget) {
   return widget.serialize !== false && widget.options?.serialize !== false;
 }
 
+/** The values of a node's widgets by name, also where a subgraph or a primitive node supplies one. */
+export function valuesOf(place) {
+  return Object.fromEntries(place.node.widgets.filter(isSent).map((widget) => {
+    const source = sourceOf(place, slotNamed(place.node, widget.name));
+    return [widget.name, (source?.widget ?? widget).value];
+  }));
+}
+
 /** A number that changes with the values and the wiring of a node and of all the nodes before it. */
 export function signatureOf(place, known = new Map()) {
   const { node } = place;

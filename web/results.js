@@ -36,18 +36,19 @@ export function lookUp(workflow, node, legacyKey) {
 /** A result has the `report`'s JSON or a `text`, and the `signature` of the inputs that gave it. */
 export function setResult(workflow, node, result) {
   const key = prefixOf(workflow) + node;
-  entries.set(key, { result });
+  entries.set(key, { result: { ...result, time: Date.now() } });
   remember(key, result);
 }
 
-export function markFailed(workflow, node) {
-  entryOf(workflow, node).failed = true;
+/** `error` is the message of one of our own nodes, if that is what stopped the run. */
+export function markFailed(workflow, node, error) {
+  Object.assign(entryOf(workflow, node), { failed: true, error });
 }
 
 /** Marks the node's result as current if it came from the inputs that the server has cached. */
 export function markCached(workflow, node, signature) {
   const entry = entryOf(workflow, node);
-  if (entry.result?.signature === signature) Object.assign(entry, { restored: false, failed: false });
+  if (entry.result?.signature === signature) Object.assign(entry, { restored: false, failed: false, error: undefined });
 }
 
 export function moveResults(oldPath, newPath) {

@@ -56,9 +56,9 @@ function deliver(run, id, output) {
   delete run.nodes[id];
 }
 
-function fail(run, ids = Object.keys(run.nodes)) {
+function fail(run, ids = Object.keys(run.nodes), error = undefined) {
   for (const id of ids.filter((id) => run.nodes[id])) {
-    markFailed(run.workflow, run.nodes[id].node);
+    markFailed(run.workflow, run.nodes[id].node, error);
     delete run.nodes[id];
   }
 }
@@ -110,8 +110,9 @@ function watchMessages() {
   });
   onMessage("execution_success", (run, { prompt_id }) => runs.delete(prompt_id));
   for (const kind of ["execution_error", "execution_interrupted"]) {
-    onMessage(kind, (run, { prompt_id }) => {
-      fail(run, Object.keys(run.nodes).filter((id) => !run.nodes[id].cached));
+    onMessage(kind, (run, { prompt_id, exception_type: type, exception_message: message }) => {
+      const error = type?.endsWith(".NodeError") ? message.trim() : undefined;
+      fail(run, Object.keys(run.nodes).filter((id) => !run.nodes[id].cached), error);
       runs.delete(prompt_id);
     });
   }

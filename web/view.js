@@ -1,10 +1,15 @@
 // The widget that shows a result on a node: the report panel, or a few lines of text.
-import { markOld, showReport, showText } from "./report/panel.js";
+import { actionsFor } from "./actions.js";
+import { markError, markOld, showAdvice, showReport, showText } from "./report/panel.js";
 
-const PANEL_SIZE = [520, 640];
+/** For each kind of view: its least height, the node's size when it is new, and its first text. */
+const KINDS = {
+  panel: { least: 200, size: [520, 640], placeholder: "Queue the workflow to see the report." },
+  text: { least: 64, size: [380, 0], placeholder: "Queue the workflow to see the result." },
+  advice: { least: 200, size: [440, 860], placeholder: "Connect Load Checkpoint (weightpress) to see the formats." },
+};
 
-function addHost(node, isPanel) {
-  const least = isPanel ? 200 : 64;
+function addHost(node, least) {
   const host = document.createElement("div");
   const frame = document.createElement("div");
   // The content is positioned absolutely, so that it takes the node's size and cannot enlarge it.
@@ -20,10 +25,10 @@ function addHost(node, isPanel) {
   // Otherwise the canvas would treat a click as the start of a drag, and typing as its shortcuts.
   for (const kind of ["pointerdown", "keydown"]) {
     host.addEventListener(kind, (event) => {
-      if (event.composedPath()[0].closest?.("input, button, .cell")) event.stopPropagation();
+      if (event.composedPath()[0].closest?.("input, button, .cell, .choice")) event.stopPropagation();
     });
   }
-  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => least };
+  const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => least };
   node.addDOMWidget("weightpress_view", "weightpress_view", frame, options).serialize = false;
   return host;
 }
@@ -32,23 +37,27 @@ function addHost(node, isPanel) {
  * Adds the widget, and returns a function that updates it. That function redraws only what changed,
  * so the table keeps its filter, order and scroll position.
  */
-export function addView(node, isPanel) {
-  const host = addHost(node, isPanel);
-  const placeholder = `Queue the workflow to see ${isPanel ? "the report" : "the result"}.`;
+export function addView(node, kind) {
+  const { least, size, placeholder } = KINDS[kind];
+  const host = addHost(node, least);
+  const actions = actionsFor(node);
   let shown = {};
 
   showText(host, placeholder);
-  const [width, height] = node.computeSize();
-  node.setSize(isPanel ? PANEL_SIZE : [Math.max(width, 380), height]);
+  node.setSize(node.computeSize().map((needed, axis) => Math.max(needed, size[axis])));
 
-  return function update({ result, whyOld, keeping }) {
-    if (result !== shown.result) {
-      shown = { result };
-      if (result?.report) shown.setKeeping = showReport(host, JSON.parse(result.report));
+  return function update({ result, whyOld, error, advice, keeping }) {
+    const table = advice?.answer && JSON.stringify(advice);
+    if (table !== shown.table || (!table && result !== shown.result)) {
+      shown = { result, table };
+      if (table) showAdvice(host, advice, actions);
+      else if (result?.report) shown.setKeeping = showReport(host, JSON.parse(result.report), actions);
       else showText(host, result?.text ?? placeholder);
     }
-    if (whyOld !== shown.whyOld) markOld(host, whyOld);
+    const old = table ? undefined : whyOld;
+    if (old !== shown.old) markOld(host, old);
+    if (error !== shown.error) markError(host, error);
     if (keeping?.revision !== shown.revision) shown.setKeeping?.(keeping);
-    Object.assign(shown, { whyOld, revision: keeping?.revision });
+    Object.assign(shown, { old, error, revision: keeping?.revision });
   };
 }

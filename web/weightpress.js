@@ -1,5 +1,7 @@
 // The extension's entry point. It adds a view to each node that shows a result, and keeps it current.
 import { app } from "../../scripts/app.js";
+import { api } from "../../scripts/api.js";
+import { adviceAt } from "./advice.js";
 import { executionId, placesIn, signatureOf } from "./graph.js";
 import { keepingAt } from "./keep.js";
 import { lookUp, moveResults } from "./results.js";
@@ -8,9 +10,10 @@ import { addView } from "./view.js";
 
 const PANELS = ["SaveSafetensors", "WeightpressInspect", "WeightpressCompare", "WeightpressMeasure"];
 const TEXTS = [
-  "WeightpressQuantize", "WeightpressSnapshot", "WeightpressSaveAmax", "WeightpressToModel",
+  "WeightpressSnapshot", "WeightpressSaveAmax", "WeightpressLoadCalibration", "WeightpressToModel",
   "WeightpressToClip",
 ];
+const QUANTIZE = "WeightpressQuantize";
 // The views are polled, because no event covers typing, rewiring, tabs and renaming in every frontend.
 const REFRESH_MS = 200;
 const LONGEST_OPENING_MS = 5000;
@@ -19,6 +22,7 @@ const views = new WeakMap();
 const tabPaths = new WeakMap();
 /** For each subgraph, the subgraph node through which the user last opened it. */
 const openedFrom = new WeakMap();
+let reconnectedAt = 0;
 
 function activePath() {
   return app.extensionManager.workflow.activeWorkflow?.path;
@@ -80,6 +84,9 @@ function whyOld(place, { result, restored, failed }, signatures) {
   if (isAwaited(activePath(), nodeName(place))) return "a newer run has not reached this node yet.";
   if (failed) return "the last run failed or was cancelled.";
   if (restored) return "it is from before this page was loaded. Run the workflow again.";
+  if (place.node.comfyClass === "WeightpressSnapshot" && result.time < reconnectedAt) {
+    return "ComfyUI may have restarted since, which starts the recording again.";
+  }
   if (result.signature === undefined) return "it was queued from elsewhere, perhaps with other inputs.";
   if (result.signature !== signatureOf(place, signatures)) return "this node, or one before it, has changed since.";
   return undefined;
@@ -95,6 +102,8 @@ function refresh() {
     views.get(node)({
       result: entry.result,
       whyOld: entry.result && whyOld(place, entry, signatures),
+      error: isAwaited(activePath(), nodeName(place)) ? undefined : entry.error,
+      advice: node.comfyClass === QUANTIZE ? adviceAt(place) : undefined,
       keeping: entry.result?.report && keepingAt(place),
     });
   }
@@ -107,10 +116,14 @@ app.registerExtension({
     app.canvas.canvas.addEventListener("subgraph-opened", ({ detail }) => {
       openedFrom.set(detail.subgraph, detail.fromNode);
     });
+    api.addEventListener("reconnected", () => {
+      reconnectedAt = Date.now();
+    });
     setInterval(refresh, REFRESH_MS);
   },
   nodeCreated(node) {
-    const isPanel = PANELS.includes(node.comfyClass);
-    if (isPanel || TEXTS.includes(node.comfyClass)) views.set(node, addView(node, isPanel));
+    if (PANELS.includes(node.comfyClass)) views.set(node, addView(node, "panel"));
+    else if (TEXTS.includes(node.comfyClass)) views.set(node, addView(node, "text"));
+    else if (node.comfyClass === QUANTIZE) views.set(node, addView(node, "advice"));
   },
 });

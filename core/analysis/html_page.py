@@ -13,7 +13,18 @@ from typing import Any
 from ..base.text import printable
 from ..saving.report import Report
 
-_MODULES = ("text", "style", "summary", "map", "table", "chart", "batch", "panel")
+_MODULES = (
+    "text",
+    "style",
+    "outcome",
+    "summary",
+    "map",
+    "table",
+    "chart",
+    "batch",
+    "advice",
+    "panel",
+)
 """The modules are joined in this order, so each must come after those that it imports."""
 _FOLDER = Path(__file__).parents[2] / "web" / "report"
 _START = """

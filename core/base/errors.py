@@ -34,14 +34,12 @@ TERMS = {
     "dtype": Term("--dtype", "the dtype input", "dtype="),
     "keep_unscaled": Term(
         "`weightpress dequantize --keep-unscaled`",
-        "DequantizeToBF16 with keep_unscaled on",
+        "Dequantize to BF16 with keep_unscaled on",
         "dequantize(keep_unscaled=True)",
     ),
-    "quantize": Term(
-        "`weightpress quantize`", "the QuantizeFP8Scaled or WeightpressQuantize node", "quantize()"
-    ),
-    "dequantize": Term("`weightpress dequantize`", "the DequantizeToBF16 node", "dequantize()"),
-    "convert": Term("`weightpress convert`", "the SaveSafetensors node", "convert()"),
+    "quantize": Term("`weightpress quantize`", "the node Quantize (weightpress)", "quantize()"),
+    "dequantize": Term("`weightpress dequantize`", "the node Dequantize to BF16", "dequantize()"),
+    "convert": Term("`weightpress convert`", "the node Save Safetensors", "convert()"),
     "like": Term("--like", "the like input", "like="),
     "like_input_scales": Term(
         "--like-input-scales", "the like_input_scales input", "like_input_scales=True"
@@ -49,6 +47,8 @@ TERMS = {
     "convention": Term("--convention", "the convention input", "convention="),
     "source_layout": Term("--source-layout", "the source_layout input", "source_layout="),
     "weights_key": Term("--weights-key", "the weights_key input", "weights_key="),
+    "gpu": Term("--gpu", "the gpu input", "gpu="),
+    "recommended": Term("--format recommended", "format to recommended", 'format="recommended"'),
     "part": Term("--part", "the part input", "part="),
     "lora_partial": Term("--lora-partial", "lora_partial=True", "lora_partial=True"),
     "calibration": Term("--calibration", "the calibration input", "calibration="),
@@ -75,7 +75,7 @@ TERMS = {
         "or the prompt so that it runs again",
         "Run the module inside recording() first",
     ),
-    "apply_amax": Term("`weightpress apply-amax`", "the ApplyAmaxArtefact node", "apply_amax()"),
+    "apply_amax": Term("`weightpress apply-amax`", "the node Apply Amax Artefact", "apply_amax()"),
 }
 
 DOWNLOAD_AGAIN = "Download it again, or convert from the original model."

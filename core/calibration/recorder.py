@@ -78,6 +78,7 @@ class Recorder:
         self._runs = self._probed = 0
         self._effects: Effects = {}
         self._prompts = PromptLog()
+        self._recording = object()
         self._holding_out = False
         self._failure: Message | None = None
 
@@ -126,6 +127,7 @@ class Recorder:
             (self._failure,) if self._failure else (),
             distinct_runs=self._prompts.distinct_runs,
             prompts=self._prompts.digests,
+            recording=self._recording,
         )
 
     def _begin_call(self, module: Module, arguments: Any, options: Any) -> None:

@@ -129,6 +129,8 @@ class Calibration:
     """The number of runs that brought a new prompt. A file of version 1 does not say."""
     prompts: tuple[str, ...] = ()
     """The digests of the prompts that were recorded."""
+    recording: object = None
+    """The snapshots of one recording share this object, until the recorder is reset."""
 
     @property
     def warnings(self) -> list[Message]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..base.errors import WeightpressError
 from ..formats.base import Format, Matmul
+from .gpu_memory import memory_in
 from .releases import supports_of
 
 _NVIDIA_MODELS = {
@@ -48,6 +49,7 @@ _GENERATIONS: dict[tuple[int, ...], str] = {
 
 _APPLE_CAVEAT = "ComfyUI 0.33 fails on INT8 layers there, and FP8 is reported to fail too."
 _OLD_CUDA_CAVEAT = "ComfyUI's fast kernels need a torch that is built for CUDA 13."
+_SHARE_FOR_WEIGHTS = 0.75
 
 
 class Gpu(NamedTuple):
@@ -57,6 +59,17 @@ class Gpu(NamedTuple):
     """Why the GPU runs fewer formats than its owner may expect."""
     int4_as_int8: bool = False
     """NVIDIA's GPUs after RTX 40 have no INT4 units, so they round W4A4's inputs to 8 bits."""
+    memory: int | None = None
+    """In bytes, if it is known."""
+
+    @property
+    def short_name(self) -> str:
+        return self.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+    @property
+    def room(self) -> int | None:
+        """The bytes that a model may take. The rest is for the activations and for the desktop."""
+        return self.memory and int(self.memory * _SHARE_FOR_WEIGHTS)
 
 
 def nvidia_gpu(name: str, capability: tuple[int, ...], has_cuda_13: bool = True) -> Gpu:
@@ -80,8 +93,11 @@ def apple_gpu(name: str) -> Gpu:
 
 def named_gpu(name: str) -> Gpu:
     """Look up a GPU by model (``RTX 3060``, ``RX 7900``) or by architecture (``sm_89``)."""
-    name = name.strip()
-    text = re.sub(r"[_-]", " ", name.lower())
+    return _gpu_named(name.strip())._replace(memory=memory_in(name))
+
+
+def _gpu_named(name: str) -> Gpu:
+    text = re.sub(r"[_-]", " ", re.sub(r",? +\d+ ?gi?b$", "", name.lower()))
     if match := re.fullmatch(r"(?:sm ?)?(1?\d)\.?(\d)", text):
         return nvidia_gpu(f"SM {match[1]}.{match[2]}", (int(match[1]), int(match[2])))
     if re.fullmatch(r"gfx\w+", text):
@@ -107,13 +123,15 @@ def installed_gpu() -> Gpu | None:
         return None
     import subprocess
 
-    query = [program, "--query-gpu=name,compute_cap", "--format=csv,noheader"]
+    query = [program, "--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=5, check=True).stdout
     except (OSError, subprocess.SubprocessError, UnicodeDecodeError):
         return None
-    match = re.match(r"(.+), (\d+)\.(\d+)", answer)
-    return nvidia_gpu(match[1], (int(match[2]), int(match[3]))) if match else None
+    if (match := re.match(r"(.+), (\d+)\.(\d+)(?:, (\d+) MiB)?", answer)) is None:
+        return None
+    gpu = nvidia_gpu(match[1], (int(match[2]), int(match[3])))
+    return gpu._replace(memory=int(match[4]) << 20 if match[4] else None)
 
 
 def native_gpus(formats: Iterable[Format], text_encoder: bool = False) -> str | None:

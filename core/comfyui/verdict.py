@@ -11,7 +11,7 @@ from ..probe.messages import Role
 
 Checker = Literal["host", "table"]
 
-_TITLES = {
+TITLES = {
     "UNETLoader": "Load Diffusion Model",
     "UnetLoaderGGUF": "Unet Loader (GGUF) of the node pack ComfyUI-GGUF",
     "CheckpointLoaderSimple": "Load Checkpoint",
@@ -46,7 +46,7 @@ class Identity:
 
     @property
     def title(self) -> str:
-        return _TITLES.get(self.node, self.node)
+        return TITLES.get(self.node, self.node)
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def refuse_lora(plan: Plan) -> None:
         raise WeightpressError(
             "it is a LoRA, not a model.",
             "Give the model that it was made for, and merge the LoRA into that with --lora, or in "
-            "ComfyUI with Load LoRA and WeightpressFromModel.",
+            "ComfyUI with Load LoRA and Model to Checkpoint.",
             plan.container.path,
         )
 

@@ -20,6 +20,7 @@ from ..model.workers import Progress
 from .choices import EFFORTS
 from .presets import PRESETS
 from .recipes import Recipe
+from .recommendation import RECOMMENDED
 
 TARGETS = ("comfy", "any")
 
@@ -54,9 +55,10 @@ class QuantizeOptions(Options):
     format: str | None = option(
         None,
         Kind.CHOICE,
-        "By default it is what the like model or the recipe says, or else fp8. With a size, it is "
-        "mixed with wider formats and with 16 bits. The names that start with q are GGUF's.",
-        choices=ChainMap[str, Any](MIXES, FORMATS),
+        "recommended is the best for the GPU. With none, it is what the like model or the recipe "
+        "says, or else fp8. With a size, it is mixed with wider formats and with 16 bits. The "
+        "names that start with q are GGUF's.",
+        choices=ChainMap[str, Any]({RECOMMENDED: None}, MIXES, FORMATS),
         unset="auto",
     )
     effort: str | None = option(
@@ -117,8 +119,8 @@ class QuantizeOptions(Options):
     gpu: Gpu | str | None = option(
         None,
         Kind.TEXT,
-        "The GPU that the file is for, such as RTX 3060. A size is fitted with the formats that it "
-        "runs natively, and other formats give a warning.",
+        "The GPU that the file is for, such as RTX 3060 or RX 7600 8GB. A size is fitted with the "
+        "formats that it runs natively, and other formats give a warning.",
     )
     tables: bool = option(
         False,

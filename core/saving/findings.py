@@ -13,6 +13,7 @@ from ..calibration.mark import calibrated_runs
 from ..comfyui.families import family_of, is_text_encoder
 from ..comfyui.gpus import native_gpus
 from ..conventions.writer import Entry
+from ..formats.typical import typical_weight_error
 from ..model.computed import Decoded, is_patched
 from ..model.encoded import Encoded
 from ..model.plan import Plan
@@ -47,6 +48,7 @@ def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
     total = sum((result.loss for result in measured.values()), Loss())
     lora = _lora_report(entries, measured)
     family = family_of(plan.weights)
+    typical = {f.name: typical_weight_error(f) for f in {entry.weight.format for entry in entries}}
     return Report(
         input=plan.container.path,
         output=output.path,
@@ -57,6 +59,7 @@ def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
         notes=[*plan.notes, *_clipping_notes(entries, measured), *_lora_loss_notes(lora)],
         architecture=family.name if family else None,
         error=total.relative if measured else None,
+        typical_errors={name: error for name, error in sorted(typical.items()) if error},
         lora=lora,
         calibrated_runs=calibrated_runs(plan),
         output_error=plan.output_error,

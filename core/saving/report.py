@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,8 @@ class Report:
     """The number of runs that the model was calibrated on, or None if it was not calibrated."""
     output_error: OutputError | None = None
     """The error of the model's prediction, if it was measured."""
+    typical_errors: Mapping[str, float] = field(default_factory=dict)
+    """For each format in the output, the error that its weights usually have."""
 
     @property
     def worst(self) -> TensorReport | None:
@@ -98,6 +100,7 @@ class Report:
             "seconds": self.seconds,
             "backend": self.backend,
             "error": self.error,
+            "typical_errors": dict(self.typical_errors),
             "worst": {"name": worst.name, "error": worst.error} if worst else None,
             "lora": asdict(self.lora) if self.lora else None,
             "warnings": [note.without_folder().text(audience) for note in self.notes],

@@ -74,21 +74,22 @@ class SaveOptions(HostOptions):
         self, checkpoint: Checkpoint, path: PathLike | None, loader: StockLoader
     ) -> Destination:
         """The destination that the output's extension selects or, with no path, its formats."""
-        if not _is_gguf_output(checkpoint, path):
+        is_plain = self.convention == "comfy" and self.shard_size is None
+        if not _is_gguf_output(checkpoint, path, is_plain):
             if self.gguf_architecture:
                 raise WeightpressError("The output is not GGUF.", "Leave {gguf_architecture} out.")
             return Destination.of(path, self.convention, self.shard_size, loader)
-        if self.convention != "comfy" or self.shard_size is not None:
+        if not is_plain:
             cause = "A GGUF output is one file, and has a convention of its own."
             raise WeightpressError(cause, "Leave {convention} and {shard_size} at their defaults.")
         return Destination.for_gguf(loader, self.gguf_architecture)
 
 
-def _is_gguf_output(checkpoint: Checkpoint, given: PathLike | None) -> bool:
+def _is_gguf_output(checkpoint: Checkpoint, given: PathLike | None, can_be_gguf: bool) -> bool:
     """Raises an error if the path is for one kind of file and the formats are for the other."""
     goal = checkpoint.goal or Goal()
     if given is None:
-        return bool(goal.gguf)
+        return goal.gguf or (goal.prefers_gguf and can_be_gguf)
     path = Path(given)
     is_gguf = output_kind_of(absolute(path)) is GGUF
     if goal.gguf in (None, is_gguf):

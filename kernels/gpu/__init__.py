@@ -6,7 +6,6 @@ formats run on the CPU.
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any
 
@@ -33,7 +32,7 @@ class TritonBackend(TorchBackend):
     name = "triton"
 
     def __init__(self) -> None:
-        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        interpreted = programs.IS_INTERPRETED
         if not interpreted and not torch.cuda.is_available():
             raise RuntimeError("torch sees no GPU")
         super().__init__("cpu" if interpreted else None)

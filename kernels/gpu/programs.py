@@ -248,3 +248,7 @@ def search(
         cost = tl.sum(error * error, 1)
         chosen, least = tl.where(cost < least, pick, chosen), tl.minimum(cost, least)
     tl.store(out + groups, chosen, mask=inside)
+
+
+IS_INTERPRETED = not isinstance(_offsets, triton.JITFunction)
+"""Whether Triton runs these in its interpreter, on the CPU, as the tests have it do."""

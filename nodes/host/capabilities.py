@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 
 from ...core.base.errors import Message
@@ -12,6 +13,7 @@ from ...core.comfyui.host import Host, Probe
 from ...core.comfyui.host_loader import HostLoader
 from ...core.comfyui.releases import missing_formats
 from ...core.containers.base import Container
+from ...core.formats import FORMATS
 from ...core.formats.base import Format
 from ...core.model.encoded import benefits_from_gpu
 from ...core.model.plan import Plan
@@ -26,15 +28,20 @@ def gpu() -> Gpu | None:
     import torch
 
     device = comfy.model_management.get_torch_device()
-    if device.type == "mps":
-        return apple_gpu("Apple GPU")
-    if device.type != "cuda":
+    if device.type == "cpu":
         return None
-    properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return amd_gpu(properties.name, properties.gcnArchName)
-    has_cuda_13 = int((torch.version.cuda or "0").partition(".")[0]) >= 13
-    return nvidia_gpu(properties.name, (properties.major, properties.minor), has_cuda_13)
+    if device.type == "mps":
+        found = apple_gpu("Apple GPU")
+    elif device.type != "cuda":
+        found = Gpu(comfy.model_management.get_torch_device_name(device), frozenset())
+    elif torch.version.hip:
+        properties = torch.cuda.get_device_properties(device)
+        found = amd_gpu(properties.name, properties.gcnArchName)
+    else:
+        properties = torch.cuda.get_device_properties(device)
+        has_cuda_13 = int((torch.version.cuda or "0").partition(".")[0]) >= 13
+        found = nvidia_gpu(properties.name, (properties.major, properties.minor), has_cuda_13)
+    return found._replace(memory=comfy.model_management.get_total_memory(device))
 
 
 def make_room(plan: Plan, backend: str) -> None:
@@ -61,6 +68,19 @@ def loader(source: Container) -> HostLoader:
     return HostLoader(host=Host(_probe), folder=folder)
 
 
+def loads(format: Format) -> bool:
+    return not unloadable([format])
+
+
+def quick_loader(source: Container) -> HostLoader:
+    """For the advice on a node. It has its own probe, since a workflow may be running meanwhile.
+
+    A ComfyUI that has the table's formats is asked only about models that the table lacks.
+    """
+    host = Host(_advice_probe, only_if_unknown=loads(FORMATS["w4a8"]))
+    return replace(loader(source), host=host)
+
+
 def destination(checkpoint: Checkpoint) -> Destination:
     """One file, for this ComfyUI."""
     return checkpoint.usual_destination(loader(checkpoint.opened.container))
@@ -76,8 +96,10 @@ def gguf_pack_notes() -> list[Message]:
     return [Message(cause, "Install that pack, restart, and use its Unet Loader (GGUF).")]
 
 
-@cache
-def _probe() -> Probe:
+def _new_probe() -> Probe:
     from ...core.probe import asking
 
     return asking.Probe()
+
+
+_probe, _advice_probe = cache(_new_probe), cache(_new_probe)

@@ -121,6 +121,13 @@ def kind_for(source: Container) -> str:
     return next(kinds, "text_encoders" if source.part and not source.pipeline else MODEL_KINDS[0])
 
 
+def holding(path: Path) -> tuple[str, Path]:
+    """The kind and the root of the model folder that a saved file is in."""
+    roots = [*save_folders().values(), *((k, root) for k in _LOAD_KINDS for root in paths_of(k))]
+    around = [(kind, root) for kind, root in roots if path.is_relative_to(root)]
+    return max(around, key=lambda found: len(found[1].parts))
+
+
 def stamp(paths: Iterable[Path]) -> str:
     """A string that changes whenever one of the files changes, appears or disappears."""
     return repr([(str(path), _size_and_time(path)) for path in paths])

@@ -1,4 +1,4 @@
-"""Serving the panel, the help pages and the templates, whatever the node pack's folder is called.
+"""Adding the pack's routes, and serving its files whatever its folder is called.
 
 ComfyUI's own routes return 404 if the folder's name has a space. Its frontend also cuts the name at
 the first dot when it looks for help pages.
@@ -7,7 +7,7 @@ the first dot when it looks for help pages.
 from __future__ import annotations
 
 import re
-import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,9 +16,17 @@ _ROOT = Path(__file__).absolute().parents[2]
 _ROUTES = {"/extensions": "web", "/api/workflow_templates": "example_workflows"}
 
 
-def add_routes() -> None:
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-    if server is None or re.fullmatch(r"[\w-]+", _ROOT.name, re.ASCII):
+def add_routes(posts: Mapping[str, Any]) -> None:
+    """``posts`` has the handler for each of the pack's own routes."""
+    try:
+        from server import PromptServer
+
+        server = PromptServer.instance
+    except (ImportError, AttributeError):  # The nodes were imported without a running ComfyUI.
+        return
+    for route, handler in posts.items():
+        server.routes.post(route)(handler)
+    if re.fullmatch(r"[\w-]+", _ROOT.name, re.ASCII):
         return
     stem = _ROOT.name.partition(".")[0]
     names = {_ROOT.name} if (_ROOT.parent / stem).exists() else {_ROOT.name, stem}

@@ -150,3 +150,17 @@ def test_save_puts_gguf_where_its_loader_looks_and_says_if_that_is_missing(host)
     assert "is missing" not in host.run("SaveSafetensors", checkpoint=plan).outputs[0]
     with pytest.raises(Exception, match="only in diffusion_models"):
         host.run("SaveSafetensors", checkpoint=plan, folder="checkpoints")
+
+
+def test_one_recording_keeps_one_pair_of_files_up_to_date(host):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32))
+    recorder = wp.Recorder(model, probes=0)
+    for is_new_recording in (False, False, False, True):
+        if is_new_recording:
+            recorder.reset()
+        with recorder.recording():
+            model(torch.randn(8, 32))
+        host.run("WeightpressSaveAmax", calibration=recorder.snapshot())
+    names = sorted(path.name for path in (host.output / "weightpress").glob("*.safetensors"))
+    texts = [host.run("WeightpressLoadCalibration", name=name).ui["text"][0] for name in names]
+    assert [text.partition(": ")[2][:6] for text in texts] == ["3 runs", "1 run,"]

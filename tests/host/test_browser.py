@@ -10,7 +10,7 @@ import pytest
 from browser import SETTINGS, set_widget, wait_for_frontend, watched_page
 from comfy_server import PACK, serve
 from faulty_files import undeclared
-from helpers import clip_l, noise, read, write
+from helpers import clip_l, noise, read, relative_error, write
 
 import weightpress as wp
 
@@ -23,7 +23,13 @@ SHRINK = """small => {
 SAVED = """() => JSON.stringify(
   app.graph.serialize(), ["nodes", "links", "type", "pos", "size", "widgets_values"]
 ).replaceAll(',"widgets_values":[]', "")"""
-
+ADD_TWO_NODES = """() => {
+  const nodes = ["LoadCheckpointFP8", "WeightpressQuantize"].map(id => LiteGraph.createNode(id));
+  nodes.forEach((node, at) => { node.pos = [40 + 320 * at, 70]; app.graph.add(node); });
+  nodes[0].connect(0, nodes[1], 0);
+  Object.assign(app.canvas.ds, { scale: 0.9, offset: [60, 110] });
+  return nodes.map(node => node.id);
+}"""
 HEADLINES = ".old, h1, .figure:has-text('Problems') b"
 
 
@@ -92,6 +98,46 @@ def test_template_runs_and_shows_its_panel(host, page, path):
     page.evaluate("workflow => app.loadGraphData(workflow)", json.loads(whole))
     assert page.evaluate(SAVED) == saved
     assert not page.errors and not page.outside
+
+
+@pytest.mark.parametrize(
+    ("gpu", "is_vue", "theme", "expected"),
+    [
+        ("RTX 3060", False, "dark", "int8-convrot"),
+        ("RTX 5090", True, "light", "int8-convrot"),
+        ("Radeon RX 6700", True, "dark", "q8_0"),
+        ("Apple M3", False, "light", "q8_0"),
+    ],
+)
+def test_from_an_empty_graph_to_sampling(host, page, gpu, is_vue, theme, expected):
+    """The server runs on the CPU, so the GPU is named in the node."""
+    if expected == "q8_0" and not os.environ.get("COMFYUI_GGUF_ROOT"):
+        pytest.skip("set COMFYUI_GGUF_ROOT to run the host tests of GGUF")
+    setting = "([name, value]) => app.extensionManager.setting.set(name, value)"
+    page.evaluate(setting, ["Comfy.VueNodes.Enabled", is_vue])
+    page.evaluate(setting, ["Comfy.ColorPalette", theme])
+    page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
+    page.wait_for_function("() => !app.graph.nodes.length")
+    load, quantize = page.evaluate(ADD_TWO_NODES)
+    set_widget(page, load, "ckpt_name", "diffusion_models/flux1-dev.safetensors")
+    set_widget(page, quantize, "gpu", gpu)
+    page.get_by_text(f"For {gpu}").wait_for()
+    row = page.locator(".choice.chosen")
+    assert row.locator("button").text_content() == expected
+    promised = int(row.get_attribute("title").split()[0].replace(",", ""))
+    page.get_by_role("button", name="Add Save Safetensors").click()
+    page.evaluate("app.queuePrompt(0)")
+    page.get_by_role("button", name="Add that loader").click()
+    page.wait_for_function("() => app.graph.nodes.length === 4")
+    loader, name = page.evaluate("(n => [n.type, n.widgets[0].value])(app.graph.nodes.at(-1))")
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.wait_for_timeout(1000)
+        version = page.evaluate("window.__COMFYUI_FRONTEND_VERSION__")
+        page.screenshot(path=Path(folder) / f"{gpu} {version}.png")
+    page.evaluate(setting, ["Comfy.VueNodes.Enabled", False])
+    assert (host.models / name).stat().st_size == promised
+    exact = host.sample("flux1-dev.safetensors")[0]
+    assert 0 < relative_error(host.sample(name, loader)[0], exact) < 0.02
 
 
 def test_inspect_shows_each_runs_own_report(host, page):

@@ -22,6 +22,7 @@ def node_definitions():
     host.get_output_directory.return_value = "output"
     host.get_folder_paths.side_effect = lambda kind: [f"models/{kind}"]
     host.recursive_search.return_value = [], {}
+    host.model_management.get_torch_device.return_value.type = "cpu"
     names = ("folder_paths", "comfy", "comfy.model_management", "comfy.sd")
     with pytest.MonkeyPatch.context() as patch:
         for name in names:
@@ -32,6 +33,7 @@ def node_definitions():
                 "display_name": weightpress.NODE_DISPLAY_NAME_MAPPINGS[name],
                 "description": node.DESCRIPTION,
                 "category": node.CATEGORY,
+                "search_aliases": list(getattr(node, "SEARCH_ALIASES", ())),
                 "python_module": "custom_nodes.weightpress",
                 "input": json.loads(json.dumps(node.INPUT_TYPES())),
                 "output": list(node.RETURN_TYPES),
@@ -51,9 +53,14 @@ class FakeHost:
         self.page, self.frontend = page, frontend
         self.prompts = {}
         self.pending, self.history = [], {}
+        self.advise = lambda request: {}
         self._socket = self._reply = None
         definitions = node_definitions()
         definitions["LoadCheckpointFP8"]["input"]["required"]["ckpt_name"][0] = checkpoints
+        self.model_files = []
+        inputs = {"required": {"unet_name": [self.model_files, {}]}}
+        loader = {"name": "UNETLoader", "display_name": "Load Diffusion Model", "input": inputs}
+        definitions["UNETLoader"] = definitions["LoadCheckpointFP8"] | loader
         web = ROOT / "web"
         system = {"os": "posix", "comfyui_version": "0.33.0", "argv": []}
         self._answers = {
@@ -82,6 +89,8 @@ class FakeHost:
         name = path.removeprefix("/api/")
         if name == "prompt" and route.request.method == "POST":
             self._reply = route
+        elif name == "weightpress/advice":
+            route.fulfill(json=self.advise(route.request.post_data_json))
         elif name == "queue":
             pending = [[0, prompt] for prompt in self.pending]
             route.fulfill(json={"queue_running": [], "queue_pending": pending})

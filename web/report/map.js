@@ -1,4 +1,5 @@
 // The map: a row for each kind of layer and a column for each block.
+import { timesUsual } from "./outcome.js";
 import { button, element, percent, printable, sizeText } from "./text.js";
 
 // These limits keep any model quick to draw. Beyond them, a cell stands for several tensors, or
@@ -10,6 +11,7 @@ const FORMAT_COLOURS = {
   fp8: "#3d8bd9", "fp8-e5m2": "#7a6fdb", int8: "#2aa7a0", "int8-convrot": "#43a567",
   mxfp8: "#58b9e0", nvfp4: "#e8943a", w4a8: "#d9689f", w4a4: "#dc5a4d", w6a8: "#bdb13b",
   w3a8: "#a8473f", w5a8: "#b583d6",
+  Q8: "#43a567", Q6: "#bdb13b", Q5: "#b583d6", Q4: "#d9689f", Q3: "#dc5a4d", Q2: "#a8473f",
 };
 const UNQUANTIZED = "var(--kept)";
 
@@ -57,15 +59,27 @@ function stacksOf(layers) {
 
 function formatColour(format) {
   if (/^(bf|fp|f|i|u)(16|32|64)$/.test(format)) return UNQUANTIZED;
-  const base = format.split(" ")[0];
+  const base = format.startsWith("gguf ") ? format.slice(5, 7) : format.split(" ")[0];
   return Object.hasOwn(FORMAT_COLOURS, base) ? FORMAT_COLOURS[base] : "#a5794f";
 }
 
-/** The colour scale always starts at 0, so that nearly equal errors get nearly equal colours. */
-function errorColour(error, worst) {
-  if (error == null) return UNQUANTIZED;
-  const share = worst ? error / worst : 0;
-  return `hsl(${205 - 195 * share ** 1.5} ${55 + 20 * share}% 54%)`;
+/** `share` is from 0 to 1. The lower half is blue, so that only the top of the scale stands out. */
+function errorColour(share) {
+  if (share == null) return UNQUANTIZED;
+  const heat = Math.min(Math.max(2.5 * (share - 0.55), 0), 1);
+  return `hsl(${205 - 195 * heat ** 0.6} ${55 + 20 * heat}% ${68 - 28 * Math.min(share, 0.5)}%)`;
+}
+
+/**
+ * Where a layer's error lies on the scale, and the labels of the scale's ends. The middle is what is
+ * usual for the layer's format. A calibration raises the weights' error on purpose, so it has a
+ * wider scale. A comparison has no usual errors, and its scale ends at its worst layer.
+ */
+function errorScale(worst, typicalErrors, isCalibrated) {
+  if (!typicalErrors) return { shareOf: ({ error }) => (error == null ? null : error / worst), top: percent(worst) };
+  const top = isCalibrated ? 4 : 2;
+  const shareOf = (layer) => (layer.error == null ? null : (timesUsual(layer, typicalErrors) ?? 0) / top);
+  return { shareOf, top: `${top} × the usual error` };
 }
 
 function swatch(colour, label) {
@@ -82,11 +96,11 @@ function formatLegend(layers) {
   });
 }
 
-function errorLegend(worst) {
-  const stops = [0, 0.25, 0.5, 0.75, 1].map((share) => errorColour(share, 1));
+function errorLegend(top) {
+  const stops = [0, 0.25, 0.5, 0.75, 1].map((share) => errorColour(share));
   const ramp = element("i.ramp");
   ramp.style.background = `linear-gradient(to right, ${stops})`;
-  return [element("span.swatch", "0", ramp, percent(worst)), swatch(UNQUANTIZED, "unchanged")];
+  return [element("span.swatch", "0", ramp, top), swatch(UNQUANTIZED, "unchanged")];
 }
 
 function details(layer, others) {
@@ -121,11 +135,12 @@ function drawStack(stack, cells) {
 }
 
 /** `pick` is called with the name of a layer that is clicked. */
-export function drawMap(layers, pick) {
+export function drawMap(layers, pick, typicalErrors, isCalibrated) {
   const cells = new Map();
   const stacks = stacksOf(layers).flatMap((stack) => drawStack(stack, cells));
   if (!cells.size) return null;
   const worst = layers.reduce((most, layer) => Math.max(most, layer.error ?? 0), 0);
+  const scale = errorScale(worst, typicalErrors, isCalibrated);
   const legend = element("div.legend");
   const hover = element("div.hover");
   const modes = (worst ? ["error", "format"] : ["format"]).map((mode) => {
@@ -134,10 +149,10 @@ export function drawMap(layers, pick) {
 
   function colour(mode) {
     for (const [cell, { layer }] of cells) {
-      cell.style.background = mode === "error" ? errorColour(layer.error, worst) : formatColour(layer.format);
+      cell.style.background = mode === "error" ? errorColour(scale.shareOf(layer)) : formatColour(layer.format);
     }
     for (const one of modes) one.ariaPressed = String(one.textContent === mode);
-    legend.replaceChildren(...(mode === "error" ? errorLegend(worst) : formatLegend(layers)));
+    legend.replaceChildren(...(mode === "error" ? errorLegend(scale.top) : formatLegend(layers)));
   }
 
   const map = element("section.map", element("header", element("h2", "Blocks"), ...modes), legend);

@@ -1,7 +1,9 @@
 // Draws a report's JSON. The same code runs on a node and in an HTML file.
+import { drawAdvice } from "./advice.js";
 import { drawBatch } from "./batch.js";
 import { drawCandidates } from "./chart.js";
 import { drawMap } from "./map.js";
+import { drawOutcome } from "./outcome.js";
 import { STYLE } from "./style.js";
 import { summaryOf } from "./summary.js";
 import { drawTable } from "./table.js";
@@ -42,8 +44,21 @@ export function markOld(host, reason) {
   host.shadowRoot.prepend(notice);
 }
 
+/** Shows the message that stopped the last run, above all else. With none, it removes that. */
+export function markError(host, message) {
+  host.shadowRoot.querySelector(".error")?.remove();
+  if (!message) return;
+  const notice = element("p.error", element("b", "The run stopped: "), message);
+  notice.role = "alert";
+  host.shadowRoot.prepend(notice);
+}
+
+export function showAdvice(host, advice, actions) {
+  show(host, drawAdvice(advice, actions));
+}
+
 /** Draws a report in `host`, and returns the `setKeeping` function of its table of layers, if any. */
-export function showReport(host, data) {
+export function showReport(host, data, actions) {
   const { title, subtitle, figures, facts, layers, candidates, outputs } = summaryOf(data);
   const table = layers && drawTable(layers);
   const tiles = figures.filter(Boolean).map(([label, value, note]) => {
@@ -53,10 +68,11 @@ export function showReport(host, data) {
   const panel = element(
     "div.panel",
     element("div", element("h1", title), element("p.quiet", subtitle.filter(Boolean).join(" · "))),
+    drawOutcome(data, actions),
     element("div.figures", ...tiles),
     lines.length ? element("dl", ...lines) : null,
     data.notes?.length ? drawNotes(data.notes) : null,
-    ...(table ? [drawMap(layers, table.find), table.section] : []),
+    ...(table ? [drawMap(layers, table.find, data.typical_errors, data.calibrated_runs != null), table.section] : []),
     ...(candidates ? drawCandidates(candidates) : []),
     ...(outputs ? drawBatch(outputs) : []),
   );

@@ -26,6 +26,18 @@ dl { display: grid; grid-template-columns: max-content 1fr; gap: .2em 1em; }
 .note { padding: .4em .7em; border-left: 3px solid #3d8bd9; background: var(--tile); border-radius: 0 4px 4px 0; }
 .note.warning { border-color: #e8943a; }
 .note b { display: block; font-weight: 600; }
+.note.outcome:not(.warning) { border-color: #43a567; }
+.error { padding: .6em 1em; color: var(--ink); background: color-mix(in srgb, #dc5a4d 35%, var(--paper));
+  overflow-wrap: anywhere; user-select: text; }
+.advice { gap: .5em; padding: .7em; }
+.advice td, .advice th { padding-block: .1em; }
+.stale { opacity: .6; }
+.choice { cursor: pointer; }
+.choice:hover { background: var(--tile); }
+.choice.chosen { background: color-mix(in srgb, #3d8bd9 30%, var(--paper)); }
+.choice button.choose { padding: 0; border: 0; background: none; }
+.yes { font-weight: 600; }
+button.use { border-color: #3d8bd9; }
 .obstacle { margin-top: .4em; }
 .old { position: sticky; top: 0; z-index: 3; padding: .4em 1em; color: var(--ink);
   background: color-mix(in srgb, #e8943a 35%, var(--paper)); }

@@ -1,4 +1,5 @@
 // The title and the main figures at the top of the panel, for each kind of report.
+import { errorInWords } from "./outcome.js";
 import { counted, percent, sizeText } from "./text.js";
 
 const SOME = 5;
@@ -44,6 +45,7 @@ function conversion(data) {
     ],
     facts: [
       ...whereItLoads(data),
+      ["Error", errorInWords(data)],
       calibration(data),
       ["LoRA", lora && `changes ${counted(lora.tensors, "tensor")}${survives}`],
     ],

@@ -1,0 +1,53 @@
+"""The route that gives a Quantize node its table of formats, before anything has run."""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ..core.analysis.advice import advice_for
+from .base import NodeError, graph_errors
+from .host import capabilities
+from .load import LoadCheckpointFP8
+from .quantize import quantize_options
+
+ROUTE = "/weightpress/advice"
+_THREAD = ThreadPoolExecutor(1, "weightpress")
+"""The work is done here, one request at a time, so that the server goes on answering."""
+
+
+def advice(request: dict[str, Any]) -> dict[str, Any]:
+    """``request`` has the widgets' values of the Load node, the Quantize node and any like node.
+
+    Files are found as the nodes find them, so only below ComfyUI's folders.
+    """
+    try:
+        (checkpoint,) = LoadCheckpointFP8().run(**request["load"])
+        values = _widget_values(request["quantize"])
+        if request.get("like"):
+            (values["like"],) = LoadCheckpointFP8().run(**request["like"])
+        with graph_errors():
+            options = quantize_options(**values)
+            loader = capabilities.quick_loader(checkpoint.opened.container)
+            result = advice_for(checkpoint, options, options["gpu"], loader, capabilities.loads)
+    except NodeError as error:
+        return {"error": str(error)}
+    return result | {"lacks_gguf_pack": bool(capabilities.gguf_pack_notes())}
+
+
+def _widget_values(given: dict[str, Any]) -> dict[str, Any]:
+    """An input that takes a wire cannot be given here, since the core would take it for a path."""
+    wires = ("checkpoint", "like", "calibration")
+    return {name: value for name, value in given.items() if name not in wires}
+
+
+async def serve(request: Any) -> Any:
+    from aiohttp import web
+
+    try:
+        asked = await request.json()
+        answer = await asyncio.get_running_loop().run_in_executor(_THREAD, advice, asked)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise web.HTTPBadRequest(text="The request does not hold the nodes' values.") from None
+    return web.json_response(answer)
