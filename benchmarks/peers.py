@@ -1,18 +1,54 @@
 """The programs that weightpress is timed against.
 
-Run ``python peers.py copy IN OUT``, ``python peers.py torch IN OUT`` or
-``python peers.py kitchen IN FORMAT``.
+Run ``python peers.py NAME ARGUMENTS``, with the name of a function below.
 """
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+
+_PIECE = 1 << 20
+_FLUSH_BYTES = 64 << 20
 
 
 def copy(source: str, target: str) -> None:
     """Copy the file as the system does. On Linux, the data never leaves the kernel."""
     shutil.copyfile(source, target)
+
+
+def floor(source: str, target: str, size: str) -> None:
+    """Read the source while writing and flushing ``size`` bytes, with no arithmetic."""
+
+    def read() -> None:
+        buffer = bytearray(_PIECE)
+        with open(source, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+    piece = os.urandom(_PIECE)
+    with open(target, "wb", buffering=0) as file, ThreadPoolExecutor(2) as threads:
+        reading, flushing = threads.submit(read), None
+        for start in range(0, int(size), _PIECE):
+            file.write(memoryview(piece)[: int(size) - start])
+            if start % _FLUSH_BYTES == 0 and (flushing is None or flushing.done()):
+                flushing = threads.submit(os.fsync, file.fileno())
+        reading.result()
+
+
+def llama_cpp(source: str, format: str, library: str) -> None:
+    """Encode each layer with llama.cpp's encoder on every core. Nothing is saved."""
+    from llama_cpp import LlamaCpp
+    from safetensors import safe_open
+
+    peer, cores = LlamaCpp(library), os.cpu_count() or 1
+    with safe_open(source, "pt") as file, ThreadPoolExecutor(cores) as threads:
+        for name in file.keys():  # noqa: SIM118
+            if "_blocks." in name and name.endswith(".weight"):
+                parts = file.get_tensor(name).chunk(8 * cores)
+                list(threads.map(lambda rows: peer.encode(rows.float().numpy(), format), parts))
 
 
 def load_everything(source: str, target: str) -> None:
@@ -41,4 +77,4 @@ def kitchen(source: str, format: str) -> None:
 
 
 if __name__ == "__main__":
-    {"copy": copy, "torch": load_everything, "kitchen": kitchen}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,4 +1,4 @@
-"""Measure the time and peak memory of weightpress, a plain copy and other converters.
+"""Measure the time and peak memory of weightpress, its floor, a plain copy and other converters.
 
     python benchmarks/speed.py --size 4 --repeat 3
 
@@ -19,16 +19,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from itertools import product
 from pathlib import Path
 from statistics import median
 
-from timing import Run, evict, flush, measure, remove, warm
+from timing import Run, evict, files_of, flush, measure, remove, warm
 
 HERE = Path(__file__).resolve().parent
 WEIGHTPRESS = [sys.executable, HERE.parent]
 PEERS = [sys.executable, HERE / "peers.py"]
 FORMATS = ["fp8", "int8", "int8-convrot", "mxfp8", "nvfp4", "w4a8", "w4a4", "w6a8", "w3a8", "w5a8"]
+GGUF = ["q8_0", "q6_k", "q5_k", "q4_k"]
+BATCH = ["fp8", "int8-convrot", "nvfp4", "w4a8"]
 CTQ = {"fp8": "", "int8": "--int8 --scaling_mode row", "mxfp8": "--mxfp8", "nvfp4": "--nvfp4"}
 CTQ["int8-convrot"] = f"{CTQ['int8']} --convrot"
 OUTER = ["img_in", "txt_in", "time_in", "final_layer"]
@@ -51,26 +52,39 @@ def prepare_model(path: Path, gigabytes: float) -> None:
 
 
 def interleave(
-    cases: dict[str, Case], output: Path, repeat: int, cold: bool = False
+    cases: dict[str, Case],
+    usual_output: Path,
+    repeat: int,
+    cold: bool = False,
+    errors: bool = False,
 ) -> dict[str, list[Run]]:
     """Run all cases in turn, ``repeat`` times, and return the runs of each.
 
-    Other converters take minutes, so they run only in the first round. That round also measures the
-    error of each output that is clearly smaller than its input.
+    Other converters take minutes, so they run only in the first round. With ``errors``, that round also
+    measures the error of each output that is clearly smaller than its input.
     """
     runs: dict[str, list[Run]] = {row: [] for row in cases}
     for round in range(repeat):
         for row, (command, source) in cases.items():
             if round > 0 and command[:2] != WEIGHTPRESS and row != "copy":
                 continue
-            if cold:
-                evict(source)
-            else:
-                warm(source)
+            output = Path(command[command.index("-o") + 1]) if "-o" in command else usual_output
+            prepare = evict if cold else warm
+            prepare(source)
             run = measure(command, output)
-            shrunk = output.is_file() and output.stat().st_size < 0.9 * source.stat().st_size
-            if shrunk and round == 0:
+            size = sum(file.stat().st_size for file in files_of(output))
+            if (
+                errors
+                and round == 0
+                and 0 < size < 0.9 * source.stat().st_size
+                and output.is_file()
+            ):
                 run = run._replace(error=weight_error(source, output))
+            if size and command[:2] == WEIGHTPRESS:
+                remove(output)
+                prepare(source)
+                floor = measure([*PEERS, "floor", source, output, size], output)
+                run = run._replace(floor=floor.seconds)
             remove(output)
             runs[row].append(run)
             print(f"{row}: {run}", file=sys.stderr, flush=True)
@@ -100,25 +114,31 @@ def quantized(model: Path, format: str) -> Path:
 def our_cases(model: Path, output: Path) -> dict[str, Case]:
     """Return each row's command, and the input that the command reads."""
     fp8, w4a8 = quantized(model, "fp8"), quantized(model, "w4a8")
-    quantize = [*WEIGHTPRESS, "quantize", model, "-o", output, "--preset", "all"]
+    quantize = [*WEIGHTPRESS, "quantize", model, "--preset", "all"]
     quantize += [word for name in OUTER for word in ("--keep", name)]
     cases = {
         "convert": ([*WEIGHTPRESS, "convert", model, "-o", output], model),
         "dequantize": ([*WEIGHTPRESS, "dequantize", fp8, "-o", output], fp8),
         "dequantize from w4a8": ([*WEIGHTPRESS, "dequantize", w4a8, "-o", output], w4a8),
     }
-    for format, effort in [*product(FORMATS, ["fast"]), *product(["nvfp4", "w4a8"], ["best"])]:
-        row = f"{format} best" if effort == "best" else format
-        cases[row] = [*quantize, "--format", format, "--effort", effort], model
+    for format in FORMATS:
+        cases[format] = [*quantize, "-o", output, "--format", format], model
+    for format in ("nvfp4", "w4a8"):
+        cases[f"{format} fast"] = [*cases[format][0], "--effort", "fast"], model
+    for format in GGUF:
+        cases[format] = [*quantize, "-o", output.with_suffix(".gguf"), "--format", format], model
+    cases["batch"] = [*quantize, "-o", output.with_suffix(""), "--format", ",".join(BATCH)], model
     return cases | {
         "inspect": ([*WEIGHTPRESS, "inspect", fp8], fp8),
         "--help": ([*WEIGHTPRESS, "--help"], output),
     }
 
 
-def peer_cases(model: Path, output: Path) -> dict[str, Case]:
-    commands = {"load-everything fp8": [*PEERS, "torch", model, output]}
+def peer_cases(model: Path, output: Path, llama_cpp: str | None) -> dict[str, Case]:
+    commands = {"load-everything fp8": [*PEERS, "load_everything", model, output]}
     commands |= {f"comfy-kitchen {name}": [*PEERS, "kitchen", model, name] for name in FORMATS}
+    for format in GGUF if llama_cpp else ():
+        commands[f"llama.cpp {format}"] = [*PEERS, "llama_cpp", model, format, llama_cpp]
     ctq = shutil.which("ctq", path=os.path.dirname(sys.executable))
     if ctq:
         for format, flags in CTQ.items():
@@ -132,13 +152,15 @@ def compile_times(folder: Path, output: Path, repeat: int) -> None:
     """Print how much longer a first run takes, and compile all kernels for the timed runs."""
     small = folder / "small.safetensors"
     prepare_model(small, 0.15)
-    print("| first run, less a later one | seconds |\n|---|---|")
+    if repeat:
+        print("| first run, less a later one | seconds |\n|---|---|")
     for row, (command, _) in our_cases(small, output).items():
-        if row in ("fp8", "dequantize", "nvfp4 best", "w4a8 best"):
+        if repeat and row in ("fp8", "dequantize", "nvfp4", "w4a8"):
             extra = [_compile_seconds(command, output, folder) for _ in range(repeat)]
             print(f"| {row} | {median(extra):.1f} |", flush=True)
         measure(command)
-        remove(output)
+        for path in folder.glob(f"{output.stem}*"):
+            remove(path)
 
 
 def _compile_seconds(command: list[object], output: Path, folder: Path) -> float:
@@ -156,14 +178,19 @@ def show(runs: dict[str, list[Run]], size: int, cold: bool = False) -> None:
     cache = "cold" if cold else "warm"
     print(f"\n{size / 1e9:.2f} GB of BF16, {os.cpu_count()} cores, {cache} cache, writes flushed.")
     print(f"The copy takes {median(r.unflushed for r in runs['copy']):.2f} s without its flush.\n")
-    print("| | seconds | range | / copy | / ours | peak MB | GB from the disk | error |")
-    print("|---" * 8 + "|")
+    print(
+        "| | seconds | range | floor | / floor | / copy | / ours | peak MB | GB from the disk | error |"
+    )
+    print("|---" * 10 + "|")
     for row, row_runs in runs.items():
         ours = seconds.get(row.partition(" ")[2])
         fastest, slowest = min(row_runs).seconds, max(row_runs).seconds
+        floor = median(run.floor for run in row_runs)
         cells = [
             f"{seconds[row]:.2f}",
             f"{fastest:.2f}-{slowest:.2f}" if len(row_runs) > 1 else "",
+            f"{floor:.2f}" if floor else "",
+            f"{seconds[row] / floor:.2f}" if floor else "",
             f"{seconds[row] / seconds['copy']:.2f}",
             f"{seconds[row] / ours:.1f}" if ours else "",
             f"{max(run.peak for run in row_runs) / 1e6:.0f}",
@@ -182,16 +209,19 @@ def main() -> None:
         "--rows", default=".*", metavar="REGEX", help="beside the copy; default: all"
     )
     parser.add_argument("--cold", action="store_true", help="empty the page cache; Linux only")
+    parser.add_argument("--errors", action="store_true", help="also measure each output's error")
+    parser.add_argument("--llama-cpp", metavar="LIBRARY", help="llama.cpp's libggml-base")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         model, output = Path(name) / "bf16.safetensors", Path(name) / "out.safetensors"
-        if re.fullmatch(options.rows, "first run"):
-            compile_times(Path(name), output, options.repeat)
+        compile_times(
+            Path(name), output, options.repeat if re.fullmatch(options.rows, "first run") else 0
+        )
         prepare_model(model, options.size)
-        cases = our_cases(model, output) | peer_cases(model, output)
+        cases = our_cases(model, output) | peer_cases(model, output, options.llama_cpp)
         chosen = {"copy": ([*PEERS, "copy", model, output], model)}
         chosen |= {row: case for row, case in cases.items() if re.fullmatch(options.rows, row)}
-        runs = interleave(chosen, output, options.repeat, options.cold)
+        runs = interleave(chosen, output, options.repeat, options.cold, options.errors)
         show(runs, model.stat().st_size, options.cold)
 
 

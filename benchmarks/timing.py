@@ -23,6 +23,8 @@ class Run(NamedTuple):
     read: int
     """The bytes read from the disk and not from the page cache. It is 0 on Windows."""
     error: float = 0.0
+    floor: float = 0.0
+    """The time to read the same input and write as many bytes, straight after this run."""
 
 
 def files_of(path: Path) -> list[Path]:

@@ -6,8 +6,9 @@ import { markError, markOld, showAdvice, showReport, showText } from "./report/p
 const KINDS = {
   panel: { least: 200, size: [520, 640], placeholder: "Queue the workflow to see the report." },
   text: { least: 64, size: [380, 0], placeholder: "Queue the workflow to see the result." },
-  advice: { least: 200, size: [440, 860], placeholder: "Connect Load Checkpoint (weightpress) to see the formats." },
+  advice: { least: 200, size: [440, 930], placeholder: "Connect Load Checkpoint (weightpress) to see the formats." },
 };
+const TEXT_BOX_HEIGHT = 56;
 
 function addHost(node, least) {
   const host = document.createElement("div");
@@ -43,6 +44,10 @@ export function addView(node, kind) {
   const actions = actionsFor(node);
   let shown = {};
 
+  // Otherwise the boxes for several lines of text would take most of the node's spare height.
+  for (const widget of node.widgets.filter(({ type }) => type === "customtext")) {
+    widget.options.getMaxHeight = () => TEXT_BOX_HEIGHT;
+  }
   showText(host, placeholder);
   node.setSize(node.computeSize().map((needed, axis) => Math.max(needed, size[axis])));
 

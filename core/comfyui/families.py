@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from .prefixes import PREFIXES
 
@@ -111,6 +111,11 @@ FAMILIES = (
 
 
 def family_of(names: Collection[str]) -> Family | None:
+    return _family_of(tuple(names))
+
+
+@lru_cache(maxsize=2)
+def _family_of(names: tuple[str, ...]) -> Family | None:
     for family in FAMILIES:
         starts = tuple(p + start for p in ("", *PREFIXES) for start in family.marker.split())
         if any(name.startswith(starts) for name in names):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 
 from ..formats.base import Format, is_bank
 from ..model.weights import Weight
@@ -40,6 +41,8 @@ _DETECTOR_READS = re.compile(
     r"|cond_in|input_proj|first|txtfusion\.projector|visual_embeddings\.in_layer|cam_dec\.fc_t"
     r"|(?:class|add)_embedding\.linear_1)\.weight$"
 )
+_cached = lru_cache(maxsize=1 << 13)
+"""The advice table plans a model once for each format, with the same names each time."""
 
 
 def is_matrix(weight: Weight) -> bool:
@@ -67,17 +70,20 @@ def role_by_name(name: str, weight: Weight, mixtures: Collection[str]) -> Role:
     return "table" if is_table(name) else "linear"
 
 
+@_cached
 def other_part(name: str) -> str | None:
     """In words, the part of a file that a tensor belongs to, if that is not the main model."""
     return next((part for part, pattern in _OTHER_PARTS.items() if pattern.search(name)), None)
 
 
+@_cached
 def is_table(name: str) -> bool:
     """Whether the name is that of an embedding table or a position table."""
     module = name.removesuffix(".weight").rpartition(".")[2]
     return module in _TABLE_NAMES or bool(_TABLE.fullmatch(module))
 
 
+@_cached
 def detector_reads(name: str) -> bool:
     """Whether ComfyUI detects the model from this layer's width, which packing would change."""
     return bool(_DETECTOR_READS.search(name))
@@ -93,6 +99,7 @@ def why_no_gpu_kernel(weight: Weight, format: Format) -> str | None:
     return None
 
 
+@_cached
 def always_ignores_scale(name: str) -> bool:
     """Whether the name is that of a layer whose scale ComfyUI ignores in any model."""
     return bool(_IGNORES_SCALES.search(name))
@@ -108,10 +115,12 @@ _DEEP = 8
 """In a stack with at least this many blocks, the blocks at each end are given more bits."""
 
 
+@_cached
 def is_modulation(name: str) -> bool:
     return bool(_MODULATION.search(name))
 
 
+@_cached
 def is_output_projection(name: str) -> bool:
     return bool(_OUTPUT_PROJECTION.search(name))
 
@@ -139,6 +148,7 @@ def sensitive_layers(layers: Collection[str]) -> dict[str, str]:
     return reasons
 
 
+@_cached
 def in_block(name: str) -> bool:
     """Whether the tensor belongs to one of the model's repeated blocks.
 

@@ -140,7 +140,14 @@ class StockLoader(Loader):
     def _table_survey(self) -> Survey | None:
         return survey_from_table({name: weight.shape for name, weight in self.weights.items()})
 
+    @cached_property
+    def _roles(self) -> dict[str, Role]:
+        return {name: self._role(name) for name in self.weights}
+
     def role(self, name: str) -> Role:
+        return self._roles[name]
+
+    def _role(self, name: str) -> Role:
         guess = super().role(name)
         seen = self.survey.roles.get(name) if self.survey else None
         if seen is None or (seen == "linear" and guess == "router"):

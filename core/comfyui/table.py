@@ -12,7 +12,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,6 +66,12 @@ def entries() -> tuple[str, list[Entry]]:
 
 
 def survey_from_table(shapes: Mapping[str, Shape]) -> Survey | None:
+    return _survey(tuple(shapes.items()))
+
+
+@lru_cache(maxsize=2)
+def _survey(named_shapes: tuple[tuple[str, Shape], ...]) -> Survey | None:
+    shapes = dict(named_shapes)
     kinds = layer_kinds(shapes)
     present = set(kinds.values())
     release, table = entries()

@@ -12,9 +12,9 @@ OUTPUT_ERRORS = {
 """The error of the model's output as it is run, with the default settings. Users choose by it."""
 _WEIGHT_ERRORS = {
     "fp8": 0.0265, "fp8-e5m2": 0.0527, "int8": 0.0093, "int8-convrot": 0.0078, "mxfp8": 0.0266,
-    "nvfp4": 0.0814, "w4a8": 0.0708, "w4a4": 0.1132, "w6a8": 0.0197, "w3a8": 0.14, "w5a8": 0.04,
-    "q8_0": 0.0054, "q6_k": 0.0172, "q5_k": 0.0356, "q4_k": 0.0716, "q3_k": 0.147, "q2_k": 0.263,
-    "q5_0": 0.042, "q4_0": 0.0844,
+    "nvfp4": 0.0814, "w4a8": 0.0708, "w4a4": 0.1132, "w6a8": 0.0197,
+    "w3a8": 0.1451, "w5a8": 0.0386, "q8_0": 0.0054, "q6_k": 0.0172, "q5_k": 0.0356, "q4_k": 0.0716,
+    "q3_k": 0.147, "q2_k": 0.263, "q5_0": 0.042, "q4_0": 0.0844,
 }  # fmt: skip
 _HALF_PRECISION = {"bf16": 0.0017, "fp16": 0.0002}
 """These follow from the number of bits in the mantissa."""

@@ -43,15 +43,15 @@ def recommend(
 ) -> Recommendation:
     """``limit`` is the size that the user asked for. ``size_in`` gives the file's in a format."""
     room = limit or (gpu.room if gpu else None)
-    card = gpu.short_name if gpu else "an unknown GPU"
+    card = gpu.short_name if gpu else "every GPU"
     where = format_size(limit) if limit else "its memory"
 
     def fits(format: str) -> bool:
         return room is None or size_in(format) <= room
 
     def best(format: str, why: str) -> Recommendation:
-        check = f"it fits {where}" if room else "that GPU's memory is unknown"
-        return Recommendation(format, None, f"{format}, because {why}, and {check}.")
+        check = f" It fits {where}." if room else " That GPU's memory is unknown." if gpu else ""
+        return Recommendation(format, None, f"{format}, because {why}.{check}")
 
     def too_large(format: str, why: str) -> Recommendation:
         if limit:
@@ -60,7 +60,7 @@ def recommend(
         return Recommendation(format, None, f"{format}, because {why}. {offload}")
 
     if destination.is_gguf:
-        why = f"no format is known to be native on {card}"
+        why = f"no format is native on {card}" if gpu else "GGUF runs on every GPU"
         why = why if prefers_gguf(plan, gpu) else "the output is GGUF"
         if format := next(filter(fits, _GGUF_LADDER), None):
             return best(format, why)

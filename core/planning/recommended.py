@@ -36,12 +36,13 @@ class Recommended(Step[None]):
                 None, None, f"a mix of formats with {self._bits:g} bits a weight."
             )
         plan = destination.loader.renamed(plan)
+        destination = destination.for_model(plan)
 
         def size_in(format: str) -> int:
             planned = self._step(format, None).apply(plan, destination, None)
             return arranged(planned, destination).max_bytes
 
-        return recommend(plan, destination.for_model(plan), self._gpu, self._limit, size_in)
+        return recommend(plan, destination, self._gpu, self._limit, size_in)
 
     def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
         format, size, reason = self.choose(plan, destination)

@@ -12,6 +12,10 @@ NODES = node_definitions()
 VALUES = {"STRING": str, "BOOLEAN": bool, "INT": int, "FLOAT": int | float}
 
 
+def size_of(node):
+    return (200, 0) if node["flags"].get("collapsed") else node["size"]
+
+
 def inputs_of(name):
     return NODES[name]["input"]["required"] | NODES[name]["input"].get("optional", {})
 
@@ -40,7 +44,7 @@ def test_template_fits_the_nodes(path):
 def test_no_node_of_a_template_covers_another(path):
     for pair in itertools.permutations(json.loads(path.read_text("utf-8"))["nodes"], 2):
         ends_before = (
-            a["pos"][axis] + a["size"][axis] <= b["pos"][axis]
+            a["pos"][axis] + size_of(a)[axis] <= b["pos"][axis]
             for a, b in (pair, pair[::-1])
             for axis in (0, 1)
         )

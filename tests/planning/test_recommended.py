@@ -21,7 +21,7 @@ def planned(tmp_path, model, gpu, output=None, save=None, **options):
         ("Flux.1", "8.6", "int8_convrot.safetensors", "memory is unknown"),
         ("Flux.1", "RTX 3060 8GB", "w4a8.safetensors", "offload"),
         ("Flux.1", "RTX 2060", "int8_convrot.safetensors", "offload"),
-        ("Flux.1", "RX 6700", "Q5_K_M.gguf", "no format is known to be native"),
+        ("Flux.1", "RX 6700", "Q5_K_M.gguf", "no format is native"),
         ("Flux.1", "GTX 1660", "Q4_K_M.gguf", "offload"),
         ("Flux.1", "Apple M3 32GB", "Q8_0.gguf", "Apple M3"),
         ("Flux.1", "Intel Arc B580", "Q5_K_M.gguf", "Arc"),

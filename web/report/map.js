@@ -71,15 +71,17 @@ function errorColour(share) {
 }
 
 /**
- * Where a layer's error lies on the scale, and the labels of the scale's ends. The middle is what is
- * usual for the layer's format. A calibration raises the weights' error on purpose, so it has a
- * wider scale. A comparison has no usual errors, and its scale ends at its worst layer.
+ * Where a layer's error lies on the scale, where the scale ends, and that end's label.
+ * The middle is what is usual for the layer's format. A calibration raises the weights' error on purpose, so it has a
+ * wider scale. A comparison has no usual errors, so it stays blue, up to its worst layer.
  */
 function errorScale(worst, typicalErrors, isCalibrated) {
-  if (!typicalErrors) return { shareOf: ({ error }) => (error == null ? null : error / worst), top: percent(worst) };
+  if (!typicalErrors) {
+    return { shareOf: ({ error }) => (error == null ? null : error / worst / 2), end: 0.5, top: percent(worst) };
+  }
   const top = isCalibrated ? 4 : 2;
   const shareOf = (layer) => (layer.error == null ? null : (timesUsual(layer, typicalErrors) ?? 0) / top);
-  return { shareOf, top: `${top} × the usual error` };
+  return { shareOf, end: 1, top: `${top} × the usual error` };
 }
 
 function swatch(colour, label) {
@@ -96,8 +98,8 @@ function formatLegend(layers) {
   });
 }
 
-function errorLegend(top) {
-  const stops = [0, 0.25, 0.5, 0.75, 1].map((share) => errorColour(share));
+function errorLegend({ end, top }) {
+  const stops = [0, 0.25, 0.5, 0.75, 1].map((share) => errorColour(share * end));
   const ramp = element("i.ramp");
   ramp.style.background = `linear-gradient(to right, ${stops})`;
   return [element("span.swatch", "0", ramp, top), swatch(UNQUANTIZED, "unchanged")];
@@ -152,7 +154,7 @@ export function drawMap(layers, pick, typicalErrors, isCalibrated) {
       cell.style.background = mode === "error" ? errorColour(scale.shareOf(layer)) : formatColour(layer.format);
     }
     for (const one of modes) one.ariaPressed = String(one.textContent === mode);
-    legend.replaceChildren(...(mode === "error" ? errorLegend(scale.top) : formatLegend(layers)));
+    legend.replaceChildren(...(mode === "error" ? errorLegend(scale) : formatLegend(layers)));
   }
 
   const map = element("section.map", element("header", element("h2", "Blocks"), ...modes), legend);
