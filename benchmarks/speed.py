@@ -60,8 +60,8 @@ def interleave(
 ) -> dict[str, list[Run]]:
     """Run all cases in turn, ``repeat`` times, and return the runs of each.
 
-    Other converters take minutes, so they run only in the first round. With ``errors``, that round also
-    measures the error of each output that is clearly smaller than its input.
+    Other converters take minutes, so they run only in the first round. With ``errors``, that round
+    also measures the error of each output that is clearly smaller than its input.
     """
     runs: dict[str, list[Run]] = {row: [] for row in cases}
     for round in range(repeat):
@@ -148,17 +148,16 @@ def peer_cases(model: Path, output: Path, llama_cpp: str | None) -> dict[str, Ca
     return {row: (command, model) for row, command in commands.items()}
 
 
-def compile_times(folder: Path, output: Path, repeat: int) -> None:
-    """Print how much longer a first run takes, and compile all kernels for the timed runs."""
+def compile_kernels(folder: Path, output: Path, rows: str, repeat: int) -> None:
+    """Compile the kernels for the timed runs. For the row "first run", print what that takes."""
     small = folder / "small.safetensors"
-    prepare_model(small, 0.15)
-    if repeat:
-        print("| first run, less a later one | seconds |\n|---|---|")
+    prepare_model(small, 0.05)
     for row, (command, _) in our_cases(small, output).items():
-        if repeat and row in ("fp8", "dequantize", "nvfp4", "w4a8"):
+        if re.fullmatch(rows, "first run") and row in ("fp8", "dequantize", "nvfp4", "w4a8"):
             extra = [_compile_seconds(command, output, folder) for _ in range(repeat)]
-            print(f"| {row} | {median(extra):.1f} |", flush=True)
-        measure(command)
+            print(f"The first run of {row} takes {median(extra):.1f} s more.", flush=True)
+        if re.fullmatch(rows, row):
+            measure(command)
         for path in folder.glob(f"{output.stem}*"):
             remove(path)
 
@@ -178,9 +177,7 @@ def show(runs: dict[str, list[Run]], size: int, cold: bool = False) -> None:
     cache = "cold" if cold else "warm"
     print(f"\n{size / 1e9:.2f} GB of BF16, {os.cpu_count()} cores, {cache} cache, writes flushed.")
     print(f"The copy takes {median(r.unflushed for r in runs['copy']):.2f} s without its flush.\n")
-    print(
-        "| | seconds | range | floor | / floor | / copy | / ours | peak MB | GB from the disk | error |"
-    )
+    print("| | seconds | range | floor | / floor | / copy | / ours | peak MB | GB read | error |")
     print("|---" * 10 + "|")
     for row, row_runs in runs.items():
         ours = seconds.get(row.partition(" ")[2])
@@ -214,9 +211,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         model, output = Path(name) / "bf16.safetensors", Path(name) / "out.safetensors"
-        compile_times(
-            Path(name), output, options.repeat if re.fullmatch(options.rows, "first run") else 0
-        )
+        compile_kernels(Path(name), output, options.rows, options.repeat)
         prepare_model(model, options.size)
         cases = our_cases(model, output) | peer_cases(model, output, options.llama_cpp)
         chosen = {"copy": ([*PEERS, "copy", model, output], model)}

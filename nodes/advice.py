@@ -30,7 +30,8 @@ def advice(request: dict[str, Any]) -> dict[str, Any]:
         with graph_errors():
             options = quantize_options(**values)
             loader = capabilities.quick_loader(checkpoint.opened.container)
-            result = advice_for(checkpoint, options, options["gpu"], loader, capabilities.loads)
+            gpu, brief = options["gpu"], bool(request.get("brief"))
+            result = advice_for(checkpoint, options, gpu, loader, capabilities.loads, brief)
     except NodeError as error:
         return {"error": str(error)}
     return result | {"lacks_gguf_pack": bool(capabilities.gguf_pack_notes())}

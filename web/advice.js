@@ -4,7 +4,7 @@ import { slotNamed, sourceOf, valuesOf } from "./graph.js";
 
 const LOAD = "LoadCheckpointFP8";
 
-/** For each node: the `request` that was last sent, its `answer`, and whether one is `awaited`. */
+/** For each node: the last `request` and its `file`, the `answer`, and whether one is `awaited`. */
 const states = new WeakMap();
 
 /** The values of the Load node that feeds an input, or null if something else does. */
@@ -13,15 +13,22 @@ function loadedInto(place, input) {
   return source?.node.comfyClass === LOAD ? valuesOf(source) : null;
 }
 
-async function ask(state, body) {
-  Object.assign(state, { request: body, awaited: true });
+async function fetchAdvice(request) {
   try {
-    const response = await api.fetchApi("/weightpress/advice", { method: "POST", body });
+    const response = await api.fetchApi("/weightpress/advice", { method: "POST", body: JSON.stringify(request) });
     const answer = await response.json();
-    state.answer = answer.rows || answer.error ? answer : undefined;
+    return answer.rows || answer.error ? answer : undefined;
   } catch {
-    state.answer = undefined; // The node then shows its last run, as it does with no Load node.
+    return undefined; // The node then shows its last run, as it does with no Load node.
   }
+}
+
+/** The whole table of a large model takes seconds, so another file first gets a brief one. */
+async function ask(state, request) {
+  const isNewFile = state.file !== request.load.ckpt_name;
+  Object.assign(state, { request: JSON.stringify(request), file: request.load.ckpt_name, awaited: true });
+  if (isNewFile) state.answer = await fetchAdvice({ ...request, brief: true });
+  state.answer = await fetchAdvice(request);
   state.awaited = false;
 }
 
@@ -34,10 +41,10 @@ export function adviceAt(place) {
   const state = states.get(node);
   const quantize = valuesOf(place);
   const format = quantize.format;
-  // Choosing another row of the table does not change the table.
-  if (state.answer?.rows?.some((row) => row.format === format)) quantize.format = "recommended";
-  const body = JSON.stringify({ load, quantize, like: loadedInto(place, "like") });
-  if (body !== state.request && !state.awaited) ask(state, body);
+  // The usual formats are always listed, so choosing among them does not change the table.
+  if (state.answer?.rows?.some((row) => row.format === format && row.typical_error)) quantize.format = "recommended";
+  const request = { load, quantize, like: loadedInto(place, "like") };
+  if (JSON.stringify(request) !== state.request && !state.awaited) ask(state, request);
   return {
     answer: state.answer,
     format,

@@ -16,8 +16,10 @@ from ..formats.mixes import base_format
 from ..formats.typical import OUTPUT_ERRORS
 from ..output.layout import arranged
 from ..planning.quantize import quantize
-from ..planning.recommendation import RECOMMENDED
+from ..planning.recommendation import RECOMMENDED, prefers_gguf
 from ..planning.recommended import Recommended
+
+_NATIVE_FIRST, _GGUF_FIRST = ("int8-convrot", "w4a8"), ("q8_0", "q4_k_m")
 
 
 def advice_for(
@@ -26,13 +28,18 @@ def advice_for(
     gpu: Gpu | None,
     loader: StockLoader,
     is_loadable: Callable[[Format], bool],
+    brief: bool = False,
 ) -> dict[str, Any]:
     """``options`` are the keywords for ``quantize``. Its format is listed even if it is a rare one.
 
     No weights are read, so the rows are for single formats even if the options have a size.
+    Each row takes a whole plan, so a ``brief`` table has only the two most likely ones.
     """
     chosen = [options["format"]] if options.get("format") not in (None, RECOMMENDED) else []
     usual = [name for name in OUTPUT_ERRORS if is_loadable(FORMATS[base_format(name)])]
+    if brief:
+        likely = _GGUF_FIRST if prefers_gguf(checkpoint.opened, gpu) else _NATIVE_FIRST
+        usual = [name for name in usual if name in likely] or usual[:1]
     plain = {**options, "gpu": gpu, "size": None, "bits": None}
     loader = loader.for_model(checkpoint.opened)
     rows, errors = [], []

@@ -107,7 +107,11 @@ BLOCK_TYPES = {
         [Plane(48, bits=4, run=32), Plane(16, bits=1, run=32, shift=4)],
         units_at=0,
         counts=Counts(0, 63, _q4_k_counts),
-        search=Search(_unsigned(-0.4, 0.4), _AROUND),
+        # Nine trials of each kind would lower the error by only 0.8%, and take much longer.
+        search=Search(
+            [(0, 0), (-0.4, 0.4), (-0.4, -0.4), (0.4, 0.4), (0.4, -0.4)],
+            [(0, 0), (-1, -1), (1, 1), (-1, 0), (1, 0)],
+        ),
         fallback="q5_0",
     ),
     "Q4_K": BlockType(
