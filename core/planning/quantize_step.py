@@ -79,7 +79,8 @@ class Quantize(Step[_Matches]):
 
     def changed(self, **changes: Any) -> Quantize:
         """The same step with other options. The files that it has opened are not read again."""
-        return Quantize(replace(self._options, calibration=self._calibration, **changes))
+        opened = replace(self._options, calibration=self._calibration, keep=self._keep)
+        return Quantize(replace(opened, **changes))
 
     def _needs_gguf(self) -> bool | None:
         """Whether the formats that were asked for are GGUF's, or None if none was named."""

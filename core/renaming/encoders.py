@@ -61,6 +61,16 @@ ENCODERS = (
         {_DECODER: "model."},
     ),
     Encoder(
+        "text projection of LTX-2",
+        r"(video_)?text_proj_in\. video_connector\.",
+        {
+            r"text_proj_in\.": "text_embedding_projection.aggregate_embed.",
+            r"video_text_proj_in\.": "text_embedding_projection.video_aggregate_embed.",
+            r"audio_text_proj_in\.": "text_embedding_projection.audio_aggregate_embed.",
+            r"(video|audio)_connector\.": None,  # These go into the diffusion model.
+        },
+    ),
+    Encoder(
         "CLIP",
         r"embeddings\.token_embedding\.",
         {

@@ -48,7 +48,7 @@ def check_config(plan: Plan, scheme: Scheme) -> None:
         step = max(count // len(layers), 1) if isinstance(layers, list) else 1
         assumed["vace_layers"] = list(range(0, min(count, 1000), step))
     for key, value in assumed.items():
-        if config.get(key, value) != value:
+        if config.get(key, value) not in (value, str(value)):
             cause = (
                 f"its config has {key} = {brief(config[key])}, but ComfyUI would run it with "
                 f"{brief(value)}, and give wrong results."

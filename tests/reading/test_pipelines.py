@@ -42,6 +42,14 @@ def test_a_real_size_model_gets_the_tensors_of_comfyuis_class(tmp_path, name):
     assert report.loader.verdict == "loads"
 
 
+def test_the_connectors_give_the_text_projection_of_ltx_2(tmp_path):
+    (tensor,) = planned(real_size(tmp_path, "LTX-2 AV"), part="connectors").tensors
+    assert (tensor.name, tensor.shape) == (
+        "text_embedding_projection.aggregate_embed.weight",
+        (3840, 49 * 3840),
+    )
+
+
 def small_wan(seed=0):
     """The names of the real model's first block, with small tensors."""
     names = [n for n in LIBRARY["Wan2.x t2v"]["tensors"] if "blocks." not in n or "s.0." in n]
