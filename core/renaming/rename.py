@@ -66,7 +66,8 @@ def _by_scheme(weights: Mapping[str, Weight], scheme: Scheme) -> Renamed:
             continue
         if missing := [part for part in parts if part not in weights]:
             cause = f"it has diffusers names, but {missing[0]}, to fuse it with, is missing."
-            raise WeightpressError(cause, "Check that this is the whole model.", weight.path, name)
+            remedy = f"Check that this is the whole model. {KEEP_THE_NAMES}"
+            raise WeightpressError(cause, remedy, weight.path, name)
         weight = _fused([weights[part] for part in parts], scheme.swaps_halves(module, modules))
         is_flat = numbered(new_name)[0] == scheme.flattened
         result.weights[new_name] = flattened(weight) if is_flat else weight

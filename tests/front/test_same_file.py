@@ -49,7 +49,8 @@ def test_command_line_python_and_nodes_agree(host, source, run, convention, shar
     saving = {"convention": convention, **shards}
     assert run("quantize", source, "-o", by_command / name, *as_flags(asked | saving))[0] == 0
     wp.save(wp.quantize(wp.load(source), **asked), by_python / name, **saving)
-    plan = host.run("WeightpressQuantize", checkpoint=host.load(source), **asked).outputs[0]
+    inputs = {"checkpoint": host.load(source), "format": "auto", **asked}
+    plan = host.run("WeightpressQuantize", **inputs).outputs[0]
     host.run("SaveSafetensors", checkpoint=plan, filename="nodes/x", **saving)
     files = contents(by_command)
     assert files == contents(by_python) == contents(by_nodes)
