@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..base.errors import WeightpressError
 from ..base.sizes import format_size
 from ..comfyui.families import family_of, is_text_encoder
 from ..comfyui.gpus import NO_GPU, Gpu, native_gpus, runs_natively
@@ -24,7 +25,10 @@ def format_choices(plan: Plan, gpu: Gpu | None, loader: StockLoader) -> list[dic
 
     The sizes leave out the header and the declarations.
     """
-    plan = loader.renamed(plan)
+    try:
+        plan = loader.renamed(plan)
+    except WeightpressError:  # It cannot be given ComfyUI's names, so no format is of use there.
+        return []
     loader, weights, family = loader.for_model(plan), plan.weights, family_of(plan.weights)
     layers = [name for name, reason in model_rule(loader, family, "int8").items() if not reason]
     if not layers:

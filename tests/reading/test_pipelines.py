@@ -108,6 +108,7 @@ def test_a_tensor_that_the_table_lacks_is_an_error(refused, run, tmp_path):
     path = write(tmp_path / "m.safetensors", small_wan() | {"blocks.0.face.weight": noise(4, 4)})
     assert "'blocks.0.face.weight'" in refused("convert", path)
     assert "'blocks.0.face.weight'" in refused("quantize", path)
+    assert run("inspect", path)[0] == 0
     assert run("convert", path, "--target", "any", "-o", tmp_path / "same.safetensors")[0] == 0
     assert read(tmp_path / "same.safetensors").keys() == read(path).keys()
 
