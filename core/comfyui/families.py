@@ -111,12 +111,12 @@ FAMILIES = (
 
 
 def family_of(names: Collection[str]) -> Family | None:
-    return _family_of(tuple(names))
+    return _first_match(FAMILIES, tuple(names))
 
 
 @lru_cache(maxsize=2)
-def _family_of(names: tuple[str, ...]) -> Family | None:
-    for family in FAMILIES:
+def _first_match(families: tuple[Family, ...], names: tuple[str, ...]) -> Family | None:
+    for family in families:
         starts = tuple(p + start for p in ("", *PREFIXES) for start in family.marker.split())
         if any(name.startswith(starts) for name in names):
             return family

@@ -14,6 +14,7 @@ from weightpress.nodes.advice import advice
 
 NAME = "diffusion_models/flux1-dev.safetensors"
 LOAD, QUANTIZE, SAVE = 2, 3, 4  # The nodes' ids in the template.
+FIND = "type => app.graph.nodes.find(node => node.type === type)"
 WIDGET = "([id, name]) => app.graph.getNodeById(id).widgets.find(w => w.name === name).value"
 
 
@@ -97,8 +98,8 @@ def test_the_table_follows_the_settings_and_a_click_chooses(host):
 def test_a_quantize_node_with_no_save_offers_one(host):
     host.page.evaluate("id => app.graph.remove(app.graph.getNodeById(id))", SAVE)
     host.page.get_by_role("button", name="Add Save Safetensors").click()
-    source = "() => app.graph.nodes.at(-1).getInputNode(0).type"
-    assert host.page.evaluate(source) == "WeightpressQuantize"
+    source = host.page.wait_for_function(f"() => ({FIND})('SaveSafetensors')?.getInputNode(0).type")
+    assert source.json_value() == "WeightpressQuantize"
 
 
 def test_the_outcome_adds_the_loader_with_the_file(host, server):
@@ -112,8 +113,8 @@ def test_the_outcome_adds_the_loader_with_the_file(host, server):
     assert "Saved in models/diffusion_models/sub. Try it with Load Diff" in outcome.text_content()
     assert "as usual for its format" in host.page.locator(".panel dl").text_content()
     outcome.get_by_role("button").click()
-    host.page.wait_for_function("() => app.graph.nodes.at(-1).type === 'UNETLoader'")
-    assert host.page.evaluate("app.graph.nodes.at(-1).widgets[0].value") == host.model_files[1]
+    chosen = host.page.wait_for_function(f"() => ({FIND})('UNETLoader')?.widgets[0].value")
+    assert chosen.json_value() == host.model_files[1]
 
 
 def test_an_error_shows_its_remedy_on_the_node(host):

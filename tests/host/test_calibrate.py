@@ -126,15 +126,15 @@ def test_a_quantized_model_calibrates(comfy):
 def test_layers_that_comfyui_multiplies_without_calling_are_recorded(comfy):
     step = "WeightpressQuantize", {"format": "int8-convrot", "effort": "auto"}
     source = comfy.make("wan").name
-    comfy.run(**conversion(source, step, filename="wan_int8"))
+    comfy.run(**conversion(source, step, filename="wan_rotated"))
     dump = {"model": ["loader", 0], "latent": ["sampler", 0], "name": "fused.safetensors"}
     outputs = comfy.run(
-        **sampling("wan_int8.safetensors", 1, probes=0),
+        **sampling("wan_rotated.safetensors", 1, probes=0),
         dump=("ProbeDump", dump),
         **conversion(source, (step[0], step[1] | {"calibration": ["snapshot", 0]})),
     )
     assert "never ran" not in outputs["save"]["text"][0]
-    latent, _, layers = comfy.sample("wan_int8.safetensors")
+    latent, _, layers = comfy.sample("wan_rotated.safetensors")
     assert "blocks.0.ffn.2.weight" in layers
     assert torch.equal(read(comfy.base / "output" / dump["name"])["latent"], latent)
 
