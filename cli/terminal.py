@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from ..core.base.errors import WeightpressError
+from ..core.base.errors import Message, WeightpressError
 
 if TYPE_CHECKING:
     from ..core.model.workers import Progress
@@ -58,10 +58,14 @@ def show_report(report: Report, quiet: bool) -> None:
     elif not quiet:
         say(report.summary("cli"), sys.stdout)
     for note in report.notes:
-        if not note.advice:
-            say(f"Warning: {note.text('cli')}", sys.stderr)
-        elif not quiet:
-            say(f"Note: {note.text('cli')}", sys.stdout)
+        show_note(note, quiet)
+
+
+def show_note(note: Message, quiet: bool, prefix: str = "") -> None:
+    if not note.advice:
+        say(f"Warning: {prefix}{note.text('cli')}", sys.stderr)
+    elif not quiet:
+        say(f"Note: {prefix}{note.text('cli')}", sys.stdout)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from ..core.planning.recipes import recipe_text
 from ..core.saving.batch import Job, check_batch, is_finished, without_own_outputs, write_batch
 from ..core.saving.save import Extra, SaveOptions, write_output
 from .inputs import Input, inputs_of, is_wildcard
-from .terminal import answer, progress_bar, say, show_report
+from .terminal import answer, progress_bar, say, show_note, show_report
 
 Steps = Mapping[str, Callable[[Checkpoint], Checkpoint]]
 """What to do with each input, by the name of the format. A single step's name may be empty."""
@@ -136,7 +136,4 @@ def _show_notes(jobs: Sequence[Job], quiet: bool) -> None:
     for note in dict.fromkeys(note for report in reports for note in report.notes):
         owners = [report.output.name for report in reports if note in report.notes]
         whose = "" if len(owners) == len(reports) or note.file else f"{some(owners)}: "
-        if not note.advice:
-            say(f"Warning: {whose}{note.text('cli')}", sys.stderr)
-        elif not quiet:
-            say(f"Note: {whose}{note.text('cli')}", sys.stdout)
+        show_note(note, quiet, whose)

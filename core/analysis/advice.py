@@ -55,7 +55,6 @@ def advice_for(
     return {
         "gpu": gpu.short_name if gpu else None,
         "memory": gpu.memory if gpu else None,
-        "input_bytes": checkpoint.opened.container.size,
         "recommendation": _recommendation(checkpoint, {**options, "gpu": gpu}, loader),
         "rows": sorted(rows, key=lambda row: (row["gguf"], -row["bytes"])),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from ..base.errors import WeightpressError
@@ -117,6 +118,7 @@ def _gpu_named(name: str) -> Gpu:
     raise WeightpressError(f"The GPU {name!r} is unknown.", remedy)
 
 
+@cache
 def installed_gpu() -> Gpu | None:
     """The first GPU that ``nvidia-smi`` lists, or None if it is missing or fails."""
     if (program := shutil.which("nvidia-smi")) is None:

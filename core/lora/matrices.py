@@ -45,13 +45,11 @@ class Matrix(ABC):
 
 def channels_of(weight: Weight, channels: range, worker: Worker) -> Array:
     """Some output channels of a weight in float32, with all other axes flattened into columns."""
-    height = weight.matrix[0]
-    rows_per_channel = height // (weight.shape or (1,))[0]
-    start, stop = channels.start * rows_per_channel, channels.stop * rows_per_channel
-    # A read must start and end at multiples of row_multiple, so read more and trim it.
-    skipped, extra = start % weight.row_multiple, -stop % weight.row_multiple
-    values = weight.float32(range(start - skipped, min(stop + extra, height)), worker)
-    return values[skipped:][: stop - start].reshape(len(channels), -1)
+    rows_per_channel = weight.matrix[0] // (weight.shape or (1,))[0]
+    rows = range(channels.start * rows_per_channel, channels.stop * rows_per_channel)
+    aligned = weight.aligned(rows)
+    values = weight.float32(aligned, worker)[rows.start - aligned.start :][: len(rows)]
+    return values.reshape(len(channels), -1)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from ...kernels.numbers import Array
+from ..model.joined import overlaps
 from ..model.weights import Weight
 from ..model.workers import Worker
 from .matrices import Matrix, channels_of
@@ -25,13 +26,11 @@ class Channels(Matrix):
 
     def rows(self, rows: range, worker: Worker) -> Array:
         out = worker.empty((len(rows), self.shape[1]), "f4")
-        first = 0
-        for weight, channels in self.pieces:
-            if part := channels[max(rows.start - first, 0) : max(rows.stop - first, 0)]:
-                start = max(first - rows.start, 0)
-                with worker.borrowing():
-                    out[start : start + len(part)] = channels_of(weight, part, worker)
-            first += len(channels)
+        start = 0
+        for number, part in overlaps([span for _, span in self.pieces], rows.start, rows.stop):
+            with worker.borrowing():
+                out[start : start + len(part)] = channels_of(self.pieces[number][0], part, worker)
+            start += len(part)
         return out
 
 

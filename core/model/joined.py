@@ -49,17 +49,17 @@ def flattened(weight: Weight) -> Weight:
     return _Vector(name=weight.name, shape=shape, format=plain_after(weight.format), pieces=pieces)
 
 
-def _overlaps(spans: Sequence[range], start: int, stop: int) -> list[tuple[int, range]]:
+def overlaps(spans: Sequence[range], start: int, stop: int) -> list[tuple[int, range]]:
     """The parts of ``spans`` that fall in ``start:stop`` if the spans are laid end to end.
 
     Each part comes with the index of its span.
     """
-    overlaps = []
+    found = []
     for number, span in enumerate(spans):
         if part := span[max(start, 0) : max(stop, 0)]:
-            overlaps.append((number, part))
+            found.append((number, part))
         start, stop = start - len(span), stop - len(span)
-    return overlaps
+    return found
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _JoinedTensor(Tensor):
         return [extent for tensor, _ in self.spans for extent in tensor.extents]
 
     def read(self, start: int, stop: int, reader: Reader) -> Array:
-        parts = _overlaps([span for _, span in self.spans], start, stop)
+        parts = overlaps([span for _, span in self.spans], start, stop)
         read = [self.spans[number][0].read(part.start, part.stop, reader) for number, part in parts]
         return read[0] if len(read) == 1 else np.concatenate([np.empty(0, np.uint8), *read])
 
@@ -112,13 +112,10 @@ class _JoinedWeight(Computed):
 
     def _join(self, rows: range, values: Callable[[Weight, range], Array]) -> Array:
         read = []
-        for number, part in _overlaps([span for _, span in self.pieces], rows.start, rows.stop):
+        for number, part in overlaps([span for _, span in self.pieces], rows.start, rows.stop):
             weight = self.pieces[number][0]
-            # A read must start and end at multiples of row_multiple, so read more and trim it.
-            skipped = part.start % weight.row_multiple
-            extra = -part.stop % weight.row_multiple
-            aligned = range(part.start - skipped, min(part.stop + extra, weight.matrix[0]))
-            read.append(values(weight, aligned)[skipped:][: len(part)])
+            aligned = weight.aligned(part)
+            read.append(values(weight, aligned)[part.start - aligned.start :][: len(part)])
         return np.concatenate(read)
 
 

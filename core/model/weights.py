@@ -109,6 +109,11 @@ class Weight(ABC):
         with worker.borrowing():
             return self.format.decode(self.parts(rows, worker), out, worker.backend)
 
+    def aligned(self, rows: range) -> range:
+        """The smallest range around ``rows`` that can be read, given ``row_multiple``."""
+        start = rows.start - rows.start % self.row_multiple
+        return range(start, min(rows.stop + -rows.stop % self.row_multiple, self.matrix[0]))
+
     def chunks(self, elements: int, row_multiple: int = 1) -> list[range]:
         """Divide the rows into ranges of about ``elements`` values each."""
         height, width = self.matrix
