@@ -27,14 +27,19 @@ def chromium():
 
 
 def is_frontend_service(url):
-    return (urlsplit(url).hostname or "").endswith((".comfy.org", ".sentry.io"))
+    """Whether the frontend calls this address by itself, at a moment that no test controls.
+
+    It calls its makers' services, and asks Hugging Face for the sizes of the models that its
+    default workflow lacks.
+    """
+    return (urlsplit(url).hostname or "").endswith((".comfy.org", ".sentry.io", "huggingface.co"))
 
 
 @contextlib.contextmanager
 def watched_page(browser, origin="file:", **options):
     """A page whose ``errors`` are its console's, and whose ``outside`` are the requests refused.
 
-    The frontend's calls to its makers' services are refused too, but are not counted.
+    The frontend's own calls are refused too, but are not counted.
     """
     context = browser.new_context(**{"viewport": {"width": 1700, "height": 1050}} | options)
     page = context.new_page()
