@@ -18,7 +18,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .groups import CodeRange, GroupKernels
-from .numbers import Array, Block, Element, Loss, Packing
+from .numbers import E4M3, Array, Block, Element, Integer, Loss, Packing, byte_table
+
+_LARGEST_E4M3_CODE = 0x7E
 
 Values = Any
 """A numpy array of values, or the result of the same backend's ``resident`` or ``rotate``."""
@@ -46,22 +48,35 @@ class Levels(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """The scales that a search tries for each group. The first candidate is the default scale."""
+    """The scales that GPTQ tries for each group. The first candidate is the default scale."""
 
     picks: Array
     """The picks to try, as uint8 of shape [candidate, row, group]."""
     scales: Array
     """The scale that each pick stands for."""
     element: Element | CodeRange
-    """With a ``CodeRange``, the picks are int32, and ``scales`` is an array of pairs.
-
-    Only ``gptq_round`` takes such candidates.
-    """
+    """With a ``CodeRange``, the picks are int32, and ``scales`` is an array of pairs."""
     table: Array | None = None
-    """A table as in ``Levels``. If it is given, ``scales`` and ``element`` are ignored.
+    """A table as in ``Levels``. If it is given, ``scales`` and ``element`` are ignored."""
 
-    The picks of one group must then differ by less than 8.
-    """
+
+class Neighbours(NamedTuple):
+    """The E4M3 scales that a search tries for each group of 16 columns: the default, and others."""
+
+    picks: Array
+    """Each group's default pick, as uint8 of shape [row, group]."""
+    top_level: float
+    """The default is the pick whose scale is nearest to the group's amax divided by this."""
+    steps: tuple[int, ...]
+    """At most seven offsets from the default pick. One that leads to no valid scale is skipped."""
+    element: Element
+    table: Array | None = None
+    """A table as in ``Levels``. If it is given, ``element`` is ignored."""
+
+    def candidates(self) -> Candidates:
+        moved = self.picks + np.array([0, *self.steps], np.int8).view(np.uint8)[:, None, None]
+        np.copyto(moved, self.picks, where=moved > _LARGEST_E4M3_CODE)
+        return Candidates(moved, E4M3.values, self.element, self.table)
 
 
 class ErrorFeedback(NamedTuple):
@@ -143,18 +158,19 @@ class Backend(ABC):
         """Write the code nearest to value / scale, saturating. A zero scale gives zeros."""
 
     @abstractmethod
-    def errors(self, values: Values, scales: Scales, element: Element) -> Array:
-        """Return the squared error that ``encode`` would make in each row, with a scale per row."""
+    def errors(self, values: Values, row_scales: Array, element: Integer) -> Array:
+        """Return each row's squared error with each of its scales. Both are [row, candidate]."""
 
     @abstractmethod
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
         """Write the code of each value's nearest level, one code per byte."""
 
     @abstractmethod
-    def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
-        """Return the pick with the least error for each group of 16 or 32 columns.
+    def search(self, values: Values, row_scales: Array, neighbours: Neighbours) -> Array:
+        """Return the pick with the least error for each group. On a tie, the earlier one wins.
 
-        The values are divided by ``row_scales`` first. On a tie, the earlier candidate wins.
+        The values are divided by ``row_scales`` first. A backend may estimate the errors, as long
+        as that raises the total by less than 0.1%.
         """
 
     @abstractmethod
@@ -169,14 +185,18 @@ class Backend(ABC):
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         """Write ``table[byte] * scale``, and return the loss of rounding it to ``out``'s dtype."""
 
+    def decode_elements(self, codes: Array, scales: Scales, element: Element, out: Array) -> Loss:
+        """Decode codes of 8 bits. A backend may compute their values instead of looking them up."""
+        return self.decode(codes, scales, byte_table(element.values), out)
+
     @abstractmethod
     def rotate(self, values: Values, group: int) -> Values:
         """Multiply each run of ``group`` columns by the normalized regular Hadamard matrix.
 
-        The result is float32 on the backend's device. ``group`` is a power of 4. There is one pass
-        for each base-4 digit of a column's index, lowest first: (a, b, c, d) becomes (a+b) + (c-d),
-        (a+b) - (c-d), (c+d) + (a-b) and (c+d) - (a-b), each halved. The rotation is its own
-        inverse.
+        The result is float32 on the backend's device. ``group`` is a power of 4, and the values are
+        first divided by its square root. Then there is one pass for each base-4 digit of a column's
+        index, lowest first: (a, b, c, d) becomes (a+b) + (c-d), (a+b) - (c-d), (c+d) + (a-b) and
+        (c+d) - (a-b). The rotation is its own inverse.
         """
 
     @abstractmethod

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .backend import Backend, Candidates, ErrorFeedback, Levels, Scales, Values
+from .backend import Backend, Candidates, ErrorFeedback, Levels, Neighbours, Scales, Values
 from .groups import CodeRange, GroupKernels
 from .numbers import (
     BF16,
@@ -72,10 +72,13 @@ class TorchBackend(Backend):
         shared_tensor(out).copy_(codes)
         return _loss(x, rounded)
 
-    def errors(self, values: Values, scales: Scales, element: Element) -> Array:
-        x = self.resident(values).float()
-        squares = (self._round(x, scales, element)[1] - x).square()
-        return squares.sum(1, keepdim=True).cpu().numpy()
+    def errors(self, values: Values, row_scales: Array, element: Integer) -> Array:
+        x = self.resident(values).float().abs()
+        errors = [
+            ((x / scale).round().clamp(max=element.largest) * scale - x).square().sum(1)
+            for scale in self.resident(row_scales).split(1, 1)
+        ]
+        return torch.stack(errors, 1).cpu().numpy()
 
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
         x = self.resident(values).float()
@@ -83,7 +86,8 @@ class TorchBackend(Backend):
         shared_tensor(out).copy_(codes)
         return _loss(x, rounded)
 
-    def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
+    def search(self, values: Values, row_scales: Array, neighbours: Neighbours) -> Array:
+        candidates = neighbours.candidates()
         x, tried = self.resident(values).float(), self.resident(candidates.picks)
         x = (x / self.resident(row_scales)).unflatten(1, (tried.shape[2], -1))
         errors = [
@@ -117,11 +121,10 @@ class TorchBackend(Backend):
         return self.cast(x * self._spread(scales, x.shape), out)
 
     def rotate(self, values: Values, group: int) -> Tensor:
-        x = self.resident(values).float()
+        x = self.resident(values).float() * group**-0.5
         for _ in range(group.bit_length() // 2):
             a, b, c, d = x.reshape(len(values), -1, group // 4, 4).unbind(-1)
             x = torch.cat([a + b + (c - d), a + b - (c - d), c + d + (a - b), c + d - (a - b)], -1)
-            x = x * 0.5
         return x.reshape(values.shape)
 
     def cast(self, values: Values, out: Array) -> Loss:

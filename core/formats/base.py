@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.backend import Backend, Candidates, Values
+from ...kernels.backend import Backend, Neighbours, Values
 from ...kernels.numbers import Array, Loss
 from ..base.dtypes import NUMPY, Shape, byte_count
 from .gptq import Gptq
@@ -69,16 +69,16 @@ class LayerSettings(NamedTuple):
         values: Values,
         rotation: int,
         row_scales: Array,
-        candidates: Candidates,
+        neighbours: Neighbours,
         backend: Backend,
     ) -> tuple[Values, Array]:
-        """Choose each group's scale among the candidates, with GPTQ or by the least error.
+        """Choose each group's scale among its neighbours, with GPTQ or by the least error.
 
         Returns the values to encode, which GPTQ changes, and the chosen pick of each group.
         """
         if self.gptq:
-            return self.gptq.round(values, rotation, row_scales, candidates, backend)
-        return values, backend.search(values, row_scales, candidates)
+            return self.gptq.round(values, rotation, row_scales, neighbours.candidates(), backend)
+        return values, backend.search(values, row_scales, neighbours)
 
 
 class Matmul(Enum):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels.backend import Backend, Candidates, Scales
-from ...kernels.numbers import E4M3, Array, Loss, byte_table
+from ...kernels.numbers import E4M3, Array, Loss
 from ..base.dtypes import BYTE_VALUES, Shape
 from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, matrix_shape
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
@@ -47,15 +47,16 @@ class Mxfp8(Format):
         carried = (amax.view(np.uint32) + 0x1FFFFF) >> 23
         # comfy-kitchen reads b = 0 as a scale of zero, so only blocks of zeros get that.
         exponents = (np.maximum(carried, 9) - 8).astype(np.uint8) * (amax != 0)
-        if settings.best or settings.gptq:
+        # Without a calibration there is no search: FP8 has the same error at any scale that fits.
+        if settings.gptq:
             tried = Candidates(np.stack([exponents, np.maximum(exponents, 2) - 1]), _POWERS, E4M3)
-            resident, exponents = settings.choose(resident, 0, _ONE, tried, backend)
+            resident, exponents = settings.gptq.round(resident, 0, _ONE, tried, backend)
         parts["weight_scale"][:] = swizzle(exponents)
         return backend.encode(resident, _scales(exponents), E4M3, "byte", parts["weight"])
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         exponents = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)
-        return backend.decode(parts["weight"], _scales(exponents), byte_table(E4M3.values), out)
+        return backend.decode_elements(parts["weight"], _scales(exponents), E4M3, out)
 
 
 def _scales(exponents: Array) -> Scales:

@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.backend import Backend, Candidates, Scales
+from ...kernels.backend import Backend, Neighbours, Scales
 from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
 from ..base.dtypes import Shape
 from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, bank_layout
-from .scale_search import neighbours
 from .scaled import scale_for
 from .swizzle import TILE_ROWS, padded_shape, swizzle, unswizzle
 
 GROUP = 16
 _BLOCK = (1, GROUP)
 _RANGE = E4M3.largest * E2M1.largest
-_STEPS = (-2, -1, 1, 2, 3, 4, 5, 6)
+_STEPS = (-2, -1, 1, 3, 4, 5, 6)
 """The offsets from the default scale code that a search tries.
 
 The largest offsets map a block's amax to about 4, the second largest E2M1 value, instead of 6.
@@ -68,7 +67,7 @@ class Nvfp4(Format):
             block_scales, Scales(layer_scale, block_scales.shape), E4M3, "byte", scale_codes
         )
         if settings.best or settings.gptq:
-            tried = Candidates(neighbours(scale_codes, _STEPS), E4M3.values, E2M1)
+            tried = Neighbours(scale_codes, E2M1.largest, _STEPS, E2M1)
             resident, scale_codes = settings.choose(resident, 0, layer_scale, tried, backend)
         parts["weight_scale"][:] = swizzle(scale_codes)
         scales = _scales(scale_codes, layer_scale)

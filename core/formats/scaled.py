@@ -139,7 +139,7 @@ class Scaled(Format):
                     resident, self.rotation, grid, candidates, backend
                 )
         elif settings.best and self.dtype == "I8":  # FP8 has the same error at any scale.
-            grid[:] = clipped_rows(resident, grid, element, _CLIPPING, backend)
+            grid[:] = clipped_rows(resident, grid, INT8, _CLIPPING, backend)
         codes = parts["weight"].view(np.uint8)
         return backend.encode(resident, Scales(grid, block), element, "byte", codes)
 

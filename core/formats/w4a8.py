@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.backend import Backend, Candidates, Levels, Scales, Values
+from ...kernels.backend import Backend, Levels, Neighbours, Scales, Values
 from ...kernels.numbers import E4M3, INT8, Array, Loss, byte_table
 from ..base.dtypes import Shape
 from . import bit_planes
 from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, bank_layout
 from .rotation import USUAL_ROTATION, decode_rotated
-from .scale_search import neighbours
 from .scaled import scale_for
 
 
@@ -159,7 +158,7 @@ class Grouped(Format):
             amax, Scales(row_scales * top_level, (1, amax.shape[1])), E4M3, "byte", picks
         )
         if settings.best or settings.gptq:
-            tried = Candidates(neighbours(picks, tuning.steps), E4M3.values, INT8, table)
+            tried = Neighbours(picks, tuning.top_level, tuning.steps, INT8, table)
             rotated, picks = settings.choose(rotated, self.rotation, row_scales, tried, backend)
         levels = Levels(row_scales, picks, table)
         return levels, codes, backend.encode_levels(rotated, levels, codes)

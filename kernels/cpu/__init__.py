@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
-from ..backend import Backend, Candidates, ErrorFeedback, Levels, Scales, Values
-from ..numbers import Array, Block, Element, Loss, Packing, grid_shape
-from . import elementwise, searches
+from ..backend import Backend, Candidates, ErrorFeedback, Levels, Neighbours, Scales, Values
+from ..numbers import E4M3, Array, Block, Element, Integer, Loss, Packing, grid_shape
+from . import elementwise, gptq, rotation, searches
 from .dsl import jit
 from .groups import NumbaGroups
 
 _MOST_THREADS = 16
 """More threads would use more memory and gain no speed, because the disk is the limit."""
+_MAGNITUDE_BINS, _SIGNED_BINS = 256, 1024
+"""With this many bins, a search's error is within 0.1% of an exact search's."""
 
 
 class NumbaBackend(Backend):
@@ -32,8 +35,10 @@ class NumbaBackend(Backend):
 
     def block_amax(self, values: Values, block: Block) -> Array:
         grid = np.zeros(grid_shape(values.shape, block), np.float32)
-        fixed_width = block[1] if block[1] in (16, 32) and not values.shape[1] % block[1] else 0
-        elementwise.block_amax(values, *block, grid.view(np.int32), fixed_width=fixed_width)
+        if block in ((1, 16), (1, 32)) and not values.shape[1] % block[1]:
+            elementwise.group_amax(values.ravel(), grid.ravel(), group=block[1])
+        else:
+            elementwise.block_amax(values, *block, grid.view(np.int32))
         return grid
 
     def encode(
@@ -48,9 +53,9 @@ class NumbaBackend(Backend):
             packing=packing,
         )
 
-    def errors(self, values: Values, scales: Scales, element: Element) -> Array:
-        out = np.empty_like(scales.grid)
-        elementwise.errors(values, scales.grid, out, element=element)
+    def errors(self, values: Values, row_scales: Array, element: Integer) -> Array:
+        out = np.empty_like(row_scales)
+        searches.errors(values, row_scales, out, element=element, tries=row_scales.shape[1])
         return out
 
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
@@ -60,22 +65,23 @@ class NumbaBackend(Backend):
             elementwise.levels, *arguments, block_width=values.shape[1] // levels.picks.shape[1]
         )
 
-    def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
-        tried, scales, element, table = candidates
-        arguments = values, np.resize(row_scales, len(values)), tried
-        group_size = values.shape[1] // tried.shape[2]
-        if table is None:
-            picks = tried[0].copy()
-            searches.search(*arguments, scales, picks, group_size=group_size, element=element)
-            return picks
-        picks = tried.min(0)
-        work = np.empty((2, values.shape[1]), np.float32)
-        if (tried.max(0) - picks).max() >= searches.WINDOW:  # The kernel checks no bounds.
-            raise ValueError("a group's picks lie too far apart")
-        levels = np.zeros((table.shape[1], len(table) + searches.WINDOW), np.int8)
-        levels[:, : len(table)] = table.T >> 8
-        searches.search_levels(
-            *arguments, levels, work, picks, group_size=group_size, tries=len(tried)
+    def search(self, values: Values, row_scales: Array, neighbours: Neighbours) -> Array:
+        picks, table = neighbours.picks.copy(), neighbours.table
+        if values.shape != (len(picks), 16 * picks.shape[1]):  # The kernel checks no bounds.
+            raise ValueError(f"{picks.shape} picks are not one for each 16 of {values.shape}")
+        bins = _MAGNITUDE_BINS if table is None else _SIGNED_BINS
+        densities = _densities(neighbours.top_level, bins if table is None else bins // 2)
+        searches.search(
+            values,
+            np.resize(row_scales, len(values)),
+            _tried(neighbours.steps),
+            E4M3.values if table is None else table,
+            densities,
+            self.scratch((searches.PICKS, bins, searches.TRIES), np.uint16),
+            np.empty(values.shape[1], np.uint32),
+            picks,
+            element=neighbours.element if table is None else None,
+            bins=bins,
         )
         return picks
 
@@ -87,7 +93,7 @@ class NumbaBackend(Backend):
         work = np.empty((5, width), np.float32)
         lookup = scales if table is None else table
         arguments = columns, tried, *feedback, lookup, trial, work, picks
-        searches.gptq_round(*arguments, element=element if table is None else None)
+        gptq.gptq_round(*arguments, element=element if table is None else None)
         return picks
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
@@ -95,11 +101,16 @@ class NumbaBackend(Backend):
         arguments = codes, scales.grid, scales.block[0], words, out
         return _loss(elementwise.decode, *arguments, block_width=_block_width(scales))
 
+    def decode_elements(self, codes: Array, scales: Scales, element: Element, out: Array) -> Loss:
+        arguments = codes, scales.grid, scales.block[0], out
+        width = _block_width(scales)
+        return _loss(elementwise.decode_elements, *arguments, block_width=width, element=element)
+
     def rotate(self, values: Values, group: int) -> Array:
         if values.shape[1] % group:  # The kernel checks no bounds.
             raise ValueError(f"{values.shape[1]} columns are not whole runs of {group}")
         out = self.scratch(values.shape, np.float32)
-        elementwise.rotate(values.ravel(), out.ravel(), group=group)
+        rotation.rotate(values.ravel(), out.ravel(), group=group)
         return out
 
     def cast(self, values: Values, out: Array) -> Loss:
@@ -119,3 +130,20 @@ def _loss(kernel: Callable[..., None], *arguments: Array | int, **constants: obj
 def _block_width(scales: Scales) -> int:
     """Return the block width as the kernels take it, where 0 means a whole row."""
     return scales.block[1] if scales.grid.shape[1] > 1 else 0
+
+
+@cache
+def _tried(steps: tuple[int, ...]) -> Array:
+    """The picks that a search tries for each default pick. Spare places repeat the default."""
+    defaults = np.arange(searches.PICKS, dtype=np.uint8)[None]
+    padded = (*steps, *[0] * (searches.TRIES - 1 - len(steps)))
+    tried = Neighbours(defaults, 1, padded, E4M3).candidates().picks
+    return tried.reshape(searches.TRIES, searches.PICKS).T.copy()
+
+
+@cache
+def _densities(top_level: float, bins: int) -> Array:
+    """For each default pick, how many bins make a unit, if ``bins`` are to reach a group's amax."""
+    scales = np.append(E4M3.values[: searches.PICKS - 1], [480, 512])  # The ladder, continued.
+    largest_amax = top_level * (scales[:-1] + scales[1:]) / 2
+    return ((bins - 1) / largest_amax).astype(np.float32)

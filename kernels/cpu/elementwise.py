@@ -16,7 +16,7 @@ from ..numbers import Element, Integer, Packing
 from .dsl.jit import kernel
 from .dsl.memory import Buffer, Lanes, Variable, span, vectors
 from .dsl.values import LANES, Value, constant, maximum, minimum, where
-from .floats import level_index, narrow, nearest, widen
+from .floats import code_value, level_index, narrow, nearest, widen
 
 _PIECE = 4096
 """A flat array is summed in pieces of this many values, to keep the float32 sums accurate."""
@@ -61,26 +61,37 @@ def _rounded(value: Value, scale: Value, element: Element) -> tuple[Value, Value
     return code, rounded * scale - abs(value)
 
 
-@kernel
-def block_amax(
-    values: Buffer, block_height: Value, block_width: Value, out: Buffer, *, fixed_width: int
-) -> None:
-    """Write each block's amax to ``out``, which is a zeroed float32 grid viewed as int32.
+def _magnitude_bits(stored: Value) -> Value:
+    """Magnitudes are compared by their bits, so that NaN ranks above infinity."""
+    return stored.view(f"u{stored.dtype.itemsize}") & (2 ** (8 * stored.dtype.itemsize - 1) - 1)
 
-    ``fixed_width`` is the block width if all blocks have it and it is to be compiled in, else 0.
-    Magnitudes are compared by their bits, so NaN ranks above infinity. A left shift drops the sign.
-    """
-    bits = f"u{values.dtype.itemsize}"
+
+@kernel
+def block_amax(values: Buffer, block_height: Value, block_width: Value, out: Buffer) -> None:
+    """Write each block's amax to ``out``, which is a zeroed float32 grid viewed as int32."""
     for row in span(values.shape[0]):
         line, grid = values.row(row), out.row(row // block_height)
         for block in span(grid.shape[0]):
-            start = block * (fixed_width or block_width)
-            amax = Variable(0, bits)
-            count = fixed_width or minimum(line.shape[0] - start, block_width)
-            for lanes in vectors(count, start=start):
-                amax.value = maximum(amax.value, line[lanes].view(bits) << 1)
-            largest = (amax.value.reduce(maximum) >> 1).view(values.dtype)
+            start = block * block_width
+            amax = Variable(0, f"u{values.dtype.itemsize}")
+            for lanes in vectors(minimum(line.shape[0] - start, block_width), start=start):
+                amax.value = maximum(amax.value, _magnitude_bits(line[lanes]))
+            largest = amax.value.reduce(maximum).view(values.dtype)
             grid[block] = maximum(grid[block], widen(largest).view(int32))
+
+
+@kernel
+def group_amax(values: Buffer, out: Buffer, *, group: int) -> None:
+    """Write the amax of each ``group`` consecutive values. Both arrays are flat.
+
+    Sixteen groups are halved together, until each has one lane left.
+    """
+    for lanes in vectors(out.shape[0]):
+        bits, width = _magnitude_bits(values[lanes.times(group)]), group
+        while width := width // 2:
+            lower = [lane for lane in range(2 * width * LANES) if not lane & width]
+            bits = maximum(bits.take(lower), bits.take(lane + width for lane in lower))
+        out[lanes] = widen(bits.view(values.dtype))
 
 
 @kernel
@@ -117,17 +128,6 @@ def _packed(codes: Value, packing: Packing) -> Value:
     pairs = codes.astype(uint8).view(uint16)
     joined = pairs << 4 | pairs >> 8 if packing == "high_first" else pairs | pairs >> 4
     return joined.astype(uint8)
-
-
-@kernel
-def errors(values: Buffer, scales: Buffer, out: Buffer, *, element: Element) -> None:
-    for row in span(values.shape[0]):
-        line, scale = values.row(row), scales[row]
-        total = Variable(0, f32)
-        for lanes in vectors(line.shape[0]):
-            _, error = _rounded(widen(line[lanes]), scale, element)
-            total.value += error * error
-        out[row] = total.value.reduce(Value.__add__)
 
 
 @kernel
@@ -171,13 +171,45 @@ def decode(
     block_width: int,
 ) -> None:
     """Each integer in ``table`` holds the bits of the one or two float32 values of a code byte."""
+
+    def look_up(line: Buffer, lanes: Lanes) -> Value:
+        return table.lookup(line, lanes if table.dtype.itemsize == 4 else lanes.halved()).view(f32)
+
+    _decode(look_up, codes, grid, block_height, block_width, out, sums)
+
+
+@kernel
+def decode_elements(
+    codes: Buffer,
+    grid: Buffer,
+    block_height: Value,
+    out: Buffer,
+    sums: Buffer,
+    *,
+    block_width: int,
+    element: Element,
+) -> None:
+    def compute(line: Buffer, lanes: Lanes) -> Value:
+        return code_value(line[lanes], element)
+
+    _decode(compute, codes, grid, block_height, block_width, out, sums)
+
+
+def _decode(
+    unscaled: Callable[[Buffer, Lanes], Value],
+    codes: Buffer,
+    grid: Buffer,
+    block_height: Value,
+    block_width: int,
+    out: Buffer,
+    sums: Buffer,
+) -> None:
     for row in span(codes.shape[0]):
         line, target = codes.row(row), out.row(row)
         scale = _block_lookup(grid.row(row // block_height), block_width)
         with squares(sums) as add:
             for lanes in vectors(target.shape[0]):
-                words = table.lookup(line, lanes if table.dtype.itemsize == 4 else lanes.halved())
-                value = words.view(f32) * scale(lanes)
+                value = unscaled(line, lanes) * scale(lanes)
                 target[lanes] = stored = narrow(value, out.dtype)
                 add(lanes, widen(stored) - value, value)
 
@@ -198,51 +230,3 @@ def distance(reference: Buffer, other: Buffer, sums: Buffer) -> None:
         with squares(sums) as add:
             for lanes in piece:
                 add(lanes, other[lanes] - reference[lanes], reference[lanes])
-
-
-@kernel
-def rotate(values: Buffer, out: Buffer, *, group: int) -> None:
-    """Rotate as ``Backend.rotate`` describes. Both arrays are flat, and hold whole groups.
-
-    The passes that mix columns 1 and 4 apart work within one vector. The later passes mix four
-    vectors that lie 16, 64 or more columns apart.
-    """
-
-    def within(lanes: Lanes) -> Value:
-        x = _hadamard4_within(widen(values[lanes]), 1)
-        return _hadamard4_within(x, 4) if group > 4 else x
-
-    if group <= LANES:
-        for lanes in vectors(values.shape[0]):
-            out[lanes] = within(lanes)
-        return
-    for first in span(0, values.shape[0], group):
-        for stride in (4**digit for digit in range(2, group.bit_length() // 2)):
-            for start in span(first, first + group, 4 * stride):
-                for lanes in vectors(stride, start=start):
-                    quarters = [Lanes(lanes.start + n * stride) for n in range(4)]
-                    if stride == LANES:
-                        four = [within(quarter) for quarter in quarters]
-                    else:
-                        four = [out[quarter] for quarter in quarters]
-                    for quarter, result in zip(quarters, _hadamard4(*four), strict=True):
-                        out[quarter] = result * 0.5
-
-
-def _hadamard4(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, ...]:
-    return a + b + (c - d), a + b - (c - d), c + d + (a - b), c + d - (a - b)
-
-
-def _hadamard4_within(x: Value, stride: int) -> Value:
-    """Do one pass of the rotation on lanes that are ``stride`` apart in one vector.
-
-    It first turns (a, b, c, d) into (a+b, a-b, c+d, c-d), and then combines those.
-    """
-    digits = [lane // stride % 4 for lane in range(LANES)]
-    signs = constant([-1.0 if digit % 2 else 1.0 for digit in digits], f32)
-
-    def taken(*order: int) -> Value:
-        return x.take(lane + (order[digit] - digit) * stride for lane, digit in enumerate(digits))
-
-    x = x * signs + taken(1, 0, 3, 2)
-    return (taken(0, 0, 2, 2) + taken(3, 3, 1, 1) * signs) * 0.5

@@ -67,6 +67,19 @@ def nearest(magnitude: Value, element: Element) -> tuple[Value, Value]:
     return code, total - power.view(f32)
 
 
+def code_value(code: Value, element: Element) -> Value:
+    """Return the float32 value of a code of 8 bits, as ``element.values`` has it."""
+    signed = code.view(np.int8).astype(i32)
+    if isinstance(element, Integer):
+        return signed.astype(f32)
+    magnitude = signed & 0x7F
+    normal = (magnitude << (23 - element.mantissa_bits)) + ((127 - element.bias) << 23)
+    subnormal = magnitude.astype(f32) * 2.0 ** (1 - element.bias - element.mantissa_bits)
+    value = where(magnitude < 2**element.mantissa_bits, subnormal, normal.view(f32))
+    value = where(normal.view(f32) > element.largest, constant(np.nan, f32), value)
+    return (value.view(i32) | (signed & SIGN)).view(f32)
+
+
 def nearest_code(quotient: Value, codes: CodeRange) -> Value:
     """Round and saturate. A scale of 0 gives NaN here, and then any code will do."""
     return maximum(minimum(quotient, codes.high), codes.low).rint()

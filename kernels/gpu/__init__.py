@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend import Backend, Candidates, ErrorFeedback, Levels, Scales, Values
+from ..backend import Backend, Candidates, ErrorFeedback, Levels, Neighbours, Scales, Values
 from ..cpu_choice import cpu_backend
-from ..groups import CodeRange
 from ..numbers import E2M1, E4M3, Array, Element, Integer, Loss, Packing
 from ..reference import TorchBackend, shared_tensor
 from . import programs
@@ -47,25 +46,19 @@ class TritonBackend(TorchBackend):
     ) -> Loss:
         return self._fill(out, programs.encode, values, scales, encode_constants(element, packing))
 
-    def errors(self, values: Values, scales: Scales, element: Element) -> Array:
-        squares = torch.empty(values.shape, dtype=torch.float32, device=self.device)
-        constants = encode_constants(element, "byte")
-        self.launch(programs.encode, self.resident(values), scales, squares, constants)
-        return squares.sum(1, keepdim=True).cpu().numpy()
-
     def encode_levels(self, values: Values, levels: Levels, out: Array) -> Loss:
         tables = {"picks": self.resident(levels.picks), "levels": self.resident(levels.table)}
         constants = tables | {"GROUP": out.shape[1] // levels.picks.shape[1]}
         rows = Scales(levels.row_scales, (1, out.shape[1]))
         return self._fill(out, programs.encode_levels, values, rows, constants)
 
-    def search(self, values: Values, row_scales: Array, candidates: Candidates) -> Array:
+    def search(self, values: Values, row_scales: Array, neighbours: Neighbours) -> Array:
+        candidates = neighbours.candidates()
         lookup = candidates.scales if candidates.table is None else candidates.table
         arrays = values, np.resize(row_scales, len(values)), candidates.picks, lookup
         source, rows, tried, table = map(self.resident, arrays)
         out = torch.empty_like(tried[0])
-        assert not isinstance(candidates.element, CodeRange)
-        rounding = _rounding(candidates.element).values()
+        rounding = _rounding(neighbours.element).values()
         sizes = out.numel(), out.shape[1], len(tried), *rounding, source.numel() // out.numel()
         with _LAUNCH, torch.cuda.device_of(source):
             launch = programs.search[(-(-source.numel() // TILE),)]
@@ -122,9 +115,12 @@ class TritonBackend(TorchBackend):
 def _rehearsal(backend: Backend) -> bytes:
     """Return the bytes of a small search and of encoding per block, per row and per tensor."""
     values = np.random.default_rng(0).standard_normal((16, 64), np.float32)
-    tried = np.broadcast_to(np.array([[[0x28]], [[0x2C]], [[0x30]]], "u1"), (3, 16, 4)).copy()
     one = np.ones((1, 1), np.float32)
-    picks = backend.search(values, one, Candidates(tried, E4M3.values, E2M1))
+    defaults = np.empty((16, 4), np.uint8)
+    backend.encode(
+        backend.block_amax(values, (1, 16)), Scales(6 * one, (16, 4)), E4M3, "byte", defaults
+    )
+    picks = backend.search(values, one, Neighbours(defaults, 6, (-8, 8), E2M1))
     grid = E4M3.values[picks]
     codes = np.empty((3, 16, 32), np.uint8)
     kinds = Scales(grid, (1, 16)), Scales(grid[:, :1].copy(), (1, 64)), Scales(one / 3, (16, 64))

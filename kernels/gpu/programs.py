@@ -127,12 +127,7 @@ def encode(
         difference = rounded * scale - tl.abs(value)
         error += difference * difference
         signal += value * value
-    # The backend's ``errors`` method passes a float32 ``out``. It gets each value's squared
-    # rounding error in place of its code.
-    if out.dtype.element_ty == tl.float32:
-        tl.store(out + offsets, error, mask=inside)
-    else:
-        tl.store(out + offsets, byte.to(tl.uint8), mask=inside)
+    tl.store(out + offsets, byte.to(tl.uint8), mask=inside)
     _store_sums(sums, error, signal)
 
 
@@ -173,7 +168,7 @@ def rotate(
 ) -> None:
     QUARTER: tl.constexpr = 1 << (2 * PASSES - 2)
     offsets = _offsets(TILE)
-    x = _widen(tl.load(values + offsets, mask=offsets < count, other=0))
+    x = _widen(tl.load(values + offsets, mask=offsets < count, other=0)) * 0.5**PASSES
     for _ in tl.static_range(PASSES):
         even, odd = tl.split(tl.reshape(x, [TILE // (4 * QUARTER), QUARTER, 2, 2]))
         a, c = tl.split(even)
@@ -181,7 +176,7 @@ def rotate(
         even = tl.join(a + b + (c - d), c + d + (a - b))
         odd = tl.join(a + b - (c - d), c + d - (a - b))
         # Make the base-4 digit of this pass the highest one, so that the next pass's is the lowest.
-        x = tl.reshape(tl.permute(tl.join(even, odd), [0, 2, 3, 1]), [TILE]) * 0.5
+        x = tl.reshape(tl.permute(tl.join(even, odd), [0, 2, 3, 1]), [TILE])
     tl.store(out + offsets, x, mask=offsets < count)
 
 

@@ -8,12 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from weightpress.core.formats.scale_search import neighbours
 from weightpress.core.formats.w4a8 import CODEBOOK, _table
-from weightpress.kernels.backend import Candidates, ErrorFeedback, Levels, Scales
+from weightpress.kernels.backend import ErrorFeedback, Levels, Neighbours, Scales
 from weightpress.kernels.cpu import NumbaBackend
 from weightpress.kernels.cpu.dsl.jit import kernel
-from weightpress.kernels.numbers import E2M1, E4M3, INT4, INT8, byte_table
+from weightpress.kernels.numbers import E2M1, E4M3, E5M2, INT4, INT8, byte_table
 from weightpress.kernels.reference import TorchBackend
 
 OURS, REFERENCE = NumbaBackend(), TorchBackend("cpu")
@@ -63,21 +62,82 @@ def test_every_rotation(group):
     assert OURS.rotate(fenced(values)[0], group).tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("group", [16, 32])
+@pytest.mark.parametrize("dtype", ["f4", "f2", "u2"])
+def test_the_amax_of_any_number_of_groups(group, dtype):
+    for groups in (1, 5, 16, 35):
+        values = np.empty((3, group * groups), dtype)
+        REFERENCE.cast(noise(*values.shape), values)
+        values.view(np.uint8)[-1, -values.itemsize :] = 0xFF  # This is a NaN in every dtype.
+        expected = REFERENCE.block_amax(values, (1, group))
+        np.testing.assert_array_equal(OURS.block_amax(fenced(values)[0], (1, group)), expected)
+
+
+@pytest.mark.parametrize("element", [E4M3, E5M2, INT8])
+def test_computed_values_are_those_of_the_table(element):
+    codes, scales = np.arange(256, dtype="u1")[None], Scales(np.full((1, 1), 0.3, "f4"), (1, 256))
+    out = np.empty(codes.shape, np.float32)
+    OURS.decode_elements(codes, scales, element, out)
+    np.testing.assert_array_equal(out[0], element.values * np.float32(0.3))
+
+
+@pytest.mark.parametrize("width", [1, 16, 37])
+def test_the_errors_of_several_scales(width):
+    values, scales = noise(5, width), abs(noise(5, 3)) + np.float32(0.1)
+    expected = REFERENCE.errors(values, scales, INT4)
+    np.testing.assert_allclose(OURS.errors(fenced(values)[0], scales, INT4), expected, rtol=1e-3)
+
+
+def neighbours_of(values, rows, table):
+    top_level = 6 if table is None else 1
+    amax = REFERENCE.block_amax(values, (1, 16))
+    defaults = np.empty(amax.shape, np.uint8)
+    REFERENCE.encode(amax, Scales(rows * top_level, (1, amax.shape[1])), E4M3, "byte", defaults)
+    return Neighbours(defaults, top_level, (-2, -1, 1, 2, 3), E2M1, table)
+
+
+def search_error(values, rows, tried, picks):
+    out = np.empty(values.shape, np.uint8)
+    if tried.table is not None:
+        return REFERENCE.encode_levels(values, Levels(rows, picks, tried.table), out).relative
+    scales = Scales(E4M3.values[picks] * rows, (1, 16))
+    return REFERENCE.encode(values, scales, E2M1, "byte", out).relative
+
+
+@pytest.mark.parametrize("table", [None, TABLE], ids=["scales", "levels"])
+@pytest.mark.parametrize("kind", ["gaussian", "heavy tails", "uneven groups", "sparse"])
+def test_the_search_is_within_a_thousandth_of_an_exact_one(table, kind):
+    random = np.random.default_rng(0)
+    values = (
+        noise(64, 4096)
+        * {
+            "gaussian": 1,
+            "heavy tails": np.exp(random.standard_normal((64, 4096), "f4")),
+            "uneven groups": np.exp(2 * random.standard_normal((64, 256), "f4")).repeat(16, 1),
+            "sparse": random.random((64, 4096)) < 0.1,
+        }[kind]
+    )
+    rows = abs(values).max(1, keepdims=True) / np.float32(6 * 448 if table is None else 127)
+    tried = neighbours_of(values, rows, table)
+    picks = OURS.search(values, rows, tried), REFERENCE.search(values, rows, tried), tried.picks
+    ours, exact, default = (search_error(values, rows, tried, one) for one in picks)
+    assert ours < 1.001 * exact and ours < default
+
+
 @pytest.mark.parametrize("groups", [1, 15, 16, 35])
 @pytest.mark.parametrize("table", [None, TABLE], ids=["scales", "levels"])
 def test_searches_with_ragged_ends(table, groups):
     values, rows = noise(groups, 16 * groups), np.full((groups, 1), 0.03, np.float32)
-    plain = np.random.default_rng(0).integers(0x50, 0x6C, (groups, groups), np.uint8)
-    plain[0, -1], plain[-1, 0] = 0, 0x7E
-    tried = Candidates(neighbours(plain, (-2, -1, 1, 2, 3)), E4M3.values, E2M1, table)
+    tried = neighbours_of(values, rows, table)
     picks = OURS.search(fenced(values)[0], rows, tried)
-    np.testing.assert_array_equal(picks, REFERENCE.search(values, rows, tried))
+    assert np.mean(picks == REFERENCE.search(values, rows, tried)) > 0.9
     levels = Levels(rows, picks, TABLE)
     assert_same("encode_levels", values, levels, out=np.zeros(values.shape, np.uint8))
 
     columns = np.ascontiguousarray(values.T[:32]) * np.float32(30)
     side, (ours, intact) = len(columns), fenced(columns)
     feedback = ErrorFeedback(np.triu(np.eye(side, k=1, dtype="f4") / 2), np.ones(side, "f4"))
+    tried = tried.candidates()
     tried = tried._replace(picks=tried.picks[:, : side // 16].clip(0x50))  # No ties.
     picks = OURS.gptq_round(ours, feedback, tried)
     np.testing.assert_array_equal(picks, REFERENCE.gptq_round(columns, feedback, tried))
@@ -87,10 +147,11 @@ def test_searches_with_ragged_ends(table, groups):
 def test_arrays_that_a_kernel_would_overrun_are_refused():
     values, one = noise(4, 32), np.ones((1, 1), np.float32)
     with pytest.raises(TypeError, match="contiguous"):
-        OURS.block_amax(values[:, :16], (1, 16))
-    apart = Candidates(neighbours(np.ones((4, 2), np.uint8), [8]), E4M3.values, INT8, TABLE)
-    with pytest.raises(ValueError, match="too far apart"):
-        OURS.search(values, one, apart)
+        OURS.block_amax(values[:, :16], (1, 8))
+    with pytest.raises(ValueError, match="not one for each 16"):
+        OURS.search(values, one, Neighbours(np.ones((4, 3), np.uint8), 6, (1,), E2M1))
+    with pytest.raises(ValueError, match="not whole runs"):
+        OURS.rotate(values, 64)
 
 
 @pytest.mark.parametrize("dtype", ["f8", "i1", "i4"])

@@ -47,6 +47,11 @@ class Lanes(NamedTuple):
         filled = None if self.filled is None else self.filled // 2
         return Lanes(self.start // 2, filled, self.size // 2)
 
+    def times(self, count: int) -> Lanes:
+        """Return the indexes of the values in these groups, if each group has ``count``."""
+        filled = None if self.filled is None else self.filled * count
+        return Lanes(self.start * count, filled, self.size * count)
+
     def each(self) -> list[Value]:
         """Return each lane's index. Unused lanes repeat the last valid index."""
         if self.filled is None:
@@ -122,10 +127,10 @@ class Buffer:
 class Variable:
     """A vector that keeps its value from one iteration of a loop to the next."""
 
-    def __init__(self, first: Operand, dtype: DTypeLike) -> None:
-        self._memory = Buffer.zeros(LANES, dtype)
-        self._all = Lanes(_index(0))
-        self.value = broadcast(first, dtype, LANES)
+    def __init__(self, first: Operand, dtype: DTypeLike, size: int = LANES) -> None:
+        self._memory = Buffer.zeros(size, dtype)
+        self._all = lanes_at(0, size)
+        self.value = broadcast(first, dtype, size)
 
     @property
     def value(self) -> Value:
@@ -150,14 +155,19 @@ def when(condition: Value) -> AbstractContextManager[None]:
     return BUILDER.get().if_then(condition.code)
 
 
-def vectors(count: Index, *, start: Index = 0) -> Iterator[Lanes]:
-    """Emit a loop over ``count`` indexes, one vector per iteration.
+def vectors(count: Index, *, start: Index = 0, size: int = LANES) -> Iterator[Lanes]:
+    """Emit a loop over ``count`` indexes, one vector of ``size`` lanes per iteration.
 
     The body is emitted a second time for a last vector that is only partly filled.
     """
-    remainder = _index(count) & (LANES - 1)
+    remainder = _index(count) & (size - 1)
     end = _index(start) + _index(count) - remainder
-    yield from map(Lanes, span(start, end, LANES))
-    if isinstance(count, Value) or count % LANES:
+    for first in span(start, end, size):
+        yield Lanes(first, None, size)
+    if isinstance(count, Value) or count % size:
         with when(remainder > 0):
-            yield Lanes(end, remainder)
+            yield Lanes(end, remainder, size)
+
+
+def lanes_at(start: Index, size: int = LANES) -> Lanes:
+    return Lanes(_index(start), None, size)

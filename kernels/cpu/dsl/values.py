@@ -111,12 +111,18 @@ class Value:
     def lane(self, number: int) -> Value:
         return Value(BUILDER.get().extract_element(self.code, ir.IntType(32)(number)), self.dtype)
 
-    def _call(self, name: str) -> Value:
+    def saturating_add(self, other: Value) -> Value:
+        """Add unsigned integers. A sum that would overflow becomes the largest number."""
+        return self._call("uadd.sat", other)
+
+    def _call(self, name: str, *others: Value) -> Value:
         builder, type = BUILDER.get(), self.code.type
-        name = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}f32"
-        signature = ir.FunctionType(type, [type])
+        element = f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
+        name = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}{element}"
+        operands = [value.code for value in (self, *others)]
+        signature = ir.FunctionType(type, [type] * len(operands))
         function = cgutils.get_or_insert_function(builder.module, signature, name)
-        return Value(builder.call(function, [self.code]), self.dtype)
+        return Value(builder.call(function, operands), self.dtype)
 
 
 Operand = Value | float
@@ -132,6 +138,13 @@ def stack(numbers: list[Value]) -> Value:
     for lane, number in enumerate(numbers):
         vector = BUILDER.get().insert_element(vector, number.code, ir.IntType(32)(lane))
     return Value(vector, numbers[0].dtype)
+
+
+def joined(first: Value, second: Value) -> Value:
+    """Concatenate two vectors of the same length."""
+    assert first.lanes
+    order = constant(list(range(2 * first.lanes)), np.int32).code
+    return Value(BUILDER.get().shuffle_vector(first.code, second.code, order), first.dtype)
 
 
 def transposed(rows: list[Value]) -> list[Value]:
