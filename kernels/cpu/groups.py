@@ -11,7 +11,7 @@ from numpy import float32 as f32
 from ..groups import CodeRange, GroupKernels, Multiples, Plane
 from ..numbers import Array, Loss
 from .dsl.jit import kernel
-from .dsl.memory import Buffer, Lanes, Variable, span
+from .dsl.memory import Buffer, Lanes, Variable, lanes_at, span
 from .dsl.values import LANES, Value, constant, maximum, minimum, transposed, where
 from .elementwise import squares
 from .floats import nearest_code, widen
@@ -47,22 +47,18 @@ def _total(terms: Iterable[Value]) -> Value:
     return reduce(Value.__add__, terms)
 
 
-def _at(start: int, size: int = LANES) -> Lanes:
-    return Lanes(constant(start, np.intp), None, size)
-
-
 class _Tile:
     """Sixteen groups, one in each lane. Iterating gives their first values, their second, etc."""
 
     def __init__(self, groups: Buffer, lanes: Lanes, size: int) -> None:
         self._memory, self._size = Buffer.zeros(size * LANES, f32), size
         for first in range(0, size, LANES):
-            rows = [groups.row(group)[_at(first)] for group in lanes.each()]
+            rows = [groups.row(group)[lanes_at(first)] for group in lanes.each()]
             for position, column in enumerate(transposed(rows), first):
-                self._memory[_at(position * LANES)] = widen(column)
+                self._memory[lanes_at(position * LANES)] = widen(column)
 
     def load(self) -> list[Value]:
-        return [self._memory[_at(position * LANES)] for position in range(self._size)]
+        return [self._memory[lanes_at(position * LANES)] for position in range(self._size)]
 
 
 def _tiles(groups: Buffer) -> Iterable[Lanes]:
@@ -160,7 +156,7 @@ def _encode(
             for group in span(first, minimum(first + _GROUPS_PER_SUM, groups.shape[0])):
                 scale, offset = pairs.row(0)[group], pairs.row(1)[group]
                 inverse = constant(1, f32) / scale
-                for lanes in map(_at, range(0, codes.group, LANES)):
+                for lanes in map(lanes_at, range(0, codes.group, LANES)):
                     x = widen(groups.row(group)[lanes])
                     q = nearest_code((x + offset) * inverse, codes)
                     out.row(group)[lanes] = (q.astype(np.int32) + bias).astype(np.uint8)
@@ -172,10 +168,10 @@ def _pack(codes: Buffer, blocks: Buffer, *, plane: Plane, count: int) -> None:
     per_byte, run = 8 // plane.bits, plane.run
     for block in span(codes.shape[0]):
         for first in range(0, count, per_byte * run):
-            sources = (codes.row(block)[_at(first + i * run, run)] for i in range(per_byte))
+            sources = (codes.row(block)[lanes_at(first + i * run, run)] for i in range(per_byte))
             fields = (
                 ((source >> plane.shift) & (2**plane.bits - 1)) << (i * plane.bits)
                 for i, source in enumerate(sources)
             )
-            target = _at(plane.start + first // per_byte, run)
+            target = lanes_at(plane.start + first // per_byte, run)
             blocks.row(block)[target] = _total(fields)
