@@ -1,4 +1,4 @@
-"""Writing BF16 files of any size with Flux's shapes and random weights, in little memory."""
+"""Writing BF16 files with Flux's shapes and random weights, and calibrations for them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 WIDTH = 3072
+HESSIAN_SIDE = 64
+"""The block size and the rank that the default memory of a calibration gives Flux."""
 OUTER = {
     "img_in": (WIDTH, 64),
     "txt_in": (WIDTH, 4096),
@@ -67,3 +69,27 @@ def write_model(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
         while remaining:
             start = 2 * int(random.integers(1 << 20))
             remaining -= file.write(pool[start : start + remaining])
+
+
+def write_calibration(model: Path, path: Path) -> None:
+    """Write random statistics for each layer of ``model``, of the size that Flux's have."""
+    import weightpress as wp
+    from weightpress.core.calibration import statistics
+    from weightpress.core.model.workers import Pool, Worker
+
+    random, worker, layers = np.random.default_rng(0), Worker(Pool("numba")), {}
+    for name, weight in wp.load(model).plan().weights.items():
+        if len(weight.shape) != 2:
+            continue
+        width = weight.shape[1]
+        sizes = np.exp(random.standard_normal((width, 1), np.float32) / 2)
+        inputs = sizes * random.standard_normal((width, 2 * HESSIAN_SIDE), np.float32)
+        runs = inputs.reshape(-1, HESSIAN_SIDE, 2 * HESSIAN_SIDE)
+        blocks = runs @ runs.transpose(0, 2, 1) / (2 * HESSIAN_SIDE)
+        factor = sizes * random.standard_normal((width, HESSIAN_SIDE), np.float32) / 8
+        recorded = statistics.InputStatistics(*map(statistics.as_tensor, (blocks, factor)), 20_000)
+        first_row = statistics.as_tensor(weight.float32(range(1), worker)[0, :64])
+        layers[name.removesuffix(".weight")] = statistics.LayerStatistics(
+            weight.shape, 10.0, 0.1, recorded, first_row, None
+        )
+    statistics.Calibration(layers, runs=8).save(path)

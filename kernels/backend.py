@@ -11,6 +11,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -59,6 +60,10 @@ class Candidates(NamedTuple):
     table: Array | None = None
     """A table as in ``Levels``. If it is given, ``scales`` and ``element`` are ignored."""
 
+    def group_size(self, width: int) -> int:
+        """The columns in a group, or 0 if there is no choice and the group is the whole row."""
+        return width // self.picks.shape[2] if len(self.picks) > 1 or self.picks.shape[2] > 1 else 0
+
 
 class Neighbours(NamedTuple):
     """The E4M3 scales that a search tries for each group of 16 columns: the default, and others."""
@@ -79,13 +84,24 @@ class Neighbours(NamedTuple):
         return Candidates(moved, E4M3.values, self.element, self.table)
 
 
-class ErrorFeedback(NamedTuple):
-    """How GPTQ passes rounding errors on within one block of columns."""
+class GptqStep(NamedTuple):
+    """What GPTQ needs to round one block of columns. All is listed in the order of rounding.
 
+    Each row has a *carried error*: a short vector that sums up the changes in the earlier blocks.
+    """
+
+    start: int
+    """The block's first column."""
+    order: Array
+    """Each column's position in the block, as int32. The columns of a group stay together."""
     feed: Array
-    """``feed[i, j]`` times column i's error (value - rounded) is subtracted from column j > i."""
+    """``feed[j, i]`` times column i's error (value - rounded) is added to each later column j."""
     weights: Array
     """The weight of each column's squared error, when candidates are compared."""
+    correction: Array
+    """This matrix times the carried error is added to the columns before they are rounded."""
+    factor: Array
+    """This matrix times the columns' change (rounded - original) is added to the carried error."""
 
 
 class _Spare(threading.local):
@@ -102,8 +118,8 @@ class Backend(ABC):
     """Arithmetic on 2-D, C-contiguous, non-empty arrays, safe to call from several threads.
 
     Every backend writes the same bytes: it computes in float32 with IEEE division and no fused
-    multiply-add, and rounds to nearest, ties to even. Only sums of squares may differ, in their
-    last digits.
+    multiply-add, and rounds to nearest, ties to even. Only sums of squares and GPTQ's matrix
+    products may differ, in their last digits.
     """
 
     name: str
@@ -174,11 +190,13 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
-        """Round the columns in order and in place, passing each one's error on to the later ones.
+    def gptq_round(
+        self, values: Array, row_scales: Array, steps: Sequence[GptqStep], candidates: Candidates
+    ) -> Array:
+        """Round float32 values in place, passing each column's error on to the later ones.
 
-        Returns each group's pick with the least weighted error. All arrays are transposed:
-        ``columns`` is [column, row], and the picks are [group, row].
+        The values are divided by ``row_scales`` before, and multiplied by them after. Returns each
+        group's pick with the least weighted error.
         """
 
     @abstractmethod
@@ -205,4 +223,4 @@ class Backend(ABC):
 
     @abstractmethod
     def distance(self, reference: Array, other: Array) -> Loss:
-        """Return the loss of ``other`` relative to ``reference``. Both are float32."""
+        """Return the loss of ``other``, which is float32, relative to ``reference``."""

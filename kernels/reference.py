@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .backend import Backend, Candidates, ErrorFeedback, Levels, Neighbours, Scales, Values
+from .backend import Backend, Candidates, GptqStep, Levels, Neighbours, Scales, Values
 from .groups import CodeRange, GroupKernels
 from .numbers import (
     BF16,
@@ -96,25 +97,29 @@ class TorchBackend(Backend):
         ]
         return tried.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0].cpu().numpy()
 
-    def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
+    def gptq_round(
+        self, values: Array, row_scales: Array, steps: Sequence[GptqStep], candidates: Candidates
+    ) -> Array:
         # This stays on the CPU: it has thousands of tiny steps, and GPU launches would dominate.
-        x, feed, weights, tried = map(shared_tensor, (columns, *feedback, candidates.picks))
-        group_size = len(x) // tried.shape[1]
-        picks = []
-        for group, first in enumerate(range(0, len(x), group_size)):
-            span = slice(first, first + group_size)
-            trials = x[span, None].repeat(1, len(tried), 1)
-            errors = torch.empty_like(trials)
-            for column, shares in enumerate(feed[span, span]):
-                rounded = _round_with_picks(trials[column], tried[:, group].int(), candidates)
-                errors[column], trials[column] = trials[column] - rounded, rounded
-                trials[column + 1 :] -= shares[column + 1 :, None, None] * errors[column]
-            best = (weights[span, None, None] * errors * errors).sum(0).argmin(0)
-            rows = torch.arange(x.shape[1])
-            x[span] = trials[:, best, rows]
-            x[first + group_size :] -= feed[span, first + group_size :].T @ errors[:, best, rows]
-            picks.append(tried[best, group, rows])
-        return torch.stack(picks).numpy()
+        scales, tried = shared_tensor(row_scales), shared_tensor(candidates.picks)
+        columns, picks = (shared_tensor(values) / scales).T.contiguous(), tried[0].clone()
+        carried = torch.zeros(len(steps[0].factor), len(values))
+        group_size = candidates.group_size(values.shape[1])
+        for step in steps:
+            order, feed, weights, correction, factor = map(shared_tensor, step[1:])
+            order = step.start + order.long()
+            x = columns[order] + correction @ carried
+            for first in range(0, len(x), group_size or len(x)):
+                group = int(order[first]) // group_size if group_size else 0
+                span = slice(first, first + (group_size or len(x)))
+                among = candidates._replace(picks=candidates.picks[:, :, group])
+                best, errors = _round_group(x[span], feed[span, span], weights[span], among)
+                x[span.stop :] += feed[span.stop :, span] @ errors
+                picks[:, group] = best
+            carried += factor @ (x - columns[order])
+            columns[order] = x
+        shared_tensor(values).copy_(columns.T * scales)
+        return picks.numpy()
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         x = self.resident(table)[self.resident(codes).int()].flatten(1)
@@ -134,7 +139,7 @@ class TorchBackend(Backend):
         return _loss(x, rounded.float())
 
     def distance(self, reference: Array, other: Array) -> Loss:
-        return _loss(self.resident(reference), self.resident(other))
+        return _loss(self.resident(reference).float(), self.resident(other))
 
     def _round(self, x: Tensor, scales: Scales, element: Element) -> tuple[Tensor, Tensor]:
         """Return the nearest codes, and the values that they decode to."""
@@ -179,6 +184,26 @@ def shared_tensor(array: Array) -> Tensor:
     if array.dtype == BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def _round_group(
+    x: Tensor, feed: Tensor, weights: Tensor, candidates: Candidates
+) -> tuple[Tensor, Tensor]:
+    """Round a group in place with each row's best candidate. Return its pick and its errors.
+
+    ``x`` is [column, row], and the picks of ``candidates`` are [candidate, row].
+    """
+    tried = shared_tensor(candidates.picks)
+    trials = x[:, None].repeat(1, len(tried), 1)
+    errors = torch.empty_like(trials)
+    for column, shares in enumerate(feed.T):
+        rounded = _round_with_picks(trials[column], tried.int(), candidates)
+        errors[column], trials[column] = trials[column] - rounded, rounded
+        trials[column + 1 :] += shares[column + 1 :, None, None] * errors[column]
+    best = (weights[:, None, None] * errors * errors).sum(0).argmin(0)
+    rows = torch.arange(x.shape[1])
+    x[:] = trials[:, best, rows]
+    return tried[best, rows], errors[:, best, rows]
 
 
 def _round_with_picks(x: Tensor, picks: Tensor, candidates: Candidates) -> Tensor:

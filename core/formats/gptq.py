@@ -9,29 +9,18 @@ with the block size and the rank of U, and not with the layer's width.
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, lru_cache, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ...kernels.backend import Backend, Candidates, ErrorFeedback, Values
+from ...kernels.backend import Backend, Candidates, GptqStep, Values
 from ...kernels.numbers import Array, Element
 from .hessian import Hessian
 
-_PLANNING = threading.Lock()
-
-
-class _Step(NamedTuple):
-    """What is precomputed to round one block of columns."""
-
-    columns: Array
-    """The indexes of the block's columns, in the order in which they are rounded."""
-    feedback: ErrorFeedback
-    factor: Array
-    """The rows of U for these columns."""
-    correction: Array
-    """This matrix times the earlier blocks' carried error is subtracted from the columns."""
+_KEPT_PLANS = 3
+"""Those of the layer that is being rounded, the one before it and the one after it."""
 
 
 class LayerInput(Hashable, Protocol):
@@ -63,24 +52,9 @@ class Gptq(NamedTuple):
 
         ``values`` must be rotated already. ``row_scales`` has one scale per row, or one for all.
         """
-        width, groups = values.shape[1], candidates.picks.shape[2]
-        group_size = width // groups if groups > 1 else 0
-        with _PLANNING:  # The threads share a layer, so one computes the plan and the rest wait.
-            steps = _plan(self, rotation, group_size, backend)
-        columns = _transposed(_float32(values, backend) / row_scales)
-        tried = _transposed(candidates.picks)
-        picks = tried[0].copy()
-        carried = np.zeros((steps[0].factor.shape[1], columns.shape[1]), np.float32)
-        for step in steps:
-            original = columns[step.columns]
-            step_groups = step.columns[::group_size] // group_size if group_size else [0]
-            rounded = original - step.correction @ carried
-            picks[step_groups] = backend.gptq_round(
-                rounded, step.feedback, candidates._replace(picks=tried.take(step_groups, 1))
-            )
-            carried += step.factor.T @ (rounded - original)
-            columns[step.columns] = rounded
-        return _transposed(columns) * row_scales, _transposed(picks)
+        steps = _plan(self, rotation, candidates.group_size(values.shape[1]), backend).steps()
+        rounded = _float32(values, backend)
+        return rounded, backend.gptq_round(rounded, row_scales, steps, candidates)
 
 
 def row_candidates(height: int, element: Element) -> Candidates:
@@ -88,18 +62,34 @@ def row_candidates(height: int, element: Element) -> Candidates:
     return Candidates(np.zeros((1, height, 1), np.uint8), np.ones(1, np.float32), element)
 
 
-def _transposed(array: Array) -> Array:
-    return np.ascontiguousarray(array.swapaxes(-1, -2))
+def forget_plans() -> None:
+    """Free the memory of the last layers' plans, at the end of a job."""
+    _plan.cache_clear()
+
+
+class _Plan:
+    """A layer's steps. The first thread that needs them computes them, and the others wait."""
+
+    def __init__(self, compute: Callable[[], Sequence[GptqStep]]) -> None:
+        self._compute, self._lock = cache(compute), threading.Lock()
+
+    def steps(self) -> Sequence[GptqStep]:
+        with self._lock:
+            return self._compute()
+
+
+@lru_cache(maxsize=_KEPT_PLANS)
+def _plan(gptq: Gptq, rotation: int, group: int, backend: Backend) -> _Plan:
+    return _Plan(partial(_steps, gptq, rotation, group, backend))
 
 
 def _float32(values: Values, backend: Backend) -> Array:
-    out = np.empty(values.shape, np.float32)
+    out = backend.scratch(values.shape, np.float32)
     backend.cast(values, out)
     return out
 
 
-@lru_cache(maxsize=4)
-def _plan(gptq: Gptq, rotation: int, group: int, backend: Backend) -> Sequence[_Step]:
+def _steps(gptq: Gptq, rotation: int, group: int, backend: Backend) -> Sequence[GptqStep]:
     """Precompute the steps for a layer, in the order in which they run.
 
     The blocks with the largest inputs run first. Each step depends on those after it, so they are
@@ -134,9 +124,10 @@ def _plan(gptq: Gptq, rotation: int, group: int, backend: Backend) -> Sequence[_
             correction = 0 * factor
             upper = np.diag(diagonal[columns] ** -0.5)
         pivots = upper.diagonal()
-        feed = np.ascontiguousarray(upper / pivots[:, None], np.float32)
-        feedback = ErrorFeedback(feed, (pivots**-2).astype("f4"))
-        steps.append(_Step(columns, feedback, factor, correction.astype("f4")))
+        matrices = -upper.T / pivots, pivots**-2, -correction, factor.T
+        start = int(columns[0] - inner[0])
+        arrays = (np.ascontiguousarray(matrix, np.float32) for matrix in matrices)
+        steps.append(GptqStep(start, inner.astype(np.int32), *arrays))
     return steps[::-1]
 
 

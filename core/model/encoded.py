@@ -139,10 +139,9 @@ class Encoded(Weight):
         return amax
 
     def _distance(self, values: Array, parts: Arrays, worker: Worker) -> Loss:
-        exact, rounded = (worker.empty(values.shape, "f4") for _ in range(2))
-        worker.backend.cast(values, exact)
+        rounded = worker.backend.scratch(values.shape, np.float32)
         self.format.decode(parts, rounded, worker.backend)
-        return worker.backend.distance(exact, rounded)
+        return worker.backend.distance(values, rounded)
 
     def _codebook(self, worker: Worker) -> Array | None:
         """A codebook fitted to the layer's middle rows, or None to use the default one."""

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
 
-from ..backend import Backend, Candidates, ErrorFeedback, Levels, Neighbours, Scales, Values
+from ..backend import Backend, Candidates, GptqStep, Levels, Neighbours, Scales, Values
 from ..numbers import E4M3, Array, Block, Element, Integer, Loss, Packing, grid_shape
 from . import elementwise, gptq, rotation, searches
 from .dsl import jit
+from .dsl.values import LANES
 from .groups import NumbaGroups
 
 _MOST_THREADS = 16
@@ -85,15 +86,27 @@ class NumbaBackend(Backend):
         )
         return picks
 
-    def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
+    def gptq_round(
+        self, values: Array, row_scales: Array, steps: Sequence[GptqStep], candidates: Candidates
+    ) -> Array:
         tried, scales, element, table = candidates
-        picks = tried[0].copy()
-        height, width = columns.shape
-        trial = np.empty((height // len(picks), width), np.float32)
-        work = np.empty((5, width), np.float32)
-        lookup = scales if table is None else table
-        arguments = columns, tried, *feedback, lookup, trial, work, picks
-        gptq.gptq_round(*arguments, element=element if table is None else None)
+        picks, row_scales = tried[0].copy(), np.resize(row_scales, len(values))
+        carried = np.zeros((-(-len(values) // LANES), len(steps[0].factor), LANES), np.float32)
+        work = np.empty((3, max(len(step.order) for step in steps), LANES), np.float32)
+        for step in steps:
+            gptq.gptq_step(
+                values,
+                row_scales,
+                *step,
+                tried,
+                scales if table is None else table,
+                carried,
+                work,
+                picks,
+                element=element if table is None else None,
+                group=candidates.group_size(values.shape[1]),
+                tries=len(tried),
+            )
         return picks
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:

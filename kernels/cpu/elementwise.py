@@ -229,4 +229,5 @@ def distance(reference: Buffer, other: Buffer, sums: Buffer) -> None:
     for piece in _pieces(reference):
         with squares(sums) as add:
             for lanes in piece:
-                add(lanes, other[lanes] - reference[lanes], reference[lanes])
+                value = widen(reference[lanes])
+                add(lanes, other[lanes] - value, value)

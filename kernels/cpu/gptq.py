@@ -1,6 +1,12 @@
-"""The kernel that rounds a block of columns with GPTQ."""
+"""The kernel that rounds a block of columns with GPTQ.
+
+It takes a *tile* of sixteen rows at a time, transposed, so that a vector is one column of the tile.
+The tile stays in the nearest cache from loading to storing.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import numpy as np
 from numpy import float32 as f32
@@ -9,80 +15,163 @@ from numpy import int32 as i32
 from ..groups import CodeRange
 from ..numbers import Element
 from .dsl.jit import kernel
-from .dsl.memory import Buffer, Lanes, span, vectors, when
-from .dsl.values import LANES, Value, minimum, where
+from .dsl.memory import Buffer, Variable, lanes_at, span, tiles
+from .dsl.values import LANES, Value, constant, minimum, transposed, where
 from .floats import SIGN, level_index, nearest, nearest_code
+
+_AT_ONCE = 4
+"""A matrix product makes this many columns at once, which is what AVX2's registers hold."""
+
+Rounding = Callable[[Value], Value]
+
+
+class _Columns:
+    """A buffer of whole vectors, one for each column of a tile."""
+
+    def __init__(self, memory: Buffer) -> None:
+        self._memory = memory
+
+    def __getitem__(self, column: Value) -> Value:
+        return self._memory[lanes_at(column * LANES)]
+
+    def __setitem__(self, column: Value, value: Value) -> None:
+        self._memory[lanes_at(column * LANES)] = value
 
 
 @kernel
-def gptq_round(
-    columns: Buffer,
-    candidates: Buffer,
+def gptq_step(
+    values: Buffer,
+    row_scales: Buffer,
+    start: Value,
+    order: Buffer,
     feed: Buffer,
     weights: Buffer,
+    correction: Buffer,
+    factor: Buffer,
+    candidates: Buffer,
     table: Buffer,
-    trial: Buffer,
+    carried_errors: Buffer,
     work: Buffer,
     picks: Buffer,
     *,
     element: Element | CodeRange | None,
+    group: int,
+    tries: int,
 ) -> None:
-    """Round as ``Backend.gptq_round`` describes. Each lane works on a different row.
+    """Do one ``GptqStep`` on all rows. ``group`` is 0 if a whole row has one pick.
 
-    ``trial`` is scratch space for the columns of one group. ``table`` holds each pick's scale or
-    pair, or is the table of ``Levels`` if ``element`` is None.
+    ``table`` holds each pick's scale or pair, or is the table of ``Levels`` if ``element`` is None.
+    ``carried_errors`` is [tile, rank, lane]. ``work`` is scratch space of shape [3, column, lane].
     """
-    group_size, width = trial.shape
-    scales, offsets, errors, cost, least = (work.row(number) for number in range(5))
+    count, rank = correction.shape
+    original, current, errors = (_Columns(work.row(number)) for number in range(3))
+    panel = group or LANES
+    trial_errors = [_Columns(Buffer.zeros(panel * LANES, f32)) for _ in range(tries)]
 
-    def rounded(x: Value, tried: Buffer, lanes: Lanes) -> Value:
-        if element is None:
-            indexes = level_index(x, tried[lanes]).view(np.uint32)
-            return (table[[indexes.lane(lane) for lane in range(LANES)]] >> 8).astype(f32)
-        scale = scales[lanes]
-        if isinstance(element, CodeRange):
-            return nearest_code((x + offsets[lanes]) / scale, element) * scale - offsets[lanes]
-        magnitude = nearest(minimum(abs(x) / scale, element.largest), element)[1] * scale
-        return (abs(magnitude).view(i32) | (x.view(i32) & SIGN)).view(f32)
+    def sweep(first: Value, tried: list[Value], keep: bool) -> list[Value]:
+        """Round the panel of columns from ``first`` with each vector of picks. Return the costs.
 
-    def sweep(lines: Buffer, skipped: Value | int, first: Value, tried: Buffer) -> None:
-        """Round the group that starts at column ``first``, and pass its errors to later columns.
-
-        ``lines`` holds the columns from index ``skipped`` on.
+        The trials go side by side, because each column must wait for the one before it.
         """
-        for lanes in vectors(width):
-            scales[lanes] = table.lookup(tried, lanes) if element else 0
-            if isinstance(element, CodeRange):
-                offsets[lanes] = table.row(1).lookup(tried, lanes)
-            cost[lanes] = 0
-        for column in span(first, first + group_size):
-            line, weight = lines.row(column - skipped), weights[column]
-            for lanes in vectors(width):
-                x = line[lanes]
-                line[lanes] = result = rounded(x, tried, lanes)
-                errors[lanes] = error = x - result
-                cost[lanes] += weight * error * error
-            for later in span(column + 1, lines.shape[0] + skipped):
-                share, line = feed.row(column)[later], lines.row(later - skipped)
-                with when(abs(share) > 0):
-                    for lanes in vectors(width):
-                        line[lanes] -= share * errors[lanes]
+        roundings = [_rounding(pick, table, element) for pick in tried]
+        costs = [Variable(0, f32) for _ in tried]
+        for column in span(first, minimum(first + panel, count)):
+            fed = [Variable(current[column], f32) for _ in tried]
+            for earlier in span(first, column):
+                for x, made in zip(fed, trial_errors, strict=False):
+                    x.value = x.value.add_product(made[earlier - first], feed.row(column)[earlier])
+            for x, rounding, cost, made in zip(fed, roundings, costs, trial_errors, strict=False):
+                rounded = rounding(x.value)
+                made[column - first] = error = x.value - rounded
+                cost.value = cost.value.add_product(error * error, weights[column])
+                if keep:
+                    current[column], errors[column] = rounded, error
+        return [cost.value for cost in costs]
 
-    def choose(group: Value, first: Value, chosen: Buffer) -> None:
-        """Round a copy of the group with each candidate, and put the best picks in ``chosen``."""
-        for lanes in vectors(width):
-            least[lanes] = np.inf
-        for number in span(candidates.shape[0]):
-            for offset in span(group_size):
-                for lanes in vectors(width):
-                    trial.row(offset)[lanes] = columns.row(first + offset)[lanes]
-            tried = candidates.row(number).row(group)
-            sweep(trial, first, first, tried)
-            for lanes in vectors(width):
-                chosen[lanes] = where(cost[lanes] < least[lanes], tried[lanes], chosen[lanes])
-                least[lanes] = minimum(cost[lanes], least[lanes])
+    def best_picks(first: Value, tried: list[Value]) -> Value:
+        if len(tried) == 1:
+            return tried[0]
+        best, least = tried[0], constant(np.inf, f32)
+        for pick, cost in zip(tried, sweep(first, tried, keep=False), strict=True):
+            best, least = where(cost < least, pick, best), minimum(cost, least)
+        return best
 
-    for group in span(picks.shape[0]):
-        with when(candidates.shape[0] > 1):
-            choose(group, group * group_size, picks.row(group))
-        sweep(columns, 0, group * group_size, picks.row(group))
+    for tile in tiles(values.shape[0]):
+        rows, carried = tile.each(), _Columns(carried_errors.row(tile.start // LANES))
+        scales = row_scales[rows]
+        _load(values, rows, start, count, errors)  # No errors exist yet, so their space is free.
+        for column in span(count):
+            original[column] = current[column] = errors[order[column]] / scales
+        _add_product(current, constant(0, np.intp), count, correction, carried, rank)
+        for first in span(0, count, panel):
+            _add_product(current, first, minimum(first + panel, count), feed, errors, first)
+            index = (start + order[first].astype(np.intp)) // group if group else 0
+            places = [row * picks.shape[1] + index for row in rows]
+            best = best_picks(first, [candidates.row(number)[places] for number in range(tries)])
+            sweep(first, [best], keep=True)
+            for lane, place in enumerate(places):
+                picks[place] = best.lane(lane)
+        for column in span(count):
+            errors[order[column]] = current[column] * scales
+            current[column] -= original[column]
+        _store(errors, values, rows, start, count)
+        _add_product(carried, constant(0, np.intp), rank, factor, current, count)
+
+
+def _rounding(picks: Value, table: Buffer, element: Element | CodeRange | None) -> Rounding:
+    """Return a function that rounds each lane with the scale, pair or levels of its pick."""
+    if element is None:
+        indexes = Buffer.zeros(LANES, np.uint32)
+
+        def to_level(x: Value) -> Value:
+            indexes[lanes_at(0)] = level_index(x, picks).view(np.uint32)
+            return (table.lookup(indexes, lanes_at(0)) >> 8).astype(f32)
+
+        return to_level
+    each = [picks.lane(lane) for lane in range(LANES)]
+    scale = table[each]
+    inverse = constant(1, f32) / scale
+    if isinstance(element, CodeRange):
+        offset = table.row(1)[each]
+        return lambda x: nearest_code((x + offset) * inverse, element) * scale - offset
+
+    def to_element(x: Value) -> Value:
+        magnitude = nearest(minimum(abs(x) * inverse, element.largest), element)[1] * scale
+        return (magnitude.view(i32) | (x.view(i32) & SIGN)).view(f32)
+
+    return to_element
+
+
+def _add_product(
+    out: _Columns, first: Value, stop: Value, matrix: Buffer, terms: _Columns, count: Value
+) -> None:
+    """Add ``matrix[j, :count] @ terms[:count]`` to ``out[j]``, for j from ``first`` to ``stop``."""
+    for start in span(first, stop, _AT_ONCE):
+        columns = [minimum(start + offset, stop - 1) for offset in range(_AT_ONCE)]
+        totals = [Variable(out[column], f32) for column in columns]
+        for term in span(count):
+            for column, total in zip(columns, totals, strict=True):
+                total.value = total.value.add_product(terms[term], matrix.row(column)[term])
+        for column, total in zip(columns, totals, strict=True):
+            out[column] = total.value
+
+
+def _load(values: Buffer, rows: list[Value], start: Value, count: Value, out: _Columns) -> None:
+    whole = count & -LANES
+    for first in span(0, whole, LANES):
+        square = [values.row(row)[lanes_at(start + first)] for row in rows]
+        for offset, column in enumerate(transposed(square)):
+            out[first + offset] = column
+    for last in span(whole, count):
+        out[last] = values[[row * values.shape[1] + start + last for row in rows]]
+
+
+def _store(tile: _Columns, values: Buffer, rows: list[Value], start: Value, count: Value) -> None:
+    whole = count & -LANES
+    for first in span(0, whole, LANES):
+        square = [tile[first + offset] for offset in range(LANES)]
+        for row, line in zip(rows, transposed(square), strict=True):
+            values.row(row)[lanes_at(start + first)] = line
+    for last in span(whole, count):
+        for lane, row in enumerate(rows):
+            values.row(row)[start + last] = tile[last].lane(lane)

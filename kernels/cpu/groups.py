@@ -11,7 +11,7 @@ from numpy import float32 as f32
 from ..groups import CodeRange, GroupKernels, Multiples, Plane
 from ..numbers import Array, Loss
 from .dsl.jit import kernel
-from .dsl.memory import Buffer, Lanes, Variable, lanes_at, span
+from .dsl.memory import Buffer, Lanes, Variable, lanes_at, span, tiles
 from .dsl.values import LANES, Value, constant, maximum, minimum, transposed, where
 from .elementwise import squares
 from .floats import nearest_code, widen
@@ -61,15 +61,9 @@ class _Tile:
         return [self._memory[lanes_at(position * LANES)] for position in range(self._size)]
 
 
-def _tiles(groups: Buffer) -> Iterable[Lanes]:
-    """Like ``vectors``, but the body is emitted only once, which halves the time to compile."""
-    for start in span(0, groups.shape[0], LANES):
-        yield Lanes(start, minimum(groups.shape[0] - start, LANES))
-
-
 @kernel
 def _fit(groups: Buffer, ends: Buffer, pairs: Buffer, *, codes: CodeRange) -> None:
-    for lanes in _tiles(groups):
+    for lanes in tiles(groups.shape[0]):
         tile = _Tile(groups, lanes, codes.group)
         least, greatest = minimum(reduce(minimum, tile.load()), 0), reduce(maximum, tile.load())
         peak = where(greatest > least * -1, greatest, least)
@@ -130,7 +124,7 @@ def _search(
     low: int,
     high: int,
 ) -> None:
-    for lanes in _tiles(groups):
+    for lanes in tiles(groups.shape[0]):
         tile = _Tile(groups, lanes, codes.group)
         unit, start = ([pair.row(row)[lanes] for row in (0, 1)] for pair in (units, counts))
         best, least = [Variable(count, f32) for count in start], Variable(np.inf, f32)

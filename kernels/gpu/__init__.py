@@ -7,13 +7,14 @@ formats run on the CPU.
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend import Backend, Candidates, ErrorFeedback, Levels, Neighbours, Scales, Values
+from ..backend import Backend, Candidates, GptqStep, Levels, Neighbours, Scales, Values
 from ..cpu_choice import cpu_backend
 from ..numbers import E2M1, E4M3, Array, Element, Integer, Loss, Packing
 from ..reference import TorchBackend, shared_tensor
@@ -65,8 +66,10 @@ class TritonBackend(TorchBackend):
             launch(_raw(source), rows, tried, table, out, *sizes, TILE, **OPTIONS)
         return out.cpu().numpy()
 
-    def gptq_round(self, columns: Array, feedback: ErrorFeedback, candidates: Candidates) -> Array:
-        return self._cpu.gptq_round(columns, feedback, candidates)
+    def gptq_round(
+        self, values: Array, row_scales: Array, steps: Sequence[GptqStep], candidates: Candidates
+    ) -> Array:
+        return self._cpu.gptq_round(values, row_scales, steps, candidates)
 
     def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
         constants = {"table": self.resident(table), "PER_BYTE": table.shape[1]}

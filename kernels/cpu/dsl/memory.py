@@ -169,5 +169,11 @@ def vectors(count: Index, *, start: Index = 0, size: int = LANES) -> Iterator[La
             yield Lanes(end, remainder, size)
 
 
+def tiles(count: Value) -> Iterator[Lanes]:
+    """Like ``vectors``, but the body is emitted only once, which halves the time to compile."""
+    for start in span(0, count, LANES):
+        yield Lanes(start, minimum(count - start, LANES))
+
+
 def lanes_at(start: Index, size: int = LANES) -> Lanes:
     return Lanes(_index(start), None, size)

@@ -1,7 +1,7 @@
 """Numbers for use inside a kernel. Their operations have numpy's names and emit LLVM code.
 
 LLVM adapts the vectors to any processor. No instruction has a fast-math flag, so all processors
-give the same results.
+give the same results, except in ``add_product``.
 """
 
 from __future__ import annotations
@@ -114,6 +114,10 @@ class Value:
     def saturating_add(self, other: Value) -> Value:
         """Add unsigned integers. A sum that would overflow becomes the largest number."""
         return self._call("uadd.sat", other)
+
+    def add_product(self, vector: Value, factor: Value) -> Value:
+        """Add ``vector * factor``, with a fused multiply-add if the processor has one."""
+        return vector._call("fmuladd", broadcast(factor, self.dtype, self.lanes), self)
 
     def _call(self, name: str, *others: Value) -> Value:
         builder, type = BUILDER.get(), self.code.type
