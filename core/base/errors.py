@@ -147,16 +147,22 @@ def explained(action: Literal["read", "written"], file: PathLike) -> Iterator[No
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC), errno.EFBIG):
-            remedy = "Free some space, or choose another disk with {output}: FAT32 stops at 4 GB."
-        elif isinstance(error, PermissionError) or error.errno == errno.EROFS:
-            remedy = "Check its permissions, and close any program that has it open."
-            if action == "written":
-                remedy += " Or choose another folder with {output}."
-        else:
-            remedy = "Check the path and the disk."
-        cause = f"it cannot be {action}: {error.strerror or error}."
-        raise WeightpressError(cause, remedy, file) from error
+        raise explanation(error, action, file) from error
+
+
+def explanation(
+    error: OSError, action: Literal["read", "written"], file: PathLike
+) -> WeightpressError:
+    """The error that ``explained`` raises, for code that runs too often to afford a ``with``."""
+    if error.errno in (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC), errno.EFBIG):
+        remedy = "Free some space, or choose another disk with {output}: FAT32 stops at 4 GB."
+    elif isinstance(error, PermissionError) or error.errno == errno.EROFS:
+        remedy = "Check its permissions, and close any program that has it open."
+        if action == "written":
+            remedy += " Or choose another folder with {output}."
+    else:
+        remedy = "Check the path and the disk."
+    return WeightpressError(f"it cannot be {action}: {error.strerror or error}.", remedy, file)
 
 
 def check_choice(option: str, value: object, choices: Iterable[str]) -> None:

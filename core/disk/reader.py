@@ -5,15 +5,15 @@ from __future__ import annotations
 import io
 import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..base.errors import PathLike, WeightpressError, explained
+from ..base.errors import PathLike, WeightpressError, explained, explanation
 
 _OPEN_FILES = 4
 _LONG_PATH = 180
@@ -79,13 +79,27 @@ class Extent(NamedTuple):
     size: int
 
 
+class _Loans:
+    """Counts the buffers in use. A ``with`` block gives back those that were taken inside it."""
+
+    def __init__(self) -> None:
+        self.taken = 0
+        self._marks: list[int] = []
+
+    def __enter__(self) -> None:
+        self._marks.append(self.taken)
+
+    def __exit__(self, *error: object) -> None:
+        self.taken = self._marks.pop()
+
+
 class Reader:
     """One thread's open files and buffers."""
 
     def __init__(self) -> None:
         self._handles: dict[InputFile, io.FileIO] = {}
         self._buffers: list[Array] = []
-        self._taken = 0
+        self._loans = _Loans()
         self.opened: set[InputFile] = set()
         self.held: object = None
         """Keeps alive the band of a ``StridedTensor`` that this thread read last."""
@@ -95,24 +109,21 @@ class Reader:
         while self._handles:
             self._handles.popitem()[1].close()
 
-    @contextmanager
-    def borrowing(self) -> Iterator[None]:
+    def borrowing(self) -> AbstractContextManager[None]:
         """Arrays from ``empty`` and ``read`` are valid until this block ends, and then reused."""
-        taken = self._taken
-        try:
-            yield
-        finally:
-            self._taken = taken
+        return self._loans
 
     def empty(self, shape: tuple[int, ...], dtype: str = "u1") -> Array:
         """Return an uninitialized array in a reused buffer: see ``borrowing``."""
-        count = math.prod(shape) * np.dtype(dtype).itemsize
-        if self._taken == len(self._buffers):
+        element = np.dtype(dtype)
+        count = math.prod(shape) * element.itemsize
+        index = self._loans.taken
+        if index == len(self._buffers):
             self._buffers.append(self._buffer(count))
-        elif self._buffers[self._taken].size < count:
-            self._buffers[self._taken] = self._buffer(count)
-        self._taken += 1
-        return np.ndarray(shape, dtype, self._buffers[self._taken - 1])
+        elif self._buffers[index].size < count:
+            self._buffers[index] = self._buffer(count)
+        self._loans.taken += 1
+        return np.ndarray(shape, element, self._buffers[index])
 
     def read(self, file: InputFile, offset: int, count: int) -> Array:
         out = self.empty((count,))
@@ -121,8 +132,8 @@ class Reader:
 
     def read_runs(self, file: InputFile, offsets: Iterable[int], runs: Iterable[Array]) -> None:
         """Fill each byte array in ``runs`` from the corresponding offset in the file."""
-        with explained("read", file.path):
-            handle = self._handle(file)
+        try:
+            handle = self._handles.get(file) or self._open(file)
             for offset, run in zip(offsets, runs, strict=True):
                 handle.seek(offset)
                 rest = run.data
@@ -131,15 +142,16 @@ class Reader:
                     if not count:
                         raise file.changed()
                     rest = rest[count:]
+        except OSError as error:
+            raise explanation(error, "read", file.path) from error
 
     def _buffer(self, count: int) -> Array:
         return np.empty(count, np.uint8)
 
-    def _handle(self, file: InputFile) -> io.FileIO:
-        if file not in self._handles:
-            file.check_unchanged()
-            self.opened.add(file)
-            if len(self._handles) == _OPEN_FILES:
-                self._handles.pop(next(iter(self._handles))).close()
-            self._handles[file] = io.FileIO(os.fspath(file.path))
+    def _open(self, file: InputFile) -> io.FileIO:
+        file.check_unchanged()
+        self.opened.add(file)
+        if len(self._handles) == _OPEN_FILES:
+            self._handles.pop(next(iter(self._handles))).close()
+        self._handles[file] = io.FileIO(os.fspath(file.path))
         return self._handles[file]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ...kernels.numbers import Array
-from ..base.errors import explained
+from ..base.errors import explanation
 from .background import in_background
 
 _FLUSH_BYTES = 64 << 20
@@ -36,11 +36,14 @@ class Sink:
 
     def write(self, offset: int, data: Array | bytes) -> None:
         rest = memoryview(data if isinstance(data, bytes) else data.data).cast("B")
-        with self._lock, explained("written", self._final):
+        with self._lock:
             self._unflushed += len(rest)
-            self._handle.seek(offset)
-            while rest:
-                rest = rest[self._handle.write(rest) :]
+            try:
+                self._handle.seek(offset)
+                while rest:
+                    rest = rest[self._handle.write(rest) :]
+            except OSError as error:
+                raise explanation(error, "written", self._final) from error
             if self._unflushed >= _FLUSH_BYTES:
                 self._unflushed = 0
                 self._flush_wanted.set()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from ...kernels import BACKENDS, BackendUnavailableError, choose_backend
@@ -19,11 +21,22 @@ Progress = Callable[[int, int], None]
 """Called on the caller's thread with the bytes done and the total. Raising cancels the job."""
 
 _TICK_SECONDS = 0.1
+_BATCH = 64
+"""The most small tasks that a thread takes at once."""
 
 
 class Task(NamedTuple):
     size: int
     run: Callable[[Worker], object]
+    small: bool = False
+    """Whether it spends most of its time in Python, so that more threads would not speed it up."""
+
+
+def _batches(tasks: Iterable[Task]) -> Iterator[list[Task]]:
+    """Group small tasks that follow each other. Any other task is a batch of its own."""
+    for small, group in groupby(tasks, attrgetter("small")):
+        while batch := list(islice(group, _BATCH if small else 1)):
+            yield batch
 
 
 class _AbandonedError(Exception):
@@ -125,6 +138,7 @@ class Pool:
         self.notes = [Message(f"{reason}, so {self.backend.name} ran.") for reason in failures]
         self._automatic = backend == "auto"
         self.changed = threading.Condition()
+        self._turn = threading.Lock()
         self.scans: dict[Hashable, _Scan] = {}
         self.failure: BaseException | None = None
         self.opened: set[InputFile] = set()
@@ -133,7 +147,7 @@ class Pool:
         self._progress = progress
 
     def run(self, tasks: Iterable[Task]) -> None:
-        pending = iter(tasks)
+        pending = _batches(tasks)
         threads: list[threading.Thread] = []
         try:
             self.tick()
@@ -176,7 +190,8 @@ class Pool:
 
     def skip(self, size: int) -> None:
         """Count ``size`` bytes as done without running a task."""
-        self._done += size
+        with self.changed:
+            self._done += size
 
     def tick(self) -> None:
         """Report the progress so far."""
@@ -190,16 +205,36 @@ class Pool:
                 raise _AbandonedError
             return next(pending, None)
 
-    def _work(self, pending: Iterator[Task]) -> None:
+    def _work(self, pending: Iterator[list[Task]]) -> None:
         try:
             with closing(Worker(self)) as worker, self.backend.on_thread():
-                while (task := self.take(pending)) is not None:
-                    worker.attempt(task.run, worker)
-                    with self.changed:
-                        self._done += task.size
+                while batch := self._next_shared(pending, worker):
+                    self._run_batch(batch, worker)
                 self.opened.update(worker.opened)
         except BaseException as error:
             self._fail(error)
+
+    def _next_shared(self, pending: Iterator[list[Task]], worker: Worker) -> list[Task] | None:
+        """The next batch that is to run beside other threads, or None at the end.
+
+        A long run of small tasks is done here first, while the other threads wait. If they shared
+        it, they would pass the GIL around at every read, write and kernel, which takes longer than
+        the work itself.
+        """
+        with self._turn:
+            while (batch := self.take(pending)) and len(batch) == _BATCH:
+                self._run_batch(batch, worker)
+            return batch
+
+    def _run_batch(self, batch: Sequence[Task], worker: Worker) -> None:
+        size = 0
+        for task in batch:
+            if self.failure is not None:
+                raise _AbandonedError
+            worker.attempt(task.run, worker)
+            size += task.size
+        with self.changed:
+            self._done += size
 
     def _fail(self, error: BaseException) -> None:
         with self.changed:
