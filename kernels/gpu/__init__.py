@@ -23,6 +23,8 @@ from . import programs
 Constants = dict[str, Any]
 TILE = 4096
 OPTIONS = {"enable_fp_fusion": False, "num_warps": 16}
+CODING_WARPS = 8
+"""The warps for encoding and decoding. A thread then moves 16 codes with one instruction."""
 
 # One launch at a time: Triton's interpreter keeps its state in globals, and first launches compile.
 _LAUNCH = threading.Lock()
@@ -94,10 +96,17 @@ class TritonBackend(TorchBackend):
         return Loss(*sums.sum(0).tolist())
 
     def launch(
-        self, program: Any, source: Tensor, scales: Scales, out: Tensor, constants: Constants
+        self,
+        program: Any,
+        source: Tensor,
+        scales: Scales,
+        out: Tensor,
+        constants: Constants,
+        tile: int = TILE,
+        warps: int = CODING_WARPS,
     ) -> Tensor:
         """Run an encoding or decoding kernel, and return each tile's sums for a ``Loss``."""
-        tiles = -(-out.numel() // TILE)
+        tiles = -(-out.numel() // tile)
         sums = torch.empty((tiles, 2), dtype=torch.float32, device=self.device)
         arrays = _raw(source), self.resident(scales.grid), _raw(out), sums
         block_rows, block_columns = scales.block
@@ -108,10 +117,11 @@ class TritonBackend(TorchBackend):
         elif block_rows == 1 and block_columns in (16, 32) and not columns % block_columns:
             run = block_columns
         else:
-            run = -1
-        sizes = out.numel(), columns, block_rows, block_columns, run
+            run = 1 if columns % 16 or block_columns % 16 else 16
+        sizes = out.numel(), columns, block_rows, block_columns, run, scales.block == (1, run)
+        options = OPTIONS | {"num_warps": warps}
         with _LAUNCH, torch.cuda.device_of(source):
-            program[(tiles,)](*arrays, *sizes, **constants, TILE=TILE, **OPTIONS)
+            program[(tiles,)](*arrays, *sizes, **constants, TILE=tile, **options)
         return sums
 
 

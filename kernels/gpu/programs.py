@@ -18,29 +18,35 @@ def _offsets(TILE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _scales(
     grid: tl.tensor,
-    offsets: tl.tensor,
-    inside: tl.tensor,
+    count: tl.tensor,
     columns: tl.tensor,
     block_rows: tl.tensor,
     block_columns: tl.tensor,
     RUN: tl.constexpr,
+    RUN_IS_BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Load the scale of the value at each offset.
+    """Load the scale of each of this program's ``TILE`` values, out of ``count`` in all.
 
-    ``RUN`` is 0 if the tensor has one scale. If it is positive, every ``RUN`` consecutive values
-    share a scale. It is -1 for any other block size.
+    ``RUN`` is 0 if the tensor has one scale. Otherwise the values divide into runs of that length,
+    none of which crosses the edge of a block, so a scale is looked up only once for each run.
     """
     if RUN == 0:
-        scale = tl.load(grid) + tl.zeros(offsets.shape, tl.float32)
-    elif RUN > 0:
-        scale = tl.load(grid + offsets // RUN, mask=inside, other=0.0)
-    else:  # 64-bit division is slow, so it is used only for the tile's first offset.
-        first_row = tl.min(offsets) // columns
-        along = (offsets - first_row * columns).to(tl.int32)
-        row, column = first_row.to(tl.int32) + along // columns, along % columns
-        across = (columns + block_columns - 1) // block_columns
-        index = (row // block_rows).to(tl.int64) * across + column // block_columns
-        scale = tl.load(grid + index, mask=inside, other=0.0)
+        scale = tl.load(grid) + tl.zeros([TILE], tl.float32)
+    else:
+        RUNS: tl.constexpr = TILE // RUN
+        runs = _offsets(RUNS)
+        if RUN_IS_BLOCK:
+            index = runs
+        else:  # 64-bit division is slow, so it is used only for the tile's first run.
+            row_runs, block_runs = columns // RUN, block_columns // RUN
+            first_row = tl.program_id(0).to(tl.int64) * RUNS // row_runs
+            along = (runs - first_row * row_runs).to(tl.int32)
+            row, run = first_row.to(tl.int32) + along // row_runs, along % row_runs
+            across = (row_runs + block_runs - 1) // block_runs
+            index = (row // block_rows).to(tl.int64) * across + run // block_runs
+        of_runs = tl.load(grid + index, mask=runs * RUN < count, other=0.0)
+        scale = tl.reshape(tl.broadcast_to(of_runs[:, None], [RUNS, RUN]), [TILE])
     return scale
 
 
@@ -96,6 +102,7 @@ def encode(
     block_rows: tl.int32,
     block_columns: tl.int32,
     RUN: tl.constexpr,
+    RUN_IS_BLOCK: tl.constexpr,
     DROPPED_BITS: tl.constexpr,
     SMALLEST_NORMAL: tl.constexpr,
     LARGEST: tl.constexpr,
@@ -105,30 +112,27 @@ def encode(
     FIRST_SHIFT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Write ``TILE`` of the ``count`` elements of ``out``, each from ``PER_BYTE`` values."""
+    SPAN: tl.constexpr = TILE * PER_BYTE
+    sources, total = _offsets(SPAN), count * PER_BYTE
+    value = _widen(tl.load(values + sources, mask=sources < total, other=0))
+    scale = _scales(grid, total, columns, block_rows, block_columns, RUN, RUN_IS_BLOCK, SPAN)
+    # The ordinary "/" is approximate on a GPU.
+    quotient = tl.div_rn(tl.abs(value), tl.where(scale > 0, scale, 1.0))
+    quotient = tl.where(scale > 0, tl.where(quotient < LARGEST, quotient, LARGEST), 0.0)
+    code, rounded = _nearest(quotient, DROPPED_BITS, SMALLEST_NORMAL)
+    negative = value.to(tl.int32, bitcast=True) >> 31
+    if INTEGER:
+        code = ((code ^ negative) - negative) & ((1 << BITS) - 1)
+    else:
+        code |= negative & (1 << (BITS - 1))
+    if PER_BYTE == 2:
+        first, second = tl.split(tl.reshape(code, [TILE, 2]))
+        code = (first << FIRST_SHIFT) | (second << (4 - FIRST_SHIFT))
+    difference = rounded * scale - tl.abs(value)
     offsets = _offsets(TILE)
-    inside = offsets < count
-    byte = tl.zeros([TILE], tl.int32)
-    error = tl.zeros([TILE], tl.float32)
-    signal = tl.zeros([TILE], tl.float32)
-    for half in tl.static_range(PER_BYTE):
-        sources = offsets * PER_BYTE + half
-        value = _widen(tl.load(values + sources, mask=inside, other=0))
-        scale = _scales(grid, sources, inside, columns, block_rows, block_columns, RUN)
-        # The ordinary "/" is approximate on a GPU.
-        quotient = tl.div_rn(tl.abs(value), tl.where(scale > 0, scale, 1.0))
-        quotient = tl.where(scale > 0, tl.where(quotient < LARGEST, quotient, LARGEST), 0.0)
-        code, rounded = _nearest(quotient, DROPPED_BITS, SMALLEST_NORMAL)
-        negative = value.to(tl.int32, bitcast=True) >> 31
-        if INTEGER:
-            code = ((code ^ negative) - negative) & ((1 << BITS) - 1)
-        else:
-            code |= negative & (1 << (BITS - 1))
-        byte |= code << (FIRST_SHIFT ^ (4 * half))
-        difference = rounded * scale - tl.abs(value)
-        error += difference * difference
-        signal += value * value
-    tl.store(out + offsets, byte.to(tl.uint8), mask=inside)
-    _store_sums(sums, error, signal)
+    tl.store(out + offsets, code.to(tl.uint8), mask=offsets < count)
+    _store_sums(sums, difference * difference, value * value)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -142,6 +146,7 @@ def decode(
     block_rows: tl.int32,
     block_columns: tl.int32,
     RUN: tl.constexpr,
+    RUN_IS_BLOCK: tl.constexpr,
     table: tl.tensor,
     PER_BYTE: tl.constexpr,
     TILE: tl.constexpr,
@@ -150,7 +155,7 @@ def decode(
     inside = offsets < count
     byte = tl.load(codes + offsets // PER_BYTE, mask=inside, other=0)
     value = tl.load(table + byte.to(tl.int32) * PER_BYTE + offsets % PER_BYTE, mask=inside, other=0)
-    value *= _scales(grid, offsets, inside, columns, block_rows, block_columns, RUN)
+    value *= _scales(grid, count, columns, block_rows, block_columns, RUN, RUN_IS_BLOCK, TILE)
     if out.dtype.element_ty == tl.int16:
         bits = value.to(tl.int32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -191,6 +196,7 @@ def encode_levels(
     block_rows: tl.int32,
     block_columns: tl.int32,
     RUN: tl.constexpr,
+    RUN_IS_BLOCK: tl.constexpr,
     picks: tl.tensor,
     levels: tl.tensor,
     GROUP: tl.constexpr,
@@ -199,7 +205,7 @@ def encode_levels(
     offsets = _offsets(TILE)
     inside = offsets < count
     value = _widen(tl.load(values + offsets, mask=inside, other=0))
-    scale = _scales(grid, offsets, inside, columns, block_rows, block_columns, RUN)
+    scale = _scales(grid, count, columns, block_rows, block_columns, RUN, RUN_IS_BLOCK, TILE)
     pick = tl.load(picks + offsets // GROUP, mask=inside, other=0)
     word = _level_word(tl.div_rn(value, tl.where(inside, scale, 1.0)), pick, levels)
     difference = (word >> 8).to(tl.float32) * scale - value
