@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,22 +16,34 @@ from torch import Tensor
 
 from ..backend import Backend, Candidates, GptqStep, Levels, Neighbours, Scales, Values
 from ..cpu_choice import cpu_backend
-from ..numbers import E2M1, E4M3, Array, Element, Integer, Loss, Packing
+from ..numbers import BF16, E2M1, E4M3, Array, Element, Integer, Loss, Packing
 from ..reference import TorchBackend, shared_tensor
 from . import programs
 
 Constants = dict[str, Any]
-TILE = 4096
-OPTIONS = {"enable_fp_fusion": False, "num_warps": 16}
-CODING_WARPS = 8
-"""The warps for encoding and decoding. A thread then moves 16 codes with one instruction."""
-
 # One launch at a time: Triton's interpreter keeps its state in globals, and first launches compile.
 _LAUNCH = threading.Lock()
 
 
+class Tiling(NamedTuple):
+    """How many elements one program of a kernel handles, and with how many warps of 32 threads."""
+
+    tile: int
+    warps: int
+
+    @property
+    def options(self) -> Constants:
+        """The options for Triton's compiler."""
+        return {"enable_fp_fusion": False, "num_warps": self.warps}
+
+
 class TritonBackend(TorchBackend):
     name = "triton"
+    # ``benchmarks/gpu.py`` times other tilings against these.
+    coding = Tiling(4096, 8)
+    """The tiling for encoding and decoding. A thread moves 16 codes with one instruction."""
+    rotating = Tiling(4096, 16)
+    searching = Tiling(4096, 16)
 
     def __init__(self) -> None:
         interpreted = programs.IS_INTERPRETED
@@ -60,13 +72,21 @@ class TritonBackend(TorchBackend):
         lookup = candidates.scales if candidates.table is None else candidates.table
         arrays = values, np.resize(row_scales, len(values)), candidates.picks, lookup
         source, rows, tried, table = map(self.resident, arrays)
+        return self.launch_search(source, rows, tried, table, neighbours.element).cpu().numpy()
+
+    def launch_search(
+        self, source: Tensor, row_scales: Tensor, tried: Tensor, lookup: Tensor, element: Element
+    ) -> Tensor:
+        """Run the search kernel on arrays that are on the GPU, and leave the picks there."""
         out = torch.empty_like(tried[0])
-        rounding = _rounding(neighbours.element).values()
+        arrays = _raw(source), row_scales, tried, lookup, out
+        rounding = _rounding(element).values()
         sizes = out.numel(), out.shape[1], len(tried), *rounding, source.numel() // out.numel()
+        tile = self.searching.tile
         with _LAUNCH, torch.cuda.device_of(source):
-            launch = programs.search[(-(-source.numel() // TILE),)]
-            launch(_raw(source), rows, tried, table, out, *sizes, TILE, **OPTIONS)
-        return out.cpu().numpy()
+            launch = programs.search[(-(-source.numel() // tile),)]
+            launch(*arrays, *sizes, tile, **self.searching.options)
+        return out
 
     def gptq_round(
         self, values: Array, row_scales: Array, steps: Sequence[GptqStep], candidates: Candidates
@@ -77,13 +97,16 @@ class TritonBackend(TorchBackend):
         constants = {"table": self.resident(table), "PER_BYTE": table.shape[1]}
         return self._fill(out, programs.decode, codes, scales, constants)
 
+    def decode_elements(self, codes: Array, scales: Scales, element: Element, out: Array) -> Loss:
+        return self._fill(out, programs.decode_elements, codes, scales, decode_constants(element))
+
     def rotate(self, values: Values, group: int) -> Tensor:
         source = self.resident(values)
-        tile = max(TILE, group)
+        tile, passes = max(self.rotating.tile, group), group.bit_length() // 2
         out = torch.empty_like(source, dtype=torch.float32)
         with _LAUNCH, torch.cuda.device_of(source):
             launch = programs.rotate[(-(-out.numel() // tile),)]
-            launch(_raw(source), out, out.numel(), group.bit_length() // 2, tile, **OPTIONS)
+            launch(_raw(source), out, out.numel(), passes, tile, **self.rotating.options)
         return out
 
     def _fill(
@@ -96,16 +119,10 @@ class TritonBackend(TorchBackend):
         return Loss(*sums.sum(0).tolist())
 
     def launch(
-        self,
-        program: Any,
-        source: Tensor,
-        scales: Scales,
-        out: Tensor,
-        constants: Constants,
-        tile: int = TILE,
-        warps: int = CODING_WARPS,
+        self, program: Any, source: Tensor, scales: Scales, out: Tensor, constants: Constants
     ) -> Tensor:
         """Run an encoding or decoding kernel, and return each tile's sums for a ``Loss``."""
+        tile = self.coding.tile
         tiles = -(-out.numel() // tile)
         sums = torch.empty((tiles, 2), dtype=torch.float32, device=self.device)
         arrays = _raw(source), self.resident(scales.grid), _raw(out), sums
@@ -118,15 +135,18 @@ class TritonBackend(TorchBackend):
             run = block_columns
         else:
             run = 1 if columns % 16 or block_columns % 16 else 16
-        sizes = out.numel(), columns, block_rows, block_columns, run, scales.block == (1, run)
-        options = OPTIONS | {"num_warps": warps}
+        if run and len(out) * columns // run >= 1 << 32:
+            raise ValueError("The kernels count runs in 32 bits, so pass fewer rows at a time.")
+        row_runs, block_runs = columns // (run or 1), block_columns // (run or 1)
+        sizes = out.numel(), row_runs, block_rows, block_runs, -(-columns // block_columns)
+        runs = run, scales.block == (1, run)
         with _LAUNCH, torch.cuda.device_of(source):
-            program[(tiles,)](*arrays, *sizes, **constants, TILE=tile, **options)
+            program[(tiles,)](*arrays, *sizes, *runs, **constants, TILE=tile, **self.coding.options)
         return sums
 
 
 def _rehearsal(backend: Backend) -> bytes:
-    """Return the bytes of a small search and of encoding per block, per row and per tensor."""
+    """Return the bytes of a small search, of encoding with each kind of scale, and of decoding."""
     values = np.random.default_rng(0).standard_normal((16, 64), np.float32)
     one = np.ones((1, 1), np.float32)
     defaults = np.empty((16, 4), np.uint8)
@@ -139,7 +159,10 @@ def _rehearsal(backend: Backend) -> bytes:
     kinds = Scales(grid, (1, 16)), Scales(grid[:, :1].copy(), (1, 64)), Scales(one / 3, (16, 64))
     for scales, out in zip(kinds, codes, strict=True):
         backend.encode(values, scales, E2M1, "high_first", out)
-    return picks.tobytes() + codes.tobytes()
+    finite = np.flatnonzero(np.isfinite(E4M3.values)).astype(np.uint8)[None]
+    decoded = np.empty(finite.shape, BF16)
+    backend.decode_elements(finite, Scales(one / 3, (1, finite.size)), E4M3, decoded)
+    return picks.tobytes() + codes.tobytes() + decoded.tobytes()
 
 
 def _rounding(element: Element) -> Constants:
@@ -156,6 +179,15 @@ def encode_constants(element: Element, packing: Packing) -> Constants:
         "INTEGER": isinstance(element, Integer),
         "PER_BYTE": 1 if packing == "byte" else 2,
         "FIRST_SHIFT": 4 if packing == "high_first" else 0,
+    }
+
+
+def decode_constants(element: Element) -> Constants:
+    return {
+        "INTEGER": isinstance(element, Integer),
+        "MANTISSA_BITS": element.mantissa_bits,
+        "BIAS": 0 if isinstance(element, Integer) else element.bias,
+        "LARGEST": element.largest,
     }
 
 

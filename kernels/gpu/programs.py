@@ -7,7 +7,7 @@ below SM 8.9, and its interpreter truncates float32 to BF16. BF16 is therefore p
 import triton
 import triton.language as tl
 
-_SIZES = ["columns", "block_rows", "block_columns"]
+_SIZES = ["row_runs", "block_rows", "block_runs", "across"]
 
 
 @triton.jit
@@ -19,9 +19,10 @@ def _offsets(TILE: tl.constexpr) -> tl.tensor:
 def _scales(
     grid: tl.tensor,
     count: tl.tensor,
-    columns: tl.tensor,
+    row_runs: tl.tensor,
     block_rows: tl.tensor,
-    block_columns: tl.tensor,
+    block_runs: tl.tensor,
+    across: tl.tensor,
     RUN: tl.constexpr,
     RUN_IS_BLOCK: tl.constexpr,
     TILE: tl.constexpr,
@@ -30,6 +31,7 @@ def _scales(
 
     ``RUN`` is 0 if the tensor has one scale. Otherwise the values divide into runs of that length,
     none of which crosses the edge of a block, so a scale is looked up only once for each run.
+    A row is ``row_runs`` runs or ``across`` blocks wide, and a block is ``block_runs`` runs wide.
     """
     if RUN == 0:
         scale = tl.load(grid) + tl.zeros([TILE], tl.float32)
@@ -38,13 +40,11 @@ def _scales(
         runs = _offsets(RUNS)
         if RUN_IS_BLOCK:
             index = runs
-        else:  # 64-bit division is slow, so it is used only for the tile's first run.
-            row_runs, block_runs = columns // RUN, block_columns // RUN
-            first_row = tl.program_id(0).to(tl.int64) * RUNS // row_runs
-            along = (runs - first_row * row_runs).to(tl.int32)
-            row, run = first_row.to(tl.int32) + along // row_runs, along % row_runs
-            across = (row_runs + block_runs - 1) // block_runs
-            index = (row // block_rows).to(tl.int64) * across + run // block_runs
+        else:  # A GPU has no integer divider, and unsigned 32-bit division is the cheapest kind.
+            number, width = runs.to(tl.uint32), row_runs.to(tl.uint32)
+            row = number // width
+            column = (number - row * width) // block_runs.to(tl.uint32)
+            index = row // block_rows.to(tl.uint32) * across.to(tl.uint32) + column
         of_runs = tl.load(grid + index, mask=runs * RUN < count, other=0.0)
         scale = tl.reshape(tl.broadcast_to(of_runs[:, None], [RUNS, RUN]), [TILE])
     return scale
@@ -98,9 +98,10 @@ def encode(
     out: tl.tensor,
     sums: tl.tensor,
     count: tl.int64,
-    columns: tl.int32,
+    row_runs: tl.int32,
     block_rows: tl.int32,
-    block_columns: tl.int32,
+    block_runs: tl.int32,
+    across: tl.int32,
     RUN: tl.constexpr,
     RUN_IS_BLOCK: tl.constexpr,
     DROPPED_BITS: tl.constexpr,
@@ -116,7 +117,7 @@ def encode(
     SPAN: tl.constexpr = TILE * PER_BYTE
     sources, total = _offsets(SPAN), count * PER_BYTE
     value = _widen(tl.load(values + sources, mask=sources < total, other=0))
-    scale = _scales(grid, total, columns, block_rows, block_columns, RUN, RUN_IS_BLOCK, SPAN)
+    scale = _scales(grid, total, row_runs, block_rows, block_runs, across, RUN, RUN_IS_BLOCK, SPAN)
     # The ordinary "/" is approximate on a GPU.
     quotient = tl.div_rn(tl.abs(value), tl.where(scale > 0, scale, 1.0))
     quotient = tl.where(scale > 0, tl.where(quotient < LARGEST, quotient, LARGEST), 0.0)
@@ -135,6 +136,20 @@ def encode(
     _store_sums(sums, difference * difference, value * value)
 
 
+@triton.jit
+def _store_decoded(value: tl.tensor, out: tl.tensor, inside: tl.tensor, sums: tl.tensor) -> None:
+    """Round float32 values to the type of the pointers ``out``, and store them and their loss."""
+    if out.dtype.element_ty == tl.int16:
+        bits = value.to(tl.int32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        stored = tl.where(value == value, rounded, 0x7FC0).to(tl.int16)
+    else:
+        stored = value.to(out.dtype.element_ty)
+    tl.store(out, stored, mask=inside)
+    difference = _widen(stored) - value
+    _store_sums(sums, difference * difference, value * value)
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def decode(
     codes: tl.tensor,
@@ -142,9 +157,10 @@ def decode(
     out: tl.tensor,
     sums: tl.tensor,
     count: tl.int64,
-    columns: tl.int32,
+    row_runs: tl.int32,
     block_rows: tl.int32,
-    block_columns: tl.int32,
+    block_runs: tl.int32,
+    across: tl.int32,
     RUN: tl.constexpr,
     RUN_IS_BLOCK: tl.constexpr,
     table: tl.tensor,
@@ -155,16 +171,44 @@ def decode(
     inside = offsets < count
     byte = tl.load(codes + offsets // PER_BYTE, mask=inside, other=0)
     value = tl.load(table + byte.to(tl.int32) * PER_BYTE + offsets % PER_BYTE, mask=inside, other=0)
-    value *= _scales(grid, count, columns, block_rows, block_columns, RUN, RUN_IS_BLOCK, TILE)
-    if out.dtype.element_ty == tl.int16:
-        bits = value.to(tl.int32, bitcast=True)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        stored = tl.where(value == value, rounded, 0x7FC0).to(tl.int16)
+    value *= _scales(grid, count, row_runs, block_rows, block_runs, across, RUN, RUN_IS_BLOCK, TILE)
+    _store_decoded(value, out + offsets, inside, sums)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def decode_elements(
+    codes: tl.tensor,
+    grid: tl.tensor,
+    out: tl.tensor,
+    sums: tl.tensor,
+    count: tl.int64,
+    row_runs: tl.int32,
+    block_rows: tl.int32,
+    block_runs: tl.int32,
+    across: tl.int32,
+    RUN: tl.constexpr,
+    RUN_IS_BLOCK: tl.constexpr,
+    INTEGER: tl.constexpr,
+    MANTISSA_BITS: tl.constexpr,
+    BIAS: tl.constexpr,
+    LARGEST: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Decode codes of 8 bits by computing their values, which saves a load for each."""
+    offsets = _offsets(TILE)
+    inside = offsets < count
+    code = tl.load(codes + offsets, mask=inside, other=0).to(tl.int8, bitcast=True)
+    if INTEGER:
+        value = code.to(tl.float32)
     else:
-        stored = value.to(out.dtype.element_ty)
-    tl.store(out + offsets, stored, mask=inside)
-    difference = _widen(stored) - value
-    _store_sums(sums, difference * difference, value * value)
+        # With its fields moved to where float16 has them, a code is its value times a power of two.
+        # That holds for subnormals too. The mask clears the copies of the sign bit.
+        SHIFT: tl.constexpr = 10 - MANTISSA_BITS
+        half = (code.to(tl.int16) << SHIFT) & (-0x8000 | (0x7F << SHIFT))
+        value = half.to(tl.float16, bitcast=True).to(tl.float32) * 2.0 ** (15 - BIAS)
+        value = tl.where(tl.abs(value) <= LARGEST, value, float("nan"))
+    value *= _scales(grid, count, row_runs, block_rows, block_runs, across, RUN, RUN_IS_BLOCK, TILE)
+    _store_decoded(value, out + offsets, inside, sums)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -192,9 +236,10 @@ def encode_levels(
     out: tl.tensor,
     sums: tl.tensor,
     count: tl.int64,
-    columns: tl.int32,
+    row_runs: tl.int32,
     block_rows: tl.int32,
-    block_columns: tl.int32,
+    block_runs: tl.int32,
+    across: tl.int32,
     RUN: tl.constexpr,
     RUN_IS_BLOCK: tl.constexpr,
     picks: tl.tensor,
@@ -205,7 +250,7 @@ def encode_levels(
     offsets = _offsets(TILE)
     inside = offsets < count
     value = _widen(tl.load(values + offsets, mask=inside, other=0))
-    scale = _scales(grid, count, columns, block_rows, block_columns, RUN, RUN_IS_BLOCK, TILE)
+    scale = _scales(grid, count, row_runs, block_rows, block_runs, across, RUN, RUN_IS_BLOCK, TILE)
     pick = tl.load(picks + offsets // GROUP, mask=inside, other=0)
     word = _level_word(tl.div_rn(value, tl.where(inside, scale, 1.0)), pick, levels)
     difference = (word >> 8).to(tl.float32) * scale - value

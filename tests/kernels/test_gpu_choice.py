@@ -2,13 +2,17 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from helpers import noise, write
 
 import weightpress as wp
 from weightpress import kernels
+from weightpress.kernels.backend import Scales
 from weightpress.kernels.cpu import NumbaBackend
+from weightpress.kernels.numbers import BF16, E4M3, E5M2, INT8, byte_table, grid_shape, widen
+from weightpress.kernels.reference import TorchBackend
 
 
 @pytest.fixture
@@ -70,3 +74,20 @@ def test_every_backend_passes_the_gpus_rehearsal(fast_backend):
 
     expected = _rehearsal(NumbaBackend())
     assert _rehearsal(fast_backend) == expected and len(set(expected[:64])) > 1
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")  # The interpreter multiplies NaNs in numpy.
+@pytest.mark.parametrize("block", [(37, 272), (1, 272), (8, 128), (5, 7)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BF16])
+@pytest.mark.parametrize("element", [E4M3, E5M2, INT8])
+def test_every_code_is_computed_as_the_table_has_it(fast_backend, element, dtype, block):
+    codes = np.resize(np.arange(256, dtype=np.uint8), (37, 272))
+    grid = np.random.default_rng(0).random(grid_shape(codes.shape, block), np.float32)
+    ours, expected = np.empty((2, *codes.shape), dtype)
+    scales = Scales(grid, block)
+    loss = fast_backend.decode_elements(codes, scales, element, ours)
+    TorchBackend("cpu").decode(codes, scales, byte_table(element.values), expected)
+    is_nan = np.isnan(widen(expected))
+    np.testing.assert_array_equal(np.isnan(widen(ours)), is_nan)
+    assert ours[~is_nan].tobytes() == expected[~is_nan].tobytes()
+    assert loss.finite == (not is_nan.any())

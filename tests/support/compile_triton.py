@@ -13,13 +13,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from weightpress.kernels.gpu import CODING_WARPS, OPTIONS, TILE, encode_constants, programs
-from weightpress.kernels.numbers import E2M1, E4M3, E5M2, INT4
+from weightpress.kernels.gpu import TritonBackend, decode_constants, encode_constants, programs
+from weightpress.kernels.numbers import E2M1, E4M3, E5M2, INT4, INT8
 
 TARGETS = [GPUTarget("cuda", sm, 32) for sm in (75, 86, 89, 90, 120)]
 TARGETS.append(GPUTarget("hip", "gfx1100", 32))
 TO_FP8 = programs.encode, {"values": "*i16", "out": "*u8"}, encode_constants(E4M3, "byte")
-FROM_FP8 = programs.decode, {"codes": "*u8", "out": "*i16"}, {"PER_BYTE": 1}
+FROM_FP8 = programs.decode_elements, {"codes": "*u8", "out": "*i16"}, decode_constants(E4M3)
 VARIANTS = [
     TO_FP8,
     (
@@ -42,16 +42,20 @@ VARIANTS = [
     ),
     (programs.rotate, {"values": "*i16", "out": "*fp32"}, {"PASSES": 4}),
     FROM_FP8,
+    (programs.decode_elements, {"codes": "*u8", "out": "*fp32"}, decode_constants(INT8)),
     (programs.decode, {"codes": "*u8", "out": "*fp16"}, {"PER_BYTE": 2, "RUN": 1}),
 ]
 TYPES = dict.fromkeys(["grid", "sums", "table", "row_scales", "lookup"], "*fp32") | {"count": "i64"}
 TYPES |= {"picks": "*u8", "levels": "*i16", "candidates": "*u8"}
-DEFAULTS = {"TILE": TILE, "RUN": 16, "RUN_IS_BLOCK": False, "TRIES": 9, "GROUP": 16}
+DEFAULTS = {"RUN": 16, "RUN_IS_BLOCK": False, "TRIES": 9, "GROUP": 16}
+TILINGS = {"search": TritonBackend.searching, "rotate": TritonBackend.rotating}
 
 
 def assembly(target, program, pointers, constants):
     """Compile as a launch on a real layer does, and return the assembly."""
-    constants = {k: v for k, v in (DEFAULTS | constants).items() if k in program.arg_names}
+    tiling = TILINGS.get(program.__name__, TritonBackend.coding)
+    constants = DEFAULTS | constants | {"TILE": tiling.tile}
+    constants = {k: v for k, v in constants.items() if k in program.arg_names}
     types = TYPES | pointers | dict.fromkeys(constants, "constexpr")
     signature = {name: types.get(name, "i32") for name in program.arg_names}
     is_coding = "RUN" in constants
@@ -61,8 +65,8 @@ def assembly(target, program, pointers, constants):
         for index, name in enumerate(program.arg_names)
         if signature[name].startswith("*") or (is_coding and name == "count")
     }
-    options = OPTIONS | {"num_warps": CODING_WARPS} if is_coding else OPTIONS
-    compiled = triton.compile(ASTSource(program, signature, constants, aligned), target, options)
+    source = ASTSource(program, signature, constants, aligned)
+    compiled = triton.compile(source, target, tiling.options)
     assert compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
     return compiled.asm["ptx" if target.backend == "cuda" else "amdgcn"]
 
@@ -81,7 +85,7 @@ def divisions():
 
 def fp8():
     """Count the PTX instructions of each kind per value. The kernels have no loops."""
-    found, per_thread = {}, TILE // (32 * CODING_WARPS)
+    found, per_thread = {}, TritonBackend.coding.tile // (32 * TritonBackend.coding.warps)
     for program, pointers, constants in (TO_FP8, FROM_FP8):
         for scales, run in (("per tensor", 0), ("per block", 16)):
             text = assembly(GPUTarget("cuda", 90, 32), program, pointers, constants | {"RUN": run})
