@@ -1,9 +1,12 @@
-"""Run the tests and the benchmarks of the GPU backend.
+"""Run everything that needs an NVIDIA GPU: tests, checks of the formats, and timings.
 
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py                   all the parts
+    python benchmarks/gpu.py kernels formats   some of them
+    python benchmarks/gpu.py --rehearse        all the parts, tiny and on the CPU
 
-Kernels are timed on one layer that is on the GPU already, and given as a share of the bandwidth of
-a plain copy there. Whole jobs are timed with torch loaded, as in ComfyUI, on two cores and on all.
+Each part runs in its own process, so a crash or a CUDA error loses no other part's results. The
+exit status is 1 if any part failed. A kernel that is slow is not a failure. It needs the packages
+of the ``test`` extra.
 """
 
 from __future__ import annotations
@@ -13,114 +16,99 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from itertools import product
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-import comfy_kitchen
-import torch
-from models import flux_shapes, write_model
-from triton.testing import do_bench
-
-import weightpress as wp
-from weightpress.kernels.backend import Scales
-from weightpress.kernels.gpu import TritonBackend, encode_constants, programs
-from weightpress.kernels.numbers import E2M1, E4M3, byte_table
-
-ROWS, COLUMNS = 21504, 3072
-Runs = dict[str, Callable[[], object]]
+HERE = Path(__file__).resolve().parent
+PARTS = ("tests", "formats", "kernels", "jobs")
+REHEARSAL = "This is a rehearsal on the CPU, with tiny sizes. Its numbers mean nothing."
 
 
-def kernel_cases() -> dict[str, tuple[float, Runs]]:
-    """For each operation, return the bytes moved per weight and each library's function for it."""
-    gpu = TritonBackend()
-    x = torch.randn(ROWS, COLUMNS, device="cuda").bfloat16()
-    one = torch.ones((), device="cuda")
-    out = torch.empty_like(x)
-    codes, pairs = (x.new_empty((ROWS, COLUMNS // n), dtype=torch.uint8) for n in (1, 2))
-    whole = Scales(one.reshape(1, 1), (ROWS, COLUMNS))
-    blocks = Scales(torch.ones(ROWS, COLUMNS // 16, device="cuda"), (1, 16))
-    fp8, fp4 = encode_constants(E4M3, "byte"), encode_constants(E2M1, "high_first")
-    table = {"table": gpu.resident(byte_table(E4M3.values)), "PER_BYTE": 1}
-    stored = codes.view(torch.float8_e4m3fn)
-    matrix = torch.eye(256, device="cuda")
-    encoders = {
-        "triton": lambda: gpu.launch(programs.encode, x, whole, codes, fp8),
-        "torch": lambda: (x.float() / one).clamp(-448, 448).to(stored.dtype),
-        "kitchen": lambda: comfy_kitchen.quantize_per_tensor_fp8(x, one, stored.dtype),
-    }
-    decoders = {
-        "triton": lambda: gpu.launch(programs.decode, codes, whole, out, table),
-        "torch": lambda: (stored.float() * one).bfloat16(),
-        "kitchen": lambda: comfy_kitchen.dequantize_per_tensor_fp8(stored, one, torch.bfloat16),
-    }
-    packers = {
-        "triton": lambda: gpu.launch(programs.encode, x, blocks, pairs, fp4),
-        "kitchen": lambda: comfy_kitchen.quantize_nvfp4(x, one),
-    }
-    rotators = {
-        "triton": lambda: gpu.rotate(x, 256),
-        "torch": lambda: x.view(-1, 256).float() @ matrix,
-    }
-    return {
-        "copy": (4, {"torch": lambda: out.copy_(x)}),
-        "to FP8": (3, encoders),
-        "from FP8": (3, decoders),
-        "to NVFP4": (2.5, packers),
-        "rotate": (6, rotators),
-    }
+class Step(NamedTuple):
+    title: str
+    arguments: list[str]
+    """The arguments for Python."""
+    cores: list[int] | None = None
+    """The cores to run on, or None for all of them."""
 
 
-def kernels() -> None:
-    cases = kernel_cases()
-    size, runs = cases.pop("copy")
-    bandwidth = size * ROWS * COLUMNS / do_bench(runs["torch"])
-    print(f"\n{torch.cuda.get_device_name()} copies at {bandwidth / 1e6:.0f} GB/s.\n")
-    print("| | Triton | torch | comfy-kitchen |\n|---|---|---|---|")
-    for name, (size, runs) in cases.items():
-        shares = {
-            who: size * ROWS * COLUMNS / do_bench(run) / bandwidth for who, run in runs.items()
-        }
-        cells = (
-            f"{shares[who]:.0%}" if who in shares else "" for who in ("triton", "torch", "kitchen")
-        )
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-
-
-def jobs(folder: Path, size: float) -> None:
-    small, model, output = (folder / f"{name}.safetensors" for name in ("small", "bf16", "out"))
-    write_model(small, {"blocks.0.a.weight": (1024, 3072)})
-    write_model(model, flux_shapes(int(size * 1e9)))
+def steps_of(part: str, options: argparse.Namespace) -> list[Step]:
+    if part == "tests":
+        tests = HERE.parent / "tests"
+        chosen = [str(tests), "-k", "triton or gpu"]
+        if options.rehearse:
+            chosen = [str(tests / "kernels" / "test_gpu_choice.py"), "-k", "triton and rehearsal"]
+        return [Step(part, ["-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen])]
+    script = [str(HERE / f"gpu_{part}.py"), *(["--rehearse"] if options.rehearse else [])]
+    if part != "jobs":
+        return [Step(part, script)]
+    script += ["--size", str(options.size)]
+    if not hasattr(os, "sched_setaffinity"):
+        return [Step("jobs on all cores, as this system cannot limit them", script)]
     cores = sorted(os.sched_getaffinity(0))
-    heads = (f"{name}, {count} cores" for count in (2, len(cores)) for name in ("numba", "Triton"))
-    print(f"\n| seconds for {size:g} GB | {' | '.join(heads)} |")
-    print("|---|---|---|---|---|")
-    torch.cuda.reset_peak_memory_stats()
-    for format in ("fp8", "int8-convrot", "nvfp4", "w4a8", "w4a4"):
-        cells = []
-        for used, backend in product((cores[:2], cores), ("numba", "triton")):
-            os.sched_setaffinity(0, used)
-            for source in (small, model):  # The small model only compiles the kernels.
-                planned = wp.quantize(wp.load(source), format, preset="all")
-                seconds = wp.save(planned, output, backend=backend).seconds
-                output.unlink()
-            cells.append(f"{seconds:.1f}")
-        print(f"| {format} | {' | '.join(cells)} |", flush=True)
-    print(f"\nThe most VRAM in use was {torch.cuda.max_memory_allocated() / 1e6:.0f} MB.")
+    counts = sorted({min(count, len(cores)) for count in (2, 16)})
+    return [Step(f"jobs on {count} cores", script, cores[:count]) for count in counts]
 
 
-def main() -> None:
+@contextmanager
+def limited_to(cores: list[int] | None) -> Iterator[None]:
+    """A process that starts in this block inherits the limit, and so do its BLAS threads."""
+    if cores is None:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def run(step: Step, options: argparse.Namespace) -> str | None:
+    """Run a step in a temporary folder, and return why it failed, if it did."""
+    print(f"\n## {step.title}\n", flush=True)
+    environment = os.environ | {"TRITON_INTERPRET": "1" if options.rehearse else "0"}
+    if options.rehearse:
+        environment["CUDA_VISIBLE_DEVICES"] = "-1"
+    command = [sys.executable, "-u", *step.arguments]
+    with tempfile.TemporaryDirectory() as folder, limited_to(step.cores):
+        try:
+            done = subprocess.run(command, cwd=folder, env=environment, timeout=options.timeout)
+        except subprocess.TimeoutExpired:
+            return f"it was stopped after {options.timeout:g} seconds"
+    return f"its exit status was {done.returncode}" if done.returncode else None
+
+
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", type=float, default=2, help="of the BF16 file, in GB")
-    parser.add_argument("--no-tests", action="store_true")
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}")
+    parser.add_argument("--rehearse", action="store_true", help="run tiny sizes on the CPU")
+    parser.add_argument("--size", type=float, default=2, help="of the jobs' BF16 file, in GB")
+    parser.add_argument("--timeout", type=float, default=1800, help="for each part, in seconds")
     options = parser.parse_args()
-    if not options.no_tests:
-        tests = [Path(sys.executable).with_name("pytest"), "-q", "-k", "triton or gpu"]
-        subprocess.run(tests, cwd=Path(__file__).parents[1], check=True)
-    with tempfile.TemporaryDirectory() as folder:
-        jobs(Path(folder), options.size)
-    kernels()
+    if unknown := [part for part in options.parts if part not in PARTS]:
+        parser.error(f"there is no part named {unknown[0]}")
+    if options.rehearse:
+        print(REHEARSAL)
+    elif not has_gpu():
+        parser.error("torch sees no GPU; --rehearse tries the parts without one")
+    steps = [step for part in options.parts or PARTS for step in steps_of(part, options)]
+    failures = {step.title: run(step, options) for step in steps}
+    print("\n## Summary\n")
+    for title, failure in failures.items():
+        print(f"- {title}: {f'FAILED, {failure}' if failure else 'done'}")
+    if options.rehearse:
+        print(f"\n{REHEARSAL}")
+    return int(any(failures.values()))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
