@@ -40,14 +40,17 @@ def input_rounding(layer: Weight, gpu: Gpu | None = None) -> InputRounding | Non
     With no GPU given, each format is taken to run natively.
     """
     format = layer.format
-    if not (format.support and format.support.matmul):
+    # ComfyUI rounds an E5M2 layer's input wherever it would an E4M3 layer's, and gains no speed.
+    multiplied = FORMATS["fp8"] if format.id == "fp8-e5m2" else format
+    matmul = multiplied.support.matmul if multiplied.support else None
+    if matmul is None:
         return None
     # The integer formats round their inputs on any GPU, and ignore the full-precision flag.
     if isinstance(format, W4a4) and format.input_bits == 4 and not (gpu and gpu.int4_as_int8):
         return InputRounding(format)
-    if isinstance(format, (W4a4, Grouped, Scaled)) and format.support.matmul is not Matmul.FP8:
+    if isinstance(format, (W4a4, Grouped, Scaled)) and matmul is not Matmul.FP8:
         return InputRounding(Scaled("I8", PER_ROW, format.rotation))
-    if full_precision(layer) or (gpu and not runs_natively(format, gpu)):
+    if full_precision(layer) or (gpu and not runs_natively(multiplied, gpu)):
         return None
     scale = 1.0 if would_clip(layer) else layer.inputs.scale
     amax = scale * format.input_range if scale and format.input_range else None

@@ -6,9 +6,11 @@ same before and after it. A ``rotation`` is the size of such a group, or 0 for n
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
-from ...kernels.backend import Backend, Scales, Values
+from ...kernels.backend import Backend, Values
 from ...kernels.numbers import Array, Loss
 
 USUAL_ROTATION = 256
@@ -25,11 +27,11 @@ def rotated(values: Array, rotation: int, backend: Backend) -> Values:
 
 
 def decode_rotated(
-    codes: Array, scales: Scales, table: Array, rotation: int, out: Array, backend: Backend
+    decode: Callable[[Array], Loss], rotation: int, out: Array, backend: Backend
 ) -> Loss:
-    """Decode the codes into ``out``, and undo their rotation if they have one."""
+    """Fill ``out`` with what ``decode`` writes to an array, and undo the rotation if any."""
     if not rotation:
-        return backend.decode(codes, scales, table, out)
+        return decode(out)
     stored = backend.scratch(out.shape, np.float32)
-    backend.decode(codes, scales, table, stored)
+    decode(stored)
     return backend.cast(backend.rotate(stored, rotation), out)

@@ -6,6 +6,7 @@ value = code * scale, where scale = amax / the largest code.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -145,8 +146,12 @@ class Scaled(Format):
 
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         scales = Scales(parts["weight_scale"], self._block(out.shape))
-        codes, table = parts["weight"].view(np.uint8), byte_table(CODE_VALUES[self.dtype])
-        return decode_rotated(codes, scales, table, self.rotation, out, backend)
+        codes = parts["weight"].view(np.uint8)
+        if self.dtype in _ELEMENTS:
+            decode = partial(backend.decode_elements, codes, scales, _ELEMENTS[self.dtype])
+        else:
+            decode = partial(backend.decode, codes, scales, byte_table(CODE_VALUES[self.dtype]))
+        return decode_rotated(decode, self.rotation, out, backend)
 
     def _block(self, matrix: Shape) -> Block:
         """Return the block size for a matrix, with ``WHOLE`` replaced by its height or width."""

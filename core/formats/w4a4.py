@@ -6,6 +6,7 @@ Two codes share a byte, with the even column in the low nibble.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,4 +73,5 @@ class W4a4(Format):
     def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
         codes = parts["weight"].view(np.uint8)
         scales = Scales(parts["weight_scale"], (1, out.shape[1]))
-        return decode_rotated(codes, scales, _TABLE, self.rotation, out, backend)
+        decode = partial(backend.decode, codes, scales, _TABLE)
+        return decode_rotated(decode, self.rotation, out, backend)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -177,9 +177,8 @@ class Grouped(Format):
         backend.encode(expanded, one, INT8, "byte", integers)
         del expanded  # This lets the next step reuse its scratch memory.
         row_scales = Scales(parts["weight_s_channel"], (1, out.shape[1]))
-        return decode_rotated(
-            integers, row_scales, byte_table(INT8.values), self.rotation, out, backend
-        )
+        decode = partial(backend.decode_elements, integers, row_scales, INT8)
+        return decode_rotated(decode, self.rotation, out, backend)
 
     def int8_codes(self, parts: Arrays) -> Array:
         """Return the INT8 codes of the rotated weight. This uses only numpy, and is slow."""

@@ -144,8 +144,8 @@ def _inputs(source: Weight, format: Format, choice: Choice, fp8_matmul: bool) ->
     native = None
     if fp8_matmul:
         native = True
-    elif choice.full_precision:
-        native = False
+    elif choice.full_precision or not (format.support and format.support.matmul):
+        native = False  # With no native matmul, rounding the input would only add error.
     if choice.input_amax:
         return Inputs(float(scale_for(choice.input_amax, format.input_range)), native)
     if source.inputs.scale and source.format.input_range:

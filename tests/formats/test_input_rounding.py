@@ -21,11 +21,9 @@ def kitchen_multiplies(x, tensors):
     if declared.get("full_precision_matrix_mult"):
         return x @ weight.T
     match declared["format"]:
-        case "float8_e5m2":
-            return x @ weight.T
-        case "float8_e4m3fn":
+        case "float8_e4m3fn" | "float8_e5m2":
             input_scale = torch.ones(()) if input_scale is None else input_scale
-            quantized = kitchen.quantize_per_tensor_fp8(x, input_scale)
+            quantized = kitchen.quantize_per_tensor_fp8(x, input_scale, codes.dtype)
             return kitchen.dequantize_per_tensor_fp8(quantized, input_scale, f32) @ weight.T
         case "mxfp8":
             return kitchen.dequantize_mxfp8(*kitchen.quantize_mxfp8(x), f32) @ weight.T
@@ -70,7 +68,7 @@ def test_a_measured_layer_gives_what_comfy_kitchens_gives(tmp_path, format, cali
     if format in ("w3a8", "w5a8", "w6a8"):
         skip_without_bits(int(format[1]))
     weight, x = noise(128, WIDTH), tokens(1)
-    model, options = OneLayer(weight), {"fp8_matmul": format == "fp8"}
+    model, options = OneLayer(weight), {"fp8_matmul": format.startswith("fp8")}
     if calibrated:
         recorder = wp.Recorder(model, probes=0)
         with recorder.recording():
@@ -78,6 +76,8 @@ def test_a_measured_layer_gives_what_comfy_kitchens_gives(tmp_path, format, cali
         options = {"calibration": recorder.snapshot()}
     source = wp.load(write(tmp_path / "in.safetensors", {NAME: weight}))
     path = wp.save(wp.quantize(source, format, preset="all", **options)).output
+    if calibrated and format == "fp8-e5m2":
+        assert declaration_of(read(path), LAYER)["full_precision_matrix_mult"]
     (result,) = wp.measure(model, x, path).candidates
     theirs, unrounded = kitchen_multiplies(x, read(path)), x @ kitchen_decodes(read(path)).T
     # A value that lies between two codes may round either way, so the results are not identical.
@@ -95,6 +95,8 @@ def test_a_measured_layer_gives_what_comfy_kitchens_gives(tmp_path, format, cali
         ("mxfp8", "RTX 4090", None),
         ("fp8", "RTX 4090", "fp8"),
         ("fp8", "RTX 3060", None),
+        ("fp8-e5m2", "RTX 4090", "fp8-e5m2"),
+        ("fp8-e5m2", "RTX 3060", None),
         ("w4a4", "RTX 3060", "w4a4"),
         ("w4a4", "RTX 5090", "int8-convrot"),
         ("w4a8", "RTX 3060", "int8-convrot"),

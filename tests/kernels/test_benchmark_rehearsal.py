@@ -19,7 +19,4 @@ def test_the_rehearsal_runs_every_part():
         assert text in done.stdout, log
     assert all(f"| {format}, calibrated |" in done.stdout for format in STOCK_FORMATS), log
     assert not re.search(r"\| (FAILED|failed)|^FAILED|^- (?!formats).*: FAILED", log, re.M), log
-    if re.findall(r"\| (.*) \| MISMATCH", done.stdout) == ["fp8-e5m2, calibrated"]:
-        assert done.returncode == 1
-        pytest.xfail("ComfyUI rounds the input of an E5M2 layer, and the as-run figure does not")
     assert done.returncode == 0, log

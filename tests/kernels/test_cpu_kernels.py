@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from weightpress.core.formats.w4a8 import CODEBOOK, _table
-from weightpress.kernels.backend import ErrorFeedback, Levels, Neighbours, Scales
+from weightpress.kernels.backend import Candidates, GptqStep, Levels, Neighbours, Scales
 from weightpress.kernels.cpu import NumbaBackend
 from weightpress.kernels.cpu.dsl.jit import kernel
+from weightpress.kernels.groups import CodeRange
 from weightpress.kernels.numbers import E2M1, E4M3, E5M2, INT4, INT8, byte_table
 from weightpress.kernels.reference import TorchBackend
 
@@ -134,14 +135,43 @@ def test_searches_with_ragged_ends(table, groups):
     levels = Levels(rows, picks, TABLE)
     assert_same("encode_levels", values, levels, out=np.zeros(values.shape, np.uint8))
 
-    columns = np.ascontiguousarray(values.T[:32]) * np.float32(30)
-    side, (ours, intact) = len(columns), fenced(columns)
-    feedback = ErrorFeedback(np.triu(np.eye(side, k=1, dtype="f4") / 2), np.ones(side, "f4"))
-    tried = tried.candidates()
-    tried = tried._replace(picks=tried.picks[:, : side // 16].clip(0x50))  # No ties.
-    picks = OURS.gptq_round(ours, feedback, tried)
-    np.testing.assert_array_equal(picks, REFERENCE.gptq_round(columns, feedback, tried))
-    assert ours.tobytes() == columns.tobytes() and intact()
+
+def gptq_steps(width, block, rank=5):
+    """Steps with random couplings. The last block runs first, and each one runs backwards."""
+    steps = []
+    for start in range(0, width, block):
+        side = min(block, width - start)
+        feed, order = np.tril(noise(side, side), -1) / 16, np.arange(side, dtype="i4")[::-1].copy()
+        couplings = noise(side, rank) / 16, noise(rank, side) / 16
+        steps.append(GptqStep(start, order, feed, 1 + abs(noise(side)), *couplings))
+    return steps[::-1]
+
+
+def gptq_candidates(kind, rows, width):
+    if kind == "row":
+        return Candidates(np.zeros((1, rows, 1), np.uint8), np.ones(1, "f4"), INT4)
+    if kind == "pairs":
+        picks = np.arange(3 * rows * width // 32, dtype="i4").reshape(3, rows, -1)
+        pairs = np.array([[0.5], [4]], "f4") * (1 + noise(2, picks.size) / 10)
+        return Candidates(picks, pairs, CodeRange(32, 0, 15))
+    table, default = (TABLE, 0x50) if kind == "levels" else (None, 0x38)
+    picks = np.full((rows, width // 16), default, np.uint8)
+    return Neighbours(picks, 1, (-2, 1, 3), E2M1, table).candidates()
+
+
+@pytest.mark.parametrize("rows", [1, 16, 35])
+@pytest.mark.parametrize(
+    ("kind", "width"), [("row", 7), ("row", 149), ("scales", 144), ("levels", 144), ("pairs", 160)]
+)
+def test_gptq_with_ragged_ends(kind, width, rows):
+    values, row_scales = noise(rows, width), np.full((rows, 1), 0.375, np.float32)
+    candidates = gptq_candidates(kind, rows, width)
+    steps, (ours, intact) = gptq_steps(width, 64), fenced(values)
+    picks = OURS.gptq_round(ours, row_scales, steps, candidates)
+    expected = REFERENCE.gptq_round(values, row_scales, steps, candidates)
+    # The sums differ in their last digits, which can flip one rounding and the rest of its row.
+    same = np.isclose(ours, values, atol=1e-5).all(1) & (picks == expected).all(1)
+    assert same.sum() >= rows - rows // 16 and intact()
 
 
 def test_arrays_that_a_kernel_would_overrun_are_refused():
