@@ -38,6 +38,14 @@ class _Columns:
         self._memory[lanes_at(column * LANES)] = value
 
 
+class _Trial:
+    """The result of rounding a panel of columns with one candidate."""
+
+    def __init__(self, columns: int) -> None:
+        self.rounded = _Columns(Buffer.zeros(columns * LANES, f32))
+        self.errors = _Columns(Buffer.zeros(columns * LANES, f32))
+
+
 @kernel
 def gptq_step(
     values: Buffer,
@@ -66,35 +74,31 @@ def gptq_step(
     count, rank = correction.shape
     original, current, errors = (_Columns(work.row(number)) for number in range(3))
     panel = group or LANES
-    trial_errors = [_Columns(Buffer.zeros(panel * LANES, f32)) for _ in range(tries)]
+    trials = [_Trial(panel) for _ in range(tries)]
 
-    def sweep(first: Value, tried: list[Value], keep: bool) -> list[Value]:
-        """Round the panel of columns from ``first`` with each vector of picks. Return the costs.
+    def round_panel(first: Value, tried: list[Value]) -> Value:
+        """Round the panel of columns from ``first`` with each vector of picks, and keep the best.
 
         The trials go side by side, because each column must wait for the one before it.
         """
+        stop = minimum(first + panel, count)
         roundings = [_rounding(pick, table, element) for pick in tried]
         costs = [Variable(0, f32) for _ in tried]
-        for column in span(first, minimum(first + panel, count)):
+        for column in span(first, stop):
             fed = [Variable(current[column], f32) for _ in tried]
             for earlier in span(first, column):
-                for x, made in zip(fed, trial_errors, strict=False):
-                    x.value = x.value.add_product(made[earlier - first], feed.row(column)[earlier])
-            for x, rounding, cost, made in zip(fed, roundings, costs, trial_errors, strict=False):
-                rounded = rounding(x.value)
-                made[column - first] = error = x.value - rounded
+                for x, trial in zip(fed, trials, strict=True):
+                    error = trial.errors[earlier - first]
+                    x.value = x.value.add_product(error, feed.row(column)[earlier])
+            for x, rounding, cost, trial in zip(fed, roundings, costs, trials, strict=True):
+                trial.rounded[column - first] = rounded = rounding(x.value)
+                trial.errors[column - first] = error = x.value - rounded
                 cost.value = cost.value.add_product(error * error, weights[column])
-                if keep:
-                    current[column], errors[column] = rounded, error
-        return [cost.value for cost in costs]
-
-    def best_picks(first: Value, tried: list[Value]) -> Value:
-        if len(tried) == 1:
-            return tried[0]
-        best, least = tried[0], constant(np.inf, f32)
-        for pick, cost in zip(tried, sweep(first, tried, keep=False), strict=True):
-            best, least = where(cost < least, pick, best), minimum(cost, least)
-        return best
+        choose = _chooser([cost.value for cost in costs])
+        for column in span(first, stop):
+            current[column] = choose([trial.rounded[column - first] for trial in trials])
+            errors[column] = choose([trial.errors[column - first] for trial in trials])
+        return choose(tried)
 
     for tile in tiles(values.shape[0]):
         rows, carried = tile.each(), _Columns(carried_errors.row(tile.start // LANES))
@@ -107,8 +111,7 @@ def gptq_step(
             _add_product(current, first, minimum(first + panel, count), feed, errors, first)
             index = (start + order[first].astype(np.intp)) // group if group else 0
             places = [row * picks.shape[1] + index for row in rows]
-            best = best_picks(first, [candidates.row(number)[places] for number in range(tries)])
-            sweep(first, [best], keep=True)
+            best = round_panel(first, [candidates.row(number)[places] for number in range(tries)])
             for lane, place in enumerate(places):
                 picks[place] = best.lane(lane)
         for column in span(count):
@@ -116,6 +119,22 @@ def gptq_step(
             current[column] -= original[column]
         _store(errors, values, rows, start, count)
         _add_product(carried, constant(0, np.intp), rank, factor, current, count)
+
+
+def _chooser(costs: list[Value]) -> Callable[[list[Value]], Value]:
+    """Return a function that takes, in each lane, the option with the least of these costs."""
+    least, improves = minimum(costs[0], np.inf), []
+    for cost in costs[1:]:
+        improves.append(cost < least)
+        least = minimum(cost, least)
+
+    def choose(options: list[Value]) -> Value:
+        chosen = options[0]
+        for is_better, option in zip(improves, options[1:], strict=True):
+            chosen = where(is_better, option, chosen)
+        return chosen
+
+    return choose
 
 
 def _rounding(picks: Value, table: Buffer, element: Element | CodeRange | None) -> Rounding:
