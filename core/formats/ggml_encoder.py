@@ -78,7 +78,8 @@ class WritableGgml(Ggml):
                 tried = _to_float16(pairs[:, None] * _SCALE_RATIOS[:, None])
                 values, picks = self._round(values, tried, settings, backend)
                 pairs = tried.reshape(2, -1).take(picks, 1)
-            units = pairs = self._within_float16(_to_float16(pairs), 1)
+            units = pairs  # These types have no offsets, so the second row stays zero.
+            units[:1] = self._within_float16(_to_float16(pairs[:1]), 1)
         for row in range(2 if codes.has_offset else 1):
             blocks.view(np.float16)[:, block.units_at // 2 + row] = units[row]
         unpacked = backend.scratch((len(blocks), self.block_values), np.uint8)
@@ -113,7 +114,8 @@ class WritableGgml(Ggml):
         The loss is then not finite either, and the caller reports the tensor.
         """
         codes = self._block.codes
-        reach = np.array([[max(-codes.low, codes.high)], [1]], np.float32) * largest_count
+        reach = np.array([[max(-codes.low, codes.high)], [1]], np.float32)[: len(units)]
+        reach *= largest_count
         return np.where(np.abs(units) * reach > _LARGEST_FP16, np.float32(np.inf), units)
 
     def _round(

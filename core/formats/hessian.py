@@ -71,9 +71,9 @@ class Hessian(NamedTuple):
 
         ``rotate`` rotates each row of a matrix, in groups of columns no wider than a block.
         """
-        blocks, side = self.blocks, self.blocks.shape[1]
-        for _ in range(2):
-            blocks = rotate(blocks.reshape(-1, side)).reshape(-1, side, side).transpose(0, 2, 1)
+        blocks = np.empty_like(self.blocks)
+        for block, out in zip(self.blocks, blocks, strict=True):  # One at a time, to save memory.
+            out[:] = rotate(rotate(block).T).T
         return Hessian(blocks, rotate(self.factor.T).T)
 
     def energies(self, rows: Array) -> Array:

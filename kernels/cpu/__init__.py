@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -19,6 +20,25 @@ _MOST_THREADS = 16
 """More threads would use more memory and gain no speed, because the disk is the limit."""
 _MAGNITUDE_BINS, _SIGNED_BINS = 256, 1024
 """With this many bins, a search's error is within 0.1% of an exact search's."""
+
+
+class _Costs(threading.local):
+    """The table of costs of a thread's last search. The next chunk can usually use it too."""
+
+    _key: object = None
+    _levels: Array | None = None
+
+    def of(self, neighbours: Neighbours, bins: int) -> tuple[Array, Array]:
+        """Return the table, and the flags of the picks whose costs it holds."""
+        key = neighbours.top_level, neighbours.steps, neighbours.element
+        if key != self._key or neighbours.table is not self._levels:
+            self._key, self._levels = key, neighbours.table
+            self._costs = np.empty((searches.PICKS, bins, searches.TRIES), np.uint16)
+            self._is_ready = np.zeros(searches.PICKS, np.uint8)
+        return self._costs, self._is_ready
+
+
+_COSTS = _Costs()
 
 
 class NumbaBackend(Backend):
@@ -78,7 +98,7 @@ class NumbaBackend(Backend):
             _tried(neighbours.steps),
             E4M3.values if table is None else table,
             densities,
-            self.scratch((searches.PICKS, bins, searches.TRIES), np.uint16),
+            *_COSTS.of(neighbours, bins),
             np.empty(values.shape[1], np.uint32),
             picks,
             element=neighbours.element if table is None else None,

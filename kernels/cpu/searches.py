@@ -50,6 +50,7 @@ def search(
     lookup: Buffer,
     densities: Buffer,
     costs: Buffer,
+    is_ready: Buffer,
     offsets: Buffer,
     picks: Buffer,
     *,
@@ -61,13 +62,13 @@ def search(
     The range of values that goes with a default pick is divided into ``bins``, with
     ``densities[pick]`` of them to a unit. ``costs[pick, bin]`` holds the squared error of the bin's
     centre with each candidate, so a value costs one load and one addition for all of them. A pick's
-    costs are computed when it first occurs.
+    costs are computed when it first occurs, which ``is_ready[pick]`` records for later calls.
 
     ``lookup`` holds each pick's scale, or is the table of ``Levels`` if ``element`` is None. Only
-    such levels may depend on the sign. ``costs`` and ``offsets`` are scratch space.
+    such levels may depend on the sign. ``offsets`` is scratch space.
     """
     zero_bin = 0 if element else bins // 2
-    is_ready, exact = Buffer.zeros(PICKS, np.uint8), Buffer.zeros(bins * TRIES, f32)
+    exact = Buffer.zeros(bins * TRIES, f32)
 
     def prepare(pick: Value) -> None:
         candidates = [tried.row(pick)[number] for number in range(TRIES)]
