@@ -24,8 +24,8 @@ _LARGEST_FP16 = 65504.0
 _SAFE_IN_FP16 = 65280.0
 """A little below FP16's maximum, to leave room for a decoder that rounds its scales to FP16."""
 _CLIPPING_ATTEMPTS = 20
-_GPTQ_ROWS = 128
-"""GPTQ is vectorized across rows, so each chunk needs many rows."""
+_GPTQ_ROWS = 64
+"""GPTQ reads a layer's whole plan for each chunk, so a chunk needs many rows."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
