@@ -27,8 +27,11 @@ from timing import Run, evict, files_of, flush, measure, remove, warm
 HERE = Path(__file__).resolve().parent
 WEIGHTPRESS = [sys.executable, HERE.parent]
 PEERS = [sys.executable, HERE / "peers.py"]
-FORMATS = ["fp8", "int8", "int8-convrot", "mxfp8", "nvfp4", "w4a8", "w4a4", "w6a8", "w3a8", "w5a8"]
-GGUF = ["q8_0", "q6_k", "q5_k", "q4_k"]
+FORMATS = ["fp8", "fp8-e5m2", "int8", "int8-convrot", "mxfp8", "nvfp4", "w4a4"]
+FORMATS += ["w3a8", "w4a8", "w5a8", "w6a8"]
+GGUF = ["q8_0", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "q5_0", "q4_0"]
+FAST = ["nvfp4", "w4a4", "w4a8"]
+CALIBRATED = ["fp8", "nvfp4", "w4a8", "q4_k"]
 BATCH = ["fp8", "int8-convrot", "nvfp4", "w4a8"]
 CTQ = {"fp8": "", "int8": "--int8 --scaling_mode row", "mxfp8": "--mxfp8", "nvfp4": "--nvfp4"}
 CTQ["int8-convrot"] = f"{CTQ['int8']} --convrot"
@@ -38,9 +41,14 @@ Case = tuple[list[object], Path]
 
 
 def make_model(path: Path, size: int) -> None:
-    from models import flux_shapes, write_model
+    from models import flux_shapes, write_calibration, write_model
 
     write_model(path, flux_shapes(size))
+    write_calibration(path, calibration_of(path))
+
+
+def calibration_of(model: Path) -> Path:
+    return model.with_name(f"{model.stem}_calibration.safetensors")
 
 
 def prepare_model(path: Path, gigabytes: float) -> None:
@@ -123,10 +131,13 @@ def our_cases(model: Path, output: Path) -> dict[str, Case]:
     }
     for format in FORMATS:
         cases[format] = [*quantize, "-o", output, "--format", format], model
-    for format in ("nvfp4", "w4a8"):
+    for format in FAST:
         cases[f"{format} fast"] = [*cases[format][0], "--effort", "fast"], model
     for format in GGUF:
         cases[format] = [*quantize, "-o", output.with_suffix(".gguf"), "--format", format], model
+    for format in CALIBRATED:
+        calibration = ["--calibration", calibration_of(model)]
+        cases[f"{format} calibrated"] = [*cases[format][0], *calibration], model
     cases["batch"] = [*quantize, "-o", output.with_suffix(""), "--format", ",".join(BATCH)], model
     return cases | {
         "inspect": ([*WEIGHTPRESS, "inspect", fp8], fp8),
@@ -136,14 +147,16 @@ def our_cases(model: Path, output: Path) -> dict[str, Case]:
 
 def peer_cases(model: Path, output: Path, llama_cpp: str | None) -> dict[str, Case]:
     commands = {"load-everything fp8": [*PEERS, "load_everything", model, output]}
-    commands |= {f"comfy-kitchen {name}": [*PEERS, "kitchen", model, name] for name in FORMATS}
+    for format in ("fp8", "int8", "int8-convrot", "mxfp8", *FAST):
+        commands[f"comfy-kitchen {format}"] = [*PEERS, "kitchen", model, format]
     for format in GGUF if llama_cpp else ():
         commands[f"llama.cpp {format}"] = [*PEERS, "llama_cpp", model, format, llama_cpp]
     ctq = shutil.which("ctq", path=os.path.dirname(sys.executable))
     if ctq:
         for format, flags in CTQ.items():
             flags = f"{flags} --comfy_quant --save-quant-metadata --simple --low-memory".split()
-            flags += ["--exclude-layers", "|".join(OUTER)]
+            # It also corrects biases on random inputs, which we do not. One sample is the least.
+            flags += ["--calib_samples", "1", "--exclude-layers", "|".join(OUTER)]
             commands[f"ctq {format}"] = [ctq, "-i", model, "-o", output, *flags]
     return {row: (command, model) for row, command in commands.items()}
 
@@ -172,15 +185,22 @@ def _compile_seconds(command: list[object], output: Path, folder: Path) -> float
     return seconds[0] - seconds[1]
 
 
+def _our_row(row: str) -> str:
+    """Our row that does the same job as a peer's. Only llama.cpp searches for scales."""
+    format = row.partition(" ")[2]
+    return f"{format} fast" if format in FAST else format
+
+
 def show(runs: dict[str, list[Run]], size: int, cold: bool = False) -> None:
     seconds = {row: median(run.seconds for run in row_runs) for row, row_runs in runs.items()}
     cache = "cold" if cold else "warm"
     print(f"\n{size / 1e9:.2f} GB of BF16, {os.cpu_count()} cores, {cache} cache, writes flushed.")
     print(f"The copy takes {median(r.unflushed for r in runs['copy']):.2f} s without its flush.\n")
-    print("| | seconds | range | floor | / floor | / copy | / ours | peak MB | GB read | error |")
-    print("|---" * 10 + "|")
+    titles = ["", "seconds", "range", "floor", "/ floor", "/ copy", "/ ours", "M weights/s"]
+    titles += ["peak MB", "GB read", "error"]
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for row, row_runs in runs.items():
-        ours = seconds.get(row.partition(" ")[2])
+        ours = seconds.get(_our_row(row))
         fastest, slowest = min(row_runs).seconds, max(row_runs).seconds
         floor = median(run.floor for run in row_runs)
         cells = [
@@ -190,6 +210,7 @@ def show(runs: dict[str, list[Run]], size: int, cold: bool = False) -> None:
             f"{seconds[row] / floor:.2f}" if floor else "",
             f"{seconds[row] / seconds['copy']:.2f}",
             f"{seconds[row] / ours:.1f}" if ours else "",
+            f"{size / 2e6 / seconds[row]:.0f}" if floor else "",
             f"{max(run.peak for run in row_runs) / 1e6:.0f}",
             f"{max(run.read for run in row_runs) / 1e9:.2f}",
             f"{row_runs[0].error:.3%}" if row_runs[0].error else "",
