@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 
 from .prefixes import PREFIXES
 
 
 @cache
-def segments(pattern: str) -> re.Pattern[str]:
-    """A pattern that matches whole segments of a dotted name."""
-    return re.compile(rf"(?:^|\.)(?:{pattern})(?:\.|$)")
+def segments(pattern: str) -> Callable[[str], bool]:
+    """Make a test for whether a pattern matches whole segments of a dotted name."""
+    # A search is several times faster if its pattern starts with a fixed character.
+    search = re.compile(rf"\.(?:{pattern})(?:\.|$)").search
+    return lambda name: search(f".{name}") is not None
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Family:
     def keeps(self, name: str, format: str) -> bool:
         """Whether the layer stays in 16 bits when the model is quantized to this format."""
         patterns = [self.keep] if format.startswith("int8") else [self.keep, self.int8_only]
-        return any(segments(pattern).search(name) for pattern in patterns if pattern)
+        return any(segments(pattern)(name) for pattern in patterns if pattern)
 
 
 _FLUX = "img_in|txt_in|time_in|vector_in|guidance_in|final_layer"
@@ -111,16 +114,18 @@ FAMILIES = (
 
 
 def family_of(names: Collection[str]) -> Family | None:
-    return _first_match(FAMILIES, tuple(names))
-
-
-@lru_cache(maxsize=2)
-def _first_match(families: tuple[Family, ...], names: tuple[str, ...]) -> Family | None:
-    for family in families:
-        starts = tuple(p + start for p in ("", *PREFIXES) for start in family.marker.split())
-        if any(name.startswith(starts) for name in names):
+    in_order = sorted(names)
+    for family in FAMILIES:
+        starts = (prefix + start for prefix in ("", *PREFIXES) for start in family.marker.split())
+        if any(_has_start(in_order, start) for start in starts):
             return family
     return None
+
+
+def _has_start(in_order: Sequence[str], start: str) -> bool:
+    """Whether any of the sorted names begins with ``start``."""
+    index = bisect_left(in_order, start)
+    return index < len(in_order) and in_order[index].startswith(start)
 
 
 def is_text_encoder(names: Collection[str]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 
 from ..formats.base import Format, is_bank
@@ -13,12 +13,12 @@ from .families import segments
 from .prefixes import BUNDLED_ENCODERS
 
 BUNDLED_ENCODER = "part of the bundled text encoder"
-_OTHER_PARTS = {
+_OTHER_PARTS: dict[str, Callable[[str], bool]] = {
     "part of a VAE or vocoder": segments("vae|first_stage_model|audio_vae|video_vae|vocoder"),
     "part of a vision or audio tower": segments(
         "visual|vision_(?:tower|model|encoder)|audio_(?:tower|model)|multi_modal_projector"
     ),
-    BUNDLED_ENCODER: re.compile("^(?:" + "|".join(map(re.escape, BUNDLED_ENCODERS)) + ")"),
+    BUNDLED_ENCODER: lambda name: name.startswith(BUNDLED_ENCODERS),
     "part of a LoRA": segments("lora_(?:A|B|up|down)"),
 }
 _IGNORES_SCALES = segments(
@@ -73,13 +73,19 @@ def role_by_name(name: str, weight: Weight, mixtures: Collection[str]) -> Role:
 @_cached
 def other_part(name: str) -> str | None:
     """In words, the part of a file that a tensor belongs to, if that is not the main model."""
-    return next((part for part, pattern in _OTHER_PARTS.items() if pattern.search(name)), None)
+    for part, has in _OTHER_PARTS.items():
+        if has(name):
+            return part
+    return None
+
+
+def is_table(name: str) -> bool:
+    """Whether the name is that of an embedding table or a position table."""
+    return _is_table_module(name.removesuffix(".weight").rpartition(".")[2])
 
 
 @_cached
-def is_table(name: str) -> bool:
-    """Whether the name is that of an embedding table or a position table."""
-    module = name.removesuffix(".weight").rpartition(".")[2]
+def _is_table_module(module: str) -> bool:
     return module in _TABLE_NAMES or bool(_TABLE.fullmatch(module))
 
 
@@ -91,18 +97,19 @@ def detector_reads(name: str) -> bool:
 
 def why_no_gpu_kernel(weight: Weight, format: Format) -> str | None:
     """Why ComfyUI's GPU kernels for this format do not take a layer of this shape."""
-    for side, multiple, what in zip(
-        weight.shape[-2:], format.kernel_multiples, ("rows", "columns"), strict=True
-    ):
-        if side % multiple:
-            return f"needs a multiple of {multiple} {what}"
+    rows, columns = weight.shape[-2:]
+    row_multiple, column_multiple = format.kernel_multiples
+    if rows % row_multiple:
+        return f"needs a multiple of {row_multiple} rows"
+    if columns % column_multiple:
+        return f"needs a multiple of {column_multiple} columns"
     return None
 
 
 @_cached
 def always_ignores_scale(name: str) -> bool:
     """Whether the name is that of a layer whose scale ComfyUI ignores in any model."""
-    return bool(_IGNORES_SCALES.search(name))
+    return _IGNORES_SCALES(name)
 
 
 _MODULATION = segments(r"\w*modulation\w*|\w+_mod|adaln\w*|norm1?(_context)?\.linear")
@@ -117,7 +124,7 @@ _DEEP = 8
 
 @_cached
 def is_modulation(name: str) -> bool:
-    return bool(_MODULATION.search(name))
+    return _MODULATION(name)
 
 
 @_cached
@@ -154,7 +161,7 @@ def in_block(name: str) -> bool:
 
     "blocks.3.ffn" and "blocks.3" do. "time_embedding.2" does not: it is a step of a Sequential.
     """
-    if _OUTSIDE_BLOCKS.search(name):
+    if _OUTSIDE_BLOCKS(name):
         return False
     modules = ["", *name.split(".")[:-1]]
     for index, module in enumerate(modules):

@@ -260,13 +260,13 @@ class StockLoader(Loader):
         """For a model that is not recognised, a sentence that names the likely cause, or ""."""
         if library := library_of(self.weights):
             return f"It has the names of {library}. Converted to one file, it gets ComfyUI's."
-        names = [name for name in self.weights if name.endswith(".weight") and not other_part(name)]
-        for prefix in TRAINER_PREFIXES:
-            if names and all(name.startswith(prefix) for name in names):
-                return (
-                    f"The likely cause is the prefix '{prefix}' on its names, "
-                    "which ComfyUI does not strip. Save the model without that prefix."
-                )
+        names = (name for name in self.weights if name.endswith(".weight") and not other_part(name))
+        prefix = next(filter(next(names, "").startswith, TRAINER_PREFIXES), None)
+        if prefix and all(name.startswith(prefix) for name in names):
+            return (
+                f"The likely cause is the prefix '{prefix}' on its names, "
+                "which ComfyUI does not strip. Save the model without that prefix."
+            )
         return ""
 
 

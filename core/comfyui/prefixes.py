@@ -48,9 +48,9 @@ def diffusion_model_names(names: Collection[str]) -> dict[str, str]:
 
 def stripped_prefix(name: str) -> str:
     """The prefix that ComfyUI's diffusion-model loader strips from this name."""
-    return next(
-        filter(name.startswith, LOADER_PREFIXES), "model." if _BARE_MODEL.match(name) else ""
-    )
+    if name.startswith(LOADER_PREFIXES):
+        return next(filter(name.startswith, LOADER_PREFIXES))
+    return "model." if _BARE_MODEL.match(name) else ""
 
 
 def loader_prefix(name: str) -> str:

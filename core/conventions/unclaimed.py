@@ -39,7 +39,7 @@ def check(claims: TensorClaims) -> None:
             cause = "it belongs to a quantized layer whose weight is missing or of an unknown kind."
         elif packed and tensor.dtype in _CODE_DTYPES:
             cause = f"it holds codes ({describe(tensor)}) with no scale that weightpress knows."
-        elif layer := _changed_layer(claims, name):
+        elif claims.conventions and (layer := _changed_layer(claims, name)):
             cause = f"it may change the values of {layer}, in a way that weightpress does not read."
         else:
             continue

@@ -99,7 +99,7 @@ def _fault(error: Exception) -> str:
 
 def _check_size(text: str, file: PathLike | None) -> None:
     """Limit the number of values before parsing, which can take 20 times the text's memory."""
-    if len(text) <= limits.DOCUMENT_CONTAINERS:
+    if sum(map(text.count, "{[,")) <= limits.DOCUMENT_CONTAINERS:  # Even with those in strings.
         return
     text = _STRING.sub("", text)
     containers = text.count("{") + text.count("[")

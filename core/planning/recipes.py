@@ -46,6 +46,8 @@ class Recipe:
 
     def match(self, plan: Plan) -> dict[str, list[str]]:
         """The tensors that each entry matches. Whole names come first, and then patterns."""
+        if not self.layers:
+            return {}
         names = {form: name for name in plan.weights for form in (without_prefix(name), name)}
         matches = {key: [names[key]] for key in self.layers if key in names}
         patterns = [key for key in self.layers if key not in names]
