@@ -23,7 +23,7 @@ Packing = Literal["byte", "high_first", "low_first"]
 BF16 = np.dtype(np.uint16)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Loss:
     """The sum of the squared errors, and the sum of the squared original values (``signal``)."""
 

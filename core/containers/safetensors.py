@@ -7,12 +7,15 @@ tensors' data with no gaps.
 from __future__ import annotations
 
 import inspect
+import io
 import json
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base import limits
 from ..base.dtypes import BITS, Shape, byte_count
@@ -28,6 +31,7 @@ SUFFIXES = (".safetensors", ".sft")
 ALIGNMENT = 256
 METADATA = "__metadata__"
 _PIECE = 1 << 24
+_as_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
 def read_member(path: Path) -> ContainerFile:
@@ -89,7 +93,7 @@ def _read_header(file: InputFile) -> tuple[int, dict[str, Any]]:
 
 def _tensor(file: InputFile, start: int, name: str, entry: Any) -> FileTensor:
     fields = entry if isinstance(entry, dict) else {}
-    dtype, shape, span = (fields.get(key) for key in ("dtype", "shape", "data_offsets"))
+    dtype, shape, span = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
     if not isinstance(dtype, str) or dtype not in BITS:
         remedy = "Update weightpress. If no other program opens the file, download it again."
         raise WeightpressError(f"its dtype {brief(dtype)} is unknown.", remedy, file.path, name)
@@ -97,12 +101,12 @@ def _tensor(file: InputFile, start: int, name: str, entry: Any) -> FileTensor:
         raise _damaged(file, f"its shape {brief(shape)} is not a list of sizes.", name)
     if not isinstance(span, list) or len(span) != 2 or not _are_counts(span):
         raise _damaged(file, f"its data_offsets {brief(span)} are not two positions.", name)
-    if math.prod(side or 1 for side in shape) >= 2**61:
+    if math.prod(filter(None, shape)) >= 2**61:
         raise _damaged(file, f"its shape {brief(shape)} is too large.", name)
     if math.prod(shape) * BITS[dtype] != 8 * (span[1] - span[0]):
         cause = f"{span[1] - span[0]:,} bytes are not the size of {dtype} {brief(shape)}."
         raise _damaged(file, cause, name)
-    return FileTensor(dtype, tuple(shape), file, start + span[0])
+    return FileTensor(sys.intern(dtype), tuple(shape), file, start + span[0])
 
 
 def _are_counts(values: list[Any]) -> bool:
@@ -113,6 +117,21 @@ def _damaged(file: InputFile, cause: str, tensor: str | None = None) -> Weightpr
     return WeightpressError(cause, DOWNLOAD_AGAIN, file.path, tensor)
 
 
+class _Described(NamedTuple):
+    """What a header needs to know about all the tensors of one dtype and shape."""
+
+    fields: str
+    size: int
+    alignment: int
+
+
+@lru_cache(maxsize=1024)
+def _described(dtype: str, shape: Shape) -> _Described:
+    size = byte_count(dtype, shape)
+    fields = f'"dtype":{_as_json(dtype)},"shape":{_as_json(shape)}'
+    return _Described(fields, size, math.gcd(size, ALIGNMENT))
+
+
 def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str]) -> Header:
     """Build the header for tensors that are given as (name, dtype, shape).
 
@@ -120,19 +139,22 @@ def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str
     128, and so on. So large tensors keep their order and start at multiples of 256, and every
     tensor is aligned for its dtype.
     """
-    sized = [(name, dtype, shape, byte_count(dtype, shape)) for name, dtype, shape in tensors]
-    sized.sort(key=lambda tensor: -math.gcd(tensor[3], ALIGNMENT))
-    entries: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
-    starts, end = {}, 0
-    for name, dtype, shape, size in sized:
-        if name in entries or name == METADATA:
+    sized = [(name, _described(dtype, shape)) for name, dtype, shape in tensors]
+    sized.sort(key=lambda tensor: -tensor[1].alignment)
+    # The JSON is put together as text, because a dict for each tensor takes far more memory.
+    members = io.StringIO()
+    if metadata:
+        members.write(f',"{METADATA}":{_as_json(dict(metadata))}')
+    offsets, end = {}, 0
+    for name, (fields, size, _) in sized:
+        if name in offsets or name == METADATA:
             cause = "two tensors of the output would have this name."
             raise WeightpressError(cause, "Rename or remove one in the source.", tensor=name)
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end + size)}
-        starts[name] = end
+        members.write(f',{_as_json(name)}:{{{fields},"data_offsets":[{end},{end + size}]}}')
+        offsets[name] = end
         end += size
     try:
-        text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+        text = ("{" + members.getvalue().removeprefix(",") + "}").encode()
     except UnicodeEncodeError as error:
         cause = f"A name or metadata is not Unicode: {brief(error.object[error.start :], 40)}."
         raise WeightpressError(cause, "Change it.") from None
@@ -141,9 +163,9 @@ def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str
         cause = "The output's header would pass the format's limit of 100 MB."
         raise WeightpressError(cause, "Split it with {shard_size}.")
     data = len(text).to_bytes(8, "little") + text
-    return Header(
-        data, {name: len(data) + start for name, start in starts.items()}, len(data) + end
-    )
+    for name in offsets:
+        offsets[name] += len(data)
+    return Header(data, offsets, len(data) + end)
 
 
 def verify(staged: Path, final: Path, header: Header) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from ..base.errors import Message
 from ..base.text import brief
@@ -100,11 +101,11 @@ class Comfy(Convention):
 
     def entry(self, name: str, layer: Weight) -> Entry:
         stem = name.removesuffix(".weight")
-        text = json.dumps(_declaration(layer)).encode()
-        extras: dict[str, Tensor] = {stem + DECLARATION: BytesTensor("U8", (len(text),), text)}
+        extras: dict[str, Tensor] = {stem + DECLARATION: _declaration(layer).tensor}
         if layer.inputs.scale:
             extras[f"{stem}.input_scale"] = scalar(layer.inputs.scale)
-        return Entry(name, layer, {role: f"{stem}.{role}" for role in layer.layout}, extras)
+        names = {role: name if role == "weight" else f"{stem}.{role}" for role in layer.layout}
+        return Entry(name, layer, names, extras)
 
     def metadata(self, groups: Sequence[Sequence[Entry]]) -> list[dict[str, str]]:
         layers = [[entry for entry in group if entry.weight.format.quantized] for group in groups]
@@ -132,14 +133,27 @@ def _can_declare_in_header(names: Iterable[str]) -> bool:
 
 
 def _header_text(entries: Sequence[Entry]) -> str:
-    layers = {entry.name.removesuffix(".weight"): _declaration(entry.weight) for entry in entries}
+    layers = {e.name.removesuffix(".weight"): _declaration(e.weight).options for e in entries}
     return json.dumps({"format_version": "1.0", "layers": layers})
 
 
-def _declaration(layer: Weight) -> dict[str, Any]:
-    declaration = dict(layer.format.declaration or {})
-    if is_bank(layer.shape):
-        declaration["num_experts"] = layer.shape[0]
-    if full_precision(layer):
-        declaration[FULL_PRECISION] = True
-    return declaration
+class _Declaration(NamedTuple):
+    options: dict[str, Any]
+    tensor: Tensor
+    """The options as JSON."""
+
+
+def _declaration(layer: Weight) -> _Declaration:
+    experts = layer.shape[0] if is_bank(layer.shape) else None
+    return _shared_declaration(layer.format, experts, full_precision(layer))
+
+
+@lru_cache(maxsize=256)
+def _shared_declaration(format: Format, experts: int | None, is_exact: bool) -> _Declaration:
+    options = dict(format.declaration or {})
+    if experts is not None:
+        options["num_experts"] = experts
+    if is_exact:
+        options[FULL_PRECISION] = True
+    text = json.dumps(options).encode()
+    return _Declaration(options, BytesTensor("U8", (len(text),), text))

@@ -42,8 +42,12 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        sizes = [self.weight.layout[role].nbytes for role in self.names]
-        return sum(sizes) + sum(tensor.nbytes for tensor in self.extras.values())
+        size = 0
+        for role in self.names:
+            size += self.weight.layout[role].nbytes
+        for tensor in self.extras.values():
+            size += tensor.nbytes
+        return size
 
 
 class Convention(ABC):

@@ -14,7 +14,7 @@ from ..base.dtypes import BITS, Shape, byte_count, to_float32
 from .reader import Extent, InputFile, Reader
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Tensor(ABC):
     dtype: str
     shape: Shape
@@ -45,7 +45,7 @@ class Tensor(ABC):
             return self.read(0, self.nbytes, reader).tobytes()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class FileTensor(Tensor):
     """A tensor whose bytes lie in one piece in a file."""
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +21,8 @@ Arrays = dict[str, Array]
 """Some rows of a weight in stored form: one array per role, with one array row per stripe."""
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     """One of the tensors that store a weight, such as its codes or its scales.
 
     The tensor's bytes divide into stripes of equal size, and each stripe belongs to ``stripe`` rows
@@ -32,7 +35,7 @@ class Part(NamedTuple):
     expert_rows: int | None = None
     """In a bank of experts, the rows of each. The tensor's first axis then counts the experts."""
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return byte_count(self.dtype, self.shape)
 
@@ -113,7 +116,7 @@ class Format(ABC):
         """Words such as ``per row`` if this differs from the format in ``FORMATS``, else empty."""
         return ""
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The name that reports and messages show."""
         return f"{self.id} {self.variant}".rstrip()
@@ -226,6 +229,8 @@ class Format(ABC):
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:
     """Return a shape as (rows, columns). The last axis is the columns; a vector is one column."""
+    if len(shape) == 2:
+        return shape
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
 
 

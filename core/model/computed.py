@@ -79,7 +79,8 @@ def unpatched(weight: Weight, rows: range, worker: Worker) -> Array:
 
 
 def is_patched(weight: Weight) -> bool:
-    return isinstance(weight.original, Computed) and weight.original.patched
+    original = weight.original
+    return isinstance(original, Computed) and original.patched
 
 
 def rounded(weight: Weight) -> Weight:

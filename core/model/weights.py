@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from pathlib import Path
 
 from ...kernels.numbers import Array, Loss
@@ -25,7 +25,13 @@ def _layout(format: Format, shape: Shape) -> Mapping[str, Part]:
     return format.layout(shape)
 
 
-@dataclass(frozen=True)
+@cache
+def _plain(dtype: str) -> Plain:
+    """One format object serves all the weights of a dtype."""
+    return Plain(dtype)
+
+
+@dataclass(frozen=True, slots=True)
 class Inputs:
     """How ComfyUI should treat a quantized layer's input: its scale, and which matmul to use."""
 
@@ -34,7 +40,7 @@ class Inputs:
     """If this is None, the native matmul is used unless it would clip the inputs."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, slots=True)
 class Weight(ABC):
     """One tensor of a model.
 
@@ -45,18 +51,13 @@ class Weight(ABC):
     shape: Shape
     format: Format
     inputs: Inputs = Inputs()
+    layout: Mapping[str, Part] = field(init=False, repr=False)
+    matrix: tuple[int, int] = field(init=False, repr=False)
+    """The shape as (rows, columns), with the last axis as the columns. A vector is one column."""
 
-    @cached_property
-    def layout(self) -> Mapping[str, Part]:
-        return _layout(self.format, self.shape)
-
-    @cached_property
-    def matrix(self) -> tuple[int, int]:
-        """The shape as (rows, columns), with the last axis as the columns.
-
-        A vector is one column.
-        """
-        return matrix_shape(self.shape)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layout", _layout(self.format, self.shape))
+        object.__setattr__(self, "matrix", matrix_shape(self.shape))
 
     @property
     def nbytes(self) -> int:
@@ -120,6 +121,8 @@ class Weight(ABC):
         if not width:
             return []
         limits.check(width, limits.ROW_LENGTH, "values in a row", self.path, self.name)
+        if 0 < 2 * height * width <= elements and not is_bank(self.shape):
+            return [range(height)]  # It fits in one step, however that is rounded down.
         multiple = math.lcm(self.row_multiple, row_multiple)
         step = max(elements // (width * multiple), 1) * multiple
         # Each expert has scales of its own, so no range spans two of them.
@@ -131,7 +134,7 @@ class Weight(ABC):
         ]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, slots=True)
 class Stored(Weight):
     """A weight that exists as stored bytes: one tensor for each role of its format's layout."""
 
@@ -140,7 +143,7 @@ class Stored(Weight):
     @classmethod
     def plain(cls, name: str, tensor: Tensor) -> Stored:
         tensors = {"weight": tensor}
-        return cls(name=name, shape=tensor.shape, format=Plain(tensor.dtype), tensors=tensors)
+        return cls(name=name, shape=tensor.shape, format=_plain(tensor.dtype), tensors=tensors)
 
     @property
     def path(self) -> Path | None:

@@ -236,11 +236,12 @@ def _groups(
         for entry in entries:
             by_file.get(entry.weight.path, first).append(entry)
         return list(by_file.values())
+    if not (limit := destination.shard_size):
+        return [list(entries)]
     groups: list[list[Entry]] = [[]]
-    limit = destination.shard_size
     size = 0
     for entry in entries:
-        if limit and groups[-1] and size + entry.nbytes > limit:
+        if groups[-1] and size + entry.nbytes > limit:
             groups.append([])
             size = 0
         groups[-1].append(entry)

@@ -48,7 +48,8 @@ def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
     total = sum((result.loss for result in measured.values()), Loss())
     lora = _lora_report(entries, measured)
     family = family_of(plan.weights)
-    typical = {f.name: typical_weight_error(f) for f in {entry.weight.format for entry in entries}}
+    formats = {entry.weight.format for entry in entries}
+    typical = {format.name: typical_weight_error(format) for format in formats}
     return Report(
         input=plan.container.path,
         output=output.path,
@@ -65,9 +66,7 @@ def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
         output_error=plan.output_error,
         loader=output.layout.verdict,
         oldest_comfyui=output.layout.oldest_comfyui,
-        native_gpus=native_gpus(
-            {entry.weight.format for entry in entries}, is_text_encoder(plan.weights)
-        ),
+        native_gpus=native_gpus(formats, is_text_encoder(plan.weights)),
     )
 
 
@@ -93,6 +92,7 @@ def _lora_loss_notes(lora: LoraReport | None) -> list[Message]:
 def _tensor_report(plan: Plan, entry: Entry, measured: Mapping[str, Measured]) -> TensorReport:
     name, weight = entry.name, entry.weight
     source = plan.weights.get(name, weight).original.format
+    figures = measured.get(name)
     return TensorReport(
         name=name,
         shape=weight.shape,
@@ -100,9 +100,9 @@ def _tensor_report(plan: Plan, entry: Entry, measured: Mapping[str, Measured]) -
         format=weight.format.name,
         bytes=entry.nbytes,
         converted=isinstance(weight, Encoded),
-        error=measured[name].loss.relative if name in measured else None,
+        error=figures.loss.relative if figures else None,
         reason=plan.reasons.get(name, ""),
-        lora_survives=measured[name].survival.share if name in measured else None,
+        lora_survives=figures.survival.share if figures else None,
     )
 
 

@@ -58,11 +58,11 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-@dataclass
+@dataclass(slots=True)
 class Measured:
     """The measurements from encoding one weight."""
 
     loss: Loss = field(default_factory=Loss)
     amax: float = 0.0
     """The weight's real amax. It is measured only if an artefact gave one to check against."""
-    survival: LoraSurvival = field(default_factory=LoraSurvival)
+    survival: LoraSurvival = LoraSurvival()
