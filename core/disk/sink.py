@@ -15,6 +15,9 @@ from ..base.errors import explanation
 from .background import in_background
 
 _FLUSH_BYTES = 64 << 20
+_SMALL_BYTES = 16 << 10
+"""Copying this many bytes takes less time than a system call."""
+_GATHERED_BYTES = 1 << 20
 
 
 class Writable(Protocol):
@@ -24,35 +27,58 @@ class Writable(Protocol):
 
 
 class Sink:
-    """A file that several threads write, each at its own offsets."""
+    """A file that several threads write, each at its own offsets.
+
+    Small writes that continue each other are gathered into one, so they may reach the file only at
+    the end of ``flushing``.
+    """
 
     def __init__(self, handle: io.FileIO, final: Path) -> None:
         self._handle, self._final = handle, final
         self._lock = threading.Lock()
+        self._gathered = bytearray()
+        self._gathered_at = 0
         self._unflushed = 0
         self._flush_wanted = threading.Event()
         self._finished = False
         self._flush_error: OSError | None = None
 
     def write(self, offset: int, data: Array | bytes) -> None:
-        rest = memoryview(data if isinstance(data, bytes) else data.data).cast("B")
+        view = memoryview(data if isinstance(data, bytes) else data.data).cast("B")
         with self._lock:
-            self._unflushed += len(rest)
-            try:
-                self._handle.seek(offset)
-                while rest:
-                    rest = rest[self._handle.write(rest) :]
-            except OSError as error:
-                raise explanation(error, "written", self._final) from error
-            if self._unflushed >= _FLUSH_BYTES:
-                self._unflushed = 0
-                self._flush_wanted.set()
+            if len(view) > _SMALL_BYTES:
+                self._write_gathered()
+                self._write_now(offset, view)
+                return
+            count = len(self._gathered)
+            if offset != self._gathered_at + count or count >= _GATHERED_BYTES:
+                self._write_gathered()
+                self._gathered_at = offset
+            self._gathered += view
+
+    def _write_gathered(self) -> None:
+        if gathered := self._gathered:
+            self._gathered = bytearray()
+            self._write_now(self._gathered_at, memoryview(gathered))
+
+    def _write_now(self, offset: int, rest: memoryview) -> None:
+        self._unflushed += len(rest)
+        try:
+            self._handle.seek(offset)
+            while rest:
+                rest = rest[self._handle.write(rest) :]
+        except OSError as error:
+            raise explanation(error, "written", self._final) from error
+        if self._unflushed >= _FLUSH_BYTES:
+            self._unflushed = 0
+            self._flush_wanted.set()
 
     @contextmanager
     def flushing(self) -> Iterator[None]:
         """Flush in the background during the block, and at its end wait for the last bytes."""
         with in_background("flush", self._flush_behind, self._finish):
             yield
+            self._write_gathered()
         if self._flush_error:
             raise self._flush_error
         os.fsync(self._handle.fileno())

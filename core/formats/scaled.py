@@ -36,13 +36,17 @@ PER_TENSOR, PER_ROW = (WHOLE, WHOLE), (1, WHOLE)
 _ELEMENTS: dict[str, Element] = {"F8_E4M3": E4M3, "F8_E5M2": E5M2, "I8": INT8}
 _NAMES = {"F8_E4M3": "fp8", "F8_E5M2": "fp8-e5m2", "I8": "int8"}
 _CLIPPING = (0.99, 0.98, 0.97, 0.955, 0.94, 0.92, 0.9)
+_SMALLEST_SCALE = np.finfo(np.float32).tiny
 _LABELS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 
 def scale_for(amax: float | Array, largest: float) -> Array:
     """Return amax / largest in float32. The result is never zero, since loaders divide by it."""
+    if isinstance(amax, float):  # numpy's array functions are slow for one number.
+        one = np.float32(amax)
+        return np.array(max(one / np.float32(largest), _SMALLEST_SCALE) if one else 1, np.float32)
     amax = np.asarray(amax, np.float32)
-    scale = np.maximum(amax / np.float32(largest), np.finfo(np.float32).tiny)
+    scale = np.maximum(amax / np.float32(largest), _SMALLEST_SCALE)
     return np.where(amax == 0, np.float32(1), scale)
 
 

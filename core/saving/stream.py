@@ -13,7 +13,7 @@ from ..containers.safetensors import ALIGNMENT
 from ..conventions.writer import Entry
 from ..disk.read_ahead import ReadAhead
 from ..disk.sink import Writable
-from ..disk.tensors import Tensor
+from ..disk.tensors import BytesTensor, Tensor
 from ..formats.base import Arrays
 from ..model.computed import is_patched, unpatched
 from ..model.encoded import Encoded, distance
@@ -24,6 +24,8 @@ from .measurements import LoraSurvival, Measured
 
 _COPY_BYTES = 1 << 20
 _HELD_BYTES = 4096
+_SMALL_VALUES = 1 << 14
+"""Up to this many values or bytes, a tensor takes more time in Python than in the kernels."""
 
 
 def stream(file: WeightFile, sink: Writable, pool: Pool) -> dict[str, Measured]:
@@ -45,8 +47,20 @@ def stream_together(
     return [one.finish() for one in streams]
 
 
-def _is_encoded_here(entry: Entry) -> bool:
-    return isinstance(entry.weight, Encoded) and "weight" in entry.names
+def _is_read_ahead(entry: Entry) -> bool:
+    weight = entry.weight
+    return isinstance(weight, Encoded) and "weight" in entry.names and not _is_small(weight)
+
+
+def _is_small(weight: Encoded) -> bool:
+    """A calibration, a LoRA or an earlier step can make even a few values slow to encode."""
+    is_simple = isinstance(weight.source, Stored) and not weight.gptq
+    return is_simple and math.prod(weight.shape) <= _SMALL_VALUES
+
+
+def _is_held(size: int) -> bool:
+    """Whether a copied tensor of ``size`` bytes is among those at the end of the file."""
+    return size <= _HELD_BYTES and size % ALIGNMENT != 0
 
 
 def _share(total: int, rows: range, height: int) -> int:
@@ -61,8 +75,8 @@ class _Stream:
         self._pool = pool
         self._offsets = file.header.offsets
         self._entries = sorted(file.entries, key=self._offset_of)
-        encoded = (entry.weight for entry in self._entries if _is_encoded_here(entry))
-        self.ahead = ReadAhead([extent for weight in encoded for extent in weight.extents])
+        large = (entry.weight for entry in self._entries if _is_read_ahead(entry))
+        self.ahead = ReadAhead([extent for weight in large for extent in weight.extents])
         self._measured: dict[str, Measured] = {}
         self._lock = threading.Lock()
         # Scales and declarations lie at the end of the file. Writing them early would make Windows
@@ -95,23 +109,30 @@ class _Stream:
             yield Task(entry.nbytes, partial(self._write, entry, weight, weight.chunks(1)[0]))
         elif isinstance(weight, Encoded):
             self._measured[entry.name] = Measured()
-            height = weight.matrix[0]
+            height, small = weight.matrix[0], _is_small(weight)
             output_bytes = sum(weight.layout[role].nbytes for role in entry.names)
-            input_bytes = sum(extent.size for extent in weight.extents)
+            input_bytes = 0 if small else sum(extent.size for extent in weight.extents)
             for rows in weight.chunks(self._pool.backend.chunk_elements):
                 encode = partial(self._encode, entry, weight, rows)
-                yield Task(_share(output_bytes, rows, height), encode)
-                self.ahead.advance(_share(input_bytes, rows, height))
+                yield Task(_share(output_bytes, rows, height), encode, small)
+                if input_bytes:
+                    self.ahead.advance(_share(input_bytes, rows, height))
         elif isinstance(weight, Stored):
             copied |= {name: weight.tensors[role] for role, name in entry.names.items()}
         for name, tensor in copied.items():
-            for start in range(0, tensor.nbytes, _COPY_BYTES):
-                stop = min(start + _COPY_BYTES, tensor.nbytes)
-                yield Task(stop - start, partial(self._copy, name, tensor, start, stop))
+            size = tensor.nbytes
+            if isinstance(tensor, BytesTensor) and _is_held(size):  # It needs no worker.
+                self._held[self._offsets[name]] = tensor.data
+                self._pool.skip(size)
+                continue
+            for start in range(0, size, _COPY_BYTES):
+                stop = min(start + _COPY_BYTES, size)
+                copy = partial(self._copy, name, tensor, start, stop)
+                yield Task(stop - start, copy, small=size <= _SMALL_VALUES)
 
     def _copy(self, name: str, tensor: Tensor, start: int, stop: int, worker: Worker) -> None:
         data = tensor.read(start, stop, worker)
-        if tensor.nbytes <= _HELD_BYTES and tensor.nbytes % ALIGNMENT:
+        if _is_held(tensor.nbytes):
             self._held[self._offsets[name]] = data.tobytes()
         else:
             self._sink.write(self._offsets[name] + start, data)
@@ -131,17 +152,19 @@ class _Stream:
 
     def _encode(self, entry: Entry, weight: Encoded, rows: range, worker: Worker) -> None:
         parts, loss = self._write(entry, weight, rows, worker)
-        survival = LoraSurvival()
-        if weight.source is not weight.original or is_patched(weight):
+        survival = None
+        patched = is_patched(weight)
+        if patched or weight.source is not weight.original:
             result = worker.empty((len(rows), weight.matrix[1]), "f4")
             weight.format.decode(parts, result, worker.backend)
             exact = weight.original.float32(rows, worker)
             loss = distance(exact, result, worker)  # This is the error of all steps together.
-            if is_patched(weight):
+            if patched:
                 survival = LoraSurvival.of(unpatched(weight, rows, worker), exact, result)
         measured = self._measured[entry.name]
         with self._lock:
             measured.loss += loss
-            measured.survival += survival
+            if survival:
+                measured.survival += survival
         if weight.amax and rows.start == 0:
             measured.amax = weight.measured_amax(worker)

@@ -16,7 +16,7 @@ from helpers import noise, write
 from kills import JOBS, Job, contents, kill_at_random
 
 import weightpress as wp
-from weightpress.core.disk import journal, locks
+from weightpress.core.disk import journal, locks, sink
 
 
 @pytest.fixture(params=JOBS)
@@ -46,6 +46,8 @@ def before_each_step(action):
         patch.setattr(
             io, "FileIO", type("W", (io.FileIO,), {"write": watched("write", io.FileIO.write)})
         )
+        # Which writes are gathered depends on the threads' order, and the steps must not vary.
+        patch.setattr(sink, "_SMALL_BYTES", 0)
         patch.setattr(os, "fsync", watched("flush", os.fsync))
         patch.setattr(os, "replace", watched("rename", os.replace))
         yield

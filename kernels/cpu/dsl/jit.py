@@ -46,18 +46,23 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     variants: dict[tuple[object, ...], Any] = {}
 
     def call(*arguments: Array | int, **constants: object) -> None:
-        arguments = tuple(map(_without_float16, arguments))
-        key = (
-            *constants.items(),
-            *((a.dtype, a.ndim) for a in arguments if isinstance(a, np.ndarray)),
-        )
-        if key not in variants:
+        kinds = [(a.dtype, a.ndim) for a in arguments if isinstance(a, np.ndarray)]
+        key = (*constants.items(), *kinds)
+        if (variant := variants.get(key)) is None:
             digest = hashlib.sha256(_EDITION + ascii(key).encode()).hexdigest()
             name = f"{function.__name__}_{digest[:16]}"
-            variants.setdefault(key, _compiled(partial(function, **constants), name))
-        variants[key](arguments)
+            variant = _compiled(partial(function, **constants), name)
+            if any(dtype == np.float16 for dtype, _ in kinds):
+                variant = partial(_call_without_float16, variant)
+            variant = variants.setdefault(key, variant)
+        variant(arguments)
 
     return call
+
+
+def _call_without_float16(compiled: Any, arguments: tuple[Array | int, ...]) -> None:
+    """numba has no float16, so a kernel gets the bits of such an array as int16."""
+    compiled(tuple(map(_without_float16, arguments)))
 
 
 def _without_float16(argument: Array | int) -> Array | int:
