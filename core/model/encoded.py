@@ -102,6 +102,14 @@ class Encoded(Weight):
                 return self._keep_within_fp16(values, settings, parts, worker) or loss
             return loss
 
+    def plan_gptq(self, worker: Worker) -> None:
+        """Have GPTQ's plan ready for the first chunk.
+
+        Only the format knows how it uses GPTQ, so the plan is made by rounding a row of ones.
+        """
+        row = np.ones((1, self.matrix[1]), np.float32)
+        self.format.rounded(row, LayerSettings(amax=1.0, gptq=self.gptq), worker.backend)
+
     def _keep_within_fp16(
         self, values: Array, settings: LayerSettings, parts: Arrays, worker: Worker
     ) -> Loss | None:

@@ -146,12 +146,13 @@ class Pool:
         self._done = 0
         self._progress = progress
 
-    def run(self, tasks: Iterable[Task]) -> None:
+    def run(self, tasks: Iterable[Task], most_threads: int | None = None) -> None:
         pending = _batches(tasks)
+        count = min(self.backend.threads, most_threads or self.backend.threads)
         threads: list[threading.Thread] = []
         try:
             self.tick()
-            for _ in range(self.backend.threads):
+            for _ in range(count):
                 thread = threading.Thread(target=self._work, args=(pending,), name="weightpress")
                 threads.append(thread)
                 thread.start()

@@ -7,6 +7,9 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
+from operator import attrgetter
+from typing import NamedTuple, TypeGuard
 
 from ...kernels.numbers import Loss
 from ..containers.safetensors import ALIGNMENT
@@ -15,9 +18,10 @@ from ..disk.read_ahead import ReadAhead
 from ..disk.sink import Writable
 from ..disk.tensors import BytesTensor, Tensor
 from ..formats.base import Arrays
+from ..formats.gptq import forget_plans
 from ..model.computed import is_patched, unpatched
 from ..model.encoded import Encoded, distance
-from ..model.weights import Stored
+from ..model.weights import Stored, Weight
 from ..model.workers import Pool, Task, Worker
 from ..output.files import WeightFile
 from .measurements import LoraSurvival, Measured
@@ -26,6 +30,8 @@ _COPY_BYTES = 1 << 20
 _HELD_BYTES = 4096
 _SMALL_VALUES = 1 << 14
 """Up to this many values or bytes, a tensor takes more time in Python than in the kernels."""
+_MOST_GPTQ_THREADS = 6
+"""Each thread holds up to 25 MB while it rounds a calibrated layer."""
 
 
 def stream(file: WeightFile, sink: Writable, pool: Pool) -> dict[str, Measured]:
@@ -41,10 +47,36 @@ def stream_together(
     The first to need a layer reads it from the disk, and the others find it in the page cache.
     """
     streams = [_Stream(file, sink, pool) for file, sink in zip(files, sinks, strict=True)]
-    layers = heapq.merge(*(one.layers() for one in streams), key=lambda layer: layer[0])
-    with streams[0].ahead.running():
-        pool.run(task for _, tasks in layers for task in tasks)
+
+    def layers() -> Iterator[_Layer]:
+        return heapq.merge(*(one.layers() for one in streams), key=attrgetter("position"))
+
+    calibrated = [layer.weight for layer in layers() if _is_calibrated(layer.weight)]
+    following = dict(pairwise(calibrated))
+
+    def tasks() -> Iterator[Task]:
+        for layer in layers():
+            if layer.weight in following:  # One thread plans the next while the others round this.
+                yield Task(0, following[layer.weight].plan_gptq)
+            yield from layer.tasks
+
+    try:
+        with streams[0].ahead.running():
+            pool.run(tasks(), _MOST_GPTQ_THREADS if calibrated else None)
+    finally:
+        forget_plans()
     return [one.finish() for one in streams]
+
+
+class _Layer(NamedTuple):
+    position: int
+    """The number of values in the file's entries before this one."""
+    weight: Weight
+    tasks: Iterator[Task]
+
+
+def _is_calibrated(weight: Weight) -> TypeGuard[Encoded]:
+    return isinstance(weight, Encoded) and weight.gptq is not None
 
 
 def _is_read_ahead(entry: Entry) -> bool:
@@ -84,11 +116,10 @@ class _Stream:
         self._held: dict[int, bytes] = {}
         sink.write(0, file.header.data)
 
-    def layers(self) -> Iterator[tuple[int, Iterator[Task]]]:
-        """Each entry's tasks, after the number of values in the entries before it."""
+    def layers(self) -> Iterator[_Layer]:
         position = 0
         for entry in self._entries:
-            yield position, self._tasks(entry)
+            yield _Layer(position, entry.weight, self._tasks(entry))
             position += math.prod(entry.weight.shape)
 
     def finish(self) -> dict[str, Measured]:

@@ -8,6 +8,9 @@ from small_model import WIDTH, Model, has_hooks, inputs, record
 
 import weightpress as wp
 from weightpress.core.calibration.statistics import KEY, as_array
+from weightpress.core.formats import gptq, is_gguf
+from weightpress.core.model.encoded import Encoded
+from weightpress.core.saving import stream
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +127,26 @@ def test_backends_agree_and_repeat(source, calibration, format):
     assert output_error(source, format, backend="torch", **options) == pytest.approx(
         error, rel=0.01
     )
+
+
+@pytest.mark.parametrize("format", [*STOCK_FORMATS, "q8_0", "q4_k", "q6_k"])
+def test_planning_ahead_makes_each_plan_once_and_changes_no_byte(
+    source, calibration, format, monkeypatch, small_chunks
+):
+    path = source.with_name("q.gguf" if is_gguf(format) else "q.safetensors")
+    planned = wp.quantize(wp.load(source), format, calibration=calibration, target="any")
+    made, steps = [], gptq._steps
+    monkeypatch.setattr(gptq, "_steps", lambda *key: made.append(key[0]) or steps(*key))
+    monkeypatch.setattr(stream, "_MOST_GPTQ_THREADS", 1)
+    wp.save(planned, path)
+    assert len(made) == len(set(made)) == 4  # Two blocks run, and q and k share their input.
+    assert gptq._plan.cache_info().currsize == 0
+    ahead, order = path.read_bytes(), made.copy()
+    monkeypatch.setattr(Encoded, "plan_gptq", lambda self, worker: None)
+    wp.save(planned, path, overwrite=True)
+    assert path.read_bytes() == ahead
+    first, second = made[len(order) :][:2]
+    assert order[:2] == [second, first]
 
 
 def test_block_scales_are_rounded_to_nearest_with_a_warning(source, calibration, tmp_path):
