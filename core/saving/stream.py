@@ -30,8 +30,8 @@ _COPY_BYTES = 1 << 20
 _HELD_BYTES = 4096
 _SMALL_VALUES = 1 << 14
 """Up to this many values or bytes, a tensor takes more time in Python than in the kernels."""
-_MOST_GPTQ_THREADS = 6
-"""Each thread holds up to 25 MB while it rounds a calibrated layer."""
+_MOST_GPTQ_THREADS = 4
+"""Each holds up to 35 MB while it rounds a calibrated layer, so more would exceed 400 MB in all."""
 
 
 def stream(file: WeightFile, sink: Writable, pool: Pool) -> dict[str, Measured]:
