@@ -116,7 +116,8 @@ def test_a_calibrated_input_scale_survives_a_change_of_format(tmp_path):
     }
     result = converted(wp.quantize(wp.load(write(tmp_path / "a.sft", tensors)), "fp8-e5m2"))
     assert result[f"{LAYER}.input_scale"] == 3 * 448 / 57344
-    assert declaration_of(result, LAYER) == {"format": "float8_e5m2"}
+    declared = {"format": "float8_e5m2", "full_precision_matrix_mult": True}
+    assert declaration_of(result, LAYER) == declared  # E5M2 has no native matmul.
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz])

@@ -39,11 +39,23 @@ def test_dry_run_gives_the_exact_size(model):
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 def test_same_bytes_on_every_backend_and_chunk_size(model, tmp_path, backend_name, request, format):
-    planned = wp.quantize(wp.load(model), format)
+    planned = wp.quantize(wp.load(model), format, effort="fast")
     first = wp.save(planned, tmp_path / "a.safetensors", backend="numba").output
     request.getfixturevalue("small_chunks")
     second = wp.save(planned, tmp_path / "b.safetensors", backend=backend_name).output
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_a_search_has_the_same_bytes_at_every_chunk_size_and_the_same_error_on_every_backend(
+    model, tmp_path, backend_name, request
+):
+    planned = wp.quantize(wp.load(model), "nvfp4", effort="best")
+    reference = wp.save(planned, backend="torch")
+    first = wp.save(planned, tmp_path / "a.safetensors", backend=backend_name)
+    request.getfixturevalue("small_chunks")
+    second = wp.save(planned, tmp_path / "b.safetensors", backend=backend_name)
+    assert first.output.read_bytes() == second.output.read_bytes()
+    assert first.error == pytest.approx(reference.error, rel=1e-3)
 
 
 def test_chained_steps_equal_saved_steps_and_report_the_whole_error(model, small_chunks):
