@@ -97,25 +97,31 @@ def _steps(gptq: Gptq, rotation: int, group: int, backend: Backend) -> Sequence[
     """
 
     def rotate(rows: Array) -> Array:
+        if not rotation:
+            return rows
         return _float32(backend.rotate(np.ascontiguousarray(rows), rotation), backend)
 
-    hessian = gptq.input.hessian().widened(max(rotation, group))
-    if rotation:
-        hessian = hessian.rotated(rotate)
-    diagonal = hessian.diagonal
-    block_size, rank = hessian.blocks.shape[1], hessian.factor.shape[1]
+    def block_at(start: int) -> Array:
+        """A block of the rotated B. Making each one twice is cheap, and keeping them all is not."""
+        return rotate(rotate(hessian.wide_block(start // block_size, block_size)).T).T
+
+    hessian = gptq.input.hessian()
+    (width, rank), block_size = hessian.factor.shape, max(hessian.blocks.shape[1], rotation, group)
+    whole_factor, starts = rotate(hessian.factor.T).T, range(0, width, block_size)
+    diagonal = np.concatenate([block_at(start).diagonal().copy() for start in starts])[:width]
+    diagonal += np.square(whole_factor).sum(1)
     orders = [
-        start + _strongest_first(diagonal[start : start + block_size], group)
-        for start in range(0, len(diagonal), block_size)
+        start + _strongest_first(diagonal[start : start + block_size], group) for start in starts
     ]
     steps = []
     # A carried error c costs c^T carried_cost c, once the later blocks have cancelled their part.
     carried_cost = np.eye(rank)
     for columns in sorted(orders, key=lambda columns: diagonal[columns[0]]):
-        factor, inner = hessian.factor[columns], columns % block_size
+        factor, inner = whole_factor[columns], columns % block_size
+        start = int(columns[0] - inner[0])
         if gptq.compensate:
             coupling = factor @ carried_cost
-            block = hessian.blocks[columns[0] // block_size][np.ix_(inner, inner)]
+            block = block_at(start)[np.ix_(inner, inner)]
             inverse = np.linalg.inv(block + coupling @ factor.T)
             correction = inverse @ coupling
             upper = np.linalg.cholesky((inverse + inverse.T) / 2).T
@@ -125,7 +131,6 @@ def _steps(gptq: Gptq, rotation: int, group: int, backend: Backend) -> Sequence[
             upper = np.diag(diagonal[columns] ** -0.5)
         pivots = upper.diagonal()
         matrices = -upper.T / pivots, pivots**-2, -correction, factor.T
-        start = int(columns[0] - inner[0])
         arrays = (np.ascontiguousarray(matrix, np.float32) for matrix in matrices)
         steps.append(GptqStep(start, inner.astype(np.int32), *arrays))
     return steps[::-1]

@@ -7,7 +7,6 @@ error of the layer's output.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -53,28 +52,15 @@ class Hessian(NamedTuple):
         on_diagonal = added.reshape(count, block_size, 1) * np.eye(block_size)
         return Hessian((self.blocks / scale + on_diagonal).astype("f4"), self.factor / scale**0.5)
 
-    def widened(self, block_size: int) -> Hessian:
-        """Return the same H in blocks of at least ``block_size``. All sizes are powers of two."""
-        count, old_size = self.blocks.shape[:2]
-        ratio = block_size // old_size
-        if ratio <= 1:
-            return self
-        blocks = np.zeros((-(-count // ratio), block_size, block_size), np.float32)
-        for position in range(ratio):
-            old_blocks = self.blocks[position::ratio]
+    def wide_block(self, index: int, size: int) -> Array:
+        """Return one block of B, as if its blocks had ``size`` columns, a multiple of their own."""
+        old_size = self.blocks.shape[1]
+        ratio = size // old_size
+        block = np.zeros((size, size), np.float32)
+        for position, old_block in enumerate(self.blocks[index * ratio : (index + 1) * ratio]):
             span = slice(position * old_size, (position + 1) * old_size)
-            blocks[: len(old_blocks), span, span] = old_blocks
-        return Hessian(blocks, self.factor)
-
-    def rotated(self, rotate: Callable[[Array], Array]) -> Hessian:
-        """Return the Hessian of the rotated input.
-
-        ``rotate`` rotates each row of a matrix, in groups of columns no wider than a block.
-        """
-        blocks = np.empty_like(self.blocks)
-        for block, out in zip(self.blocks, blocks, strict=True):  # One at a time, to save memory.
-            out[:] = rotate(rotate(block).T).T
-        return Hessian(blocks, rotate(self.factor.T).T)
+            block[span, span] = old_block
+        return block
 
     def energies(self, rows: Array) -> Array:
         """Return e^T H e for each row e. For a row of errors, that is the squared output error."""
