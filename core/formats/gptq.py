@@ -8,6 +8,7 @@ with the block size and the rank of U, and not with the layer's width.
 
 from __future__ import annotations
 
+import mmap
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache, partial
@@ -131,9 +132,20 @@ def _steps(gptq: Gptq, rotation: int, group: int, backend: Backend) -> Sequence[
             upper = np.diag(diagonal[columns] ** -0.5)
         pivots = upper.diagonal()
         matrices = -upper.T / pivots, pivots**-2, -correction, factor.T
-        arrays = (np.ascontiguousarray(matrix, np.float32) for matrix in matrices)
-        steps.append(GptqStep(start, inner.astype(np.int32), *arrays))
+        steps.append(GptqStep(start, inner.astype(np.int32), *_mapped(matrices)))
     return steps[::-1]
+
+
+def _mapped(matrices: Sequence[Array]) -> list[Array]:
+    """Copy the matrices as float32 into pages that return to the system when they are dropped.
+
+    The C allocator would keep that memory for each thread that has ever made a plan.
+    """
+    ends = np.cumsum([matrix.size for matrix in matrices])
+    memory = np.frombuffer(mmap.mmap(-1, 4 * int(ends[-1])), np.float32)
+    np.concatenate(matrices, axis=None, out=memory)
+    parts = np.split(memory, ends[:-1])
+    return [part.reshape(matrix.shape) for part, matrix in zip(parts, matrices, strict=True)]
 
 
 def _strongest_first(diagonal: Array, group: int) -> Array:
