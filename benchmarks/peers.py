@@ -20,13 +20,14 @@ def copy(source: str, target: str) -> None:
 
 
 def floor(source: str, target: str, size: str) -> None:
-    """Read the source while writing and flushing ``size`` bytes, with no arithmetic."""
+    """Read a file or a folder while writing and flushing ``size`` bytes, with no arithmetic."""
 
     def read() -> None:
         buffer = bytearray(_PIECE)
-        with open(source, "rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+        for path in os.scandir(source) if os.path.isdir(source) else [source]:
+            with open(path, "rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
 
     piece = os.urandom(_PIECE)
     with open(target, "wb", buffering=0) as file, ThreadPoolExecutor(2) as threads:
