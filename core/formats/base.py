@@ -222,8 +222,9 @@ class Format(ABC):
             _, size, stripes = part.span(range(len(values)), len(values))
             parts[role] = np.empty((stripes, size // stripes), np.uint8).view(NUMPY[part.dtype])
         out = np.empty(values.shape, np.float32)
-        self.encode(values, settings, parts, backend)
-        self.decode(parts, out, backend)
+        with np.errstate(all="ignore"):  # Encoders expect to divide by a scale of zero.
+            self.encode(values, settings, parts, backend)
+            self.decode(parts, out, backend)
         return out
 
 

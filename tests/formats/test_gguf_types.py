@@ -120,6 +120,18 @@ def test_a_calibration_lowers_the_error_on_new_inputs(tmp_path, format):
 
 
 @every_type
+def test_calibrated_layers_in_a_row_give_no_numpy_warning(tmp_path, format, recwarn):
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(2)))
+    recorder = wp.Recorder(model, probes=0)
+    with recorder.recording():
+        model(noise(512, 256).float())
+    source = wp.load(write(tmp_path / "m.safetensors", model.state_dict()))
+    report = wp.save(wp.quantize(source, format, calibration=recorder.snapshot(), preset="all"))
+    assert [tensor.converted for tensor in report.tensors] == [True, True]
+    assert [str(one.message) for one in recwarn if one.category is RuntimeWarning] == []
+
+
+@every_type
 def test_the_size_is_that_of_the_specification(tmp_path, format):
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]]
     assert saved(tmp_path, noise(64, 512), format).tensors[0].bytes == 64 * 512 // values * size
