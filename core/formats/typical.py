@@ -5,8 +5,8 @@ from __future__ import annotations
 from .base import Format
 
 OUTPUT_ERRORS = {
-    "fp8": 0.0476, "int8": 0.0334, "int8-convrot": 0.0207, "mxfp8": 0.0686, "nvfp4": 0.2104,
-    "w4a8": 0.1319, "w4a4": 0.3226, "w6a8": 0.0411, "w3a8": 0.2606, "w5a8": 0.072,
+    "fp8": 0.0476, "int8": 0.0333, "int8-convrot": 0.0207, "mxfp8": 0.0695, "nvfp4": 0.2077,
+    "w4a8": 0.1352, "w4a4": 0.3205, "w6a8": 0.0403, "w3a8": 0.26, "w5a8": 0.0723,
     "q8_0": 0.0105, "q6_k": 0.034, "q5_k_m": 0.0494, "q4_k_m": 0.0969, "q3_k_m": 0.211,
 }  # fmt: skip
 """The error of the model's output as it is run, with the default settings. Users choose by it."""
