@@ -9,6 +9,9 @@ import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from timing import files_of
 
 _PIECE = 1 << 20
 _FLUSH_BYTES = 64 << 20
@@ -24,7 +27,7 @@ def floor(source: str, target: str, size: str) -> None:
 
     def read() -> None:
         buffer = bytearray(_PIECE)
-        for path in os.scandir(source) if os.path.isdir(source) else [source]:
+        for path in files_of(Path(source)):
             with open(path, "rb", buffering=0) as file:
                 while file.readinto(buffer):
                     pass
