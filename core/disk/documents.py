@@ -1,4 +1,4 @@
-"""Reading text and JSON files, in any of the encodings that editors on Windows use."""
+"""Reading text and JSON files, in UTF-8 or in the UTF-16 that some editors on Windows write."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def read_text(path: Path) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+        raise WeightpressError("it is not UTF-8 text.", "Save it as UTF-8.", path) from None
 
 
 def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
