@@ -59,8 +59,7 @@ class LayerSample:
 
     def error_as_run(self, layer: Encoded, gpu: Gpu | None) -> Error:
         """The error from rounding both the weight and the input."""
-        settings = LayerSettings(layer.best, float(np.abs(self._values).max()), gptq=layer.gptq)
-        rounded = layer.format.rounded(self._values, settings, self._backend)
+        rounded = layer.format.rounded(self._values, self._settings(layer), self._backend)
         weight = self._total(self._energies(rounded - self._values))
         if self._input:
             inputs = self.input_error(layer, gpu)
@@ -69,6 +68,13 @@ class LayerSample:
         else:
             inputs = Error()
         return Error(weight.in_layer + inputs.in_layer, weight.in_model + inputs.in_model)
+
+    def _settings(self, layer: Encoded) -> LayerSettings:
+        """The encoder's settings. Only a format with a scale for the whole layer gets an amax."""
+        amax = layer.amax
+        if not amax and layer.format.needs_amax:
+            amax = float(np.abs(self._values).max())
+        return LayerSettings(layer.best, amax, gptq=layer.gptq)
 
     def input_error(self, layer: Weight, gpu: Gpu | None = None) -> Error:
         """The error from the GPU's rounding of the input. This needs a calibration."""
