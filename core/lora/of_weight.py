@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+import threading
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from ...kernels.numbers import Array
+from ..base.dtypes import Shape
 from ..model.joined import overlaps
 from ..model.weights import Weight
 from ..model.workers import Worker
@@ -63,6 +67,22 @@ class MixedInputs(Matrix):
         return mixed.reshape(weight.shape).swapaxes(1, 2).reshape(len(rows), -1)
 
 
+class _Solved:
+    """The rotations of one layer's blocks. Each is solved by the first thread that needs it."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.rotations = np.empty((math.prod(shape[:-2]), *shape[-2:]), np.float32)
+        self.missing = np.ones(len(self.rotations), bool)
+        self.lock = threading.Lock()
+
+
+_LOCK = threading.Lock()
+_SOLVED: WeakValueDictionary[tuple[Weight, float, float], _Solved] = WeakValueDictionary()
+_IN_USE: WeakKeyDictionary[Worker, deque[_Solved]] = WeakKeyDictionary()
+"""Keeps alive the rotations that each thread used last. All others are freed."""
+_KEPT_BY_A_THREAD = 3
+
+
 @dataclass(frozen=True, eq=False)
 class Rotation(Matrix):
     """What OFT or BOFT adds to a weight by rotating blocks of its output channels.
@@ -107,9 +127,28 @@ class Rotation(Matrix):
         return channels.reshape(-1, side)
 
     def _rotations(self, stage: int, blocks: range, worker: Worker) -> Array:
+        """The rotations of some blocks of a stage. They are shared, so do not change them."""
+        first, solved = stage * self.blocks.shape[-3], self._solved(worker)
+        start, stop = first + blocks.start, first + blocks.stop
+        with solved.lock:
+            if (missing := start + np.flatnonzero(solved.missing[start:stop])).size:
+                new = range(missing[0], missing[-1] + 1)
+                solved.rotations[missing] = self._solve(new, worker)[missing - new.start]
+                solved.missing[missing] = False
+        return solved.rotations[start:stop]
+
+    def _solved(self, worker: Worker) -> _Solved:
+        with _LOCK:
+            key = self.blocks, self.limit, self.strength
+            solved = _SOLVED.get(key) or _SOLVED.setdefault(key, _Solved(self.blocks.shape))
+            in_use = _IN_USE.setdefault(worker, deque(maxlen=_KEPT_BY_A_THREAD))
+            if solved not in in_use:
+                in_use.append(solved)
+            return solved
+
+    def _solve(self, blocks: range, worker: Worker) -> Array:
         """The Cayley transform of each generator, mixed with the identity by the strength."""
-        first = stage * self.blocks.shape[-3]
-        skew = self._skew(range(first + blocks.start, first + blocks.stop), worker)
+        skew = self._skew(blocks, worker)
         if self.limit > 0:
             skew *= min(self.limit / (self._norm(worker) + 1e-8), 1)
         identity = np.eye(skew.shape[-1], dtype=np.float32)
