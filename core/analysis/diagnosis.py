@@ -106,8 +106,7 @@ def _diagnose_gguf(
             verdict = replace(verdict, verdict="unverified", reason=replace(message, file=None))
     problems += [Problem(flaw.kind, flaw.message, flaw.uncertain) for flaw in stock.flaws()]
     if verdict.verdict == "wrong" and verdict.reason and not stock.flaws():
-        is_bf16 = verdict.reason.tensor and verdict.reason.tensor not in claims.layers
-        message = replace(verdict.reason, command=repair if is_bf16 else ())
+        message = replace(verdict.reason, command=repair if verdict.reason.tensor else ())
         problems.append(Problem("loader_error", message))
     remedy = "For those, put it through {quantize} or {dequantize}."
     note = Message("ComfyUI's stock loaders cannot open GGUF.", remedy, advice=True)

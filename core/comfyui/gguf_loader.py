@@ -18,7 +18,7 @@ from ..formats.base import Format
 from ..formats.ggml import Ggml
 from ..model.encoded import unquantized
 from ..model.plan import Plan
-from ..model.weights import Weight
+from ..model.weights import Stored, Weight
 from ..probe.messages import Header, Role
 from .families import family_of, is_text_encoder
 from .hazards import HAZARDS
@@ -41,6 +41,7 @@ _ANY_LABEL = "flux"
 _SDXL = re.compile(r"(^|\.)label_emb\.")
 _STOCK_NODES = ("UNETLoader", "CheckpointLoaderSimple")
 _TO_F32 = "ComfyUI-GGUF unpacks BF16 only in linear layers"
+_UNPACKED = "ComfyUI-GGUF would not unpack it"
 
 
 def label_for(plan: Plan) -> str:
@@ -86,14 +87,16 @@ class GgufLoader(Loader):
         plan = self.renamed(plan)
         loader = self.for_model(plan)
         loader.check_model(plan)
-        widened = {
-            name: unquantized(weight, "fp32")
-            for name, weight in plan.weights.items()
-            if _is_bf16(weight) and not loader._is_linear(name)
-        }
-        if not widened:
+        reasons = {}
+        for name, weight in plan.weights.items():
+            if _is_bf16(weight) and not loader._is_linear(name):
+                reasons[name] = _TO_F32
+            elif isinstance(weight, Stored) and loader._is_misread(name, weight):
+                reasons[name] = _UNPACKED
+        if not reasons:
             return plan
-        reasons = {**plan.reasons, **dict.fromkeys(widened, _TO_F32)}
+        widened = {name: unquantized(plan.weights[name], "fp32") for name in reasons}
+        reasons = {**plan.reasons, **reasons}
         return replace(plan, weights={**plan.weights, **widened}, reasons=reasons)
 
     def check_model(self, plan: Plan) -> None:

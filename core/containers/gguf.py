@@ -1,4 +1,4 @@
-"""Reading GGUF. The ``gguf`` package parses the header, and our own reader reads the weights."""
+"""Reading GGUF. Its tensors get the shapes and the names that ComfyUI knows."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-from ..base import limits
 from ..base.dtypes import BITS, Shape
 from ..base.errors import DOWNLOAD_AGAIN, Message, WeightpressError
 from ..disk.documents import wrong_download
@@ -19,13 +18,10 @@ from ..disk.tensors import FileTensor, MappedTensor, Tensor
 from .base import ContainerFile, Flaw
 from .gguf_encoders import WITH_VISION_TOWER, encoder_of, unpaired_rows
 from .gguf_metadata import ARCHITECTURE, TRUE_SHAPE, read_metadata
+from .gguf_reader import BigEndianError, Field, TensorInfo, read_header
+from .gguf_shapes import lost_shapes
 
 SUFFIXES = (".gguf",)
-_LEADING_ONE = {
-    "lumina2": (r"(x|cap)_pad_token", 2),
-    "wan": (r".*\.modulation|img_emb\.emb_pos", 3),
-}
-"""By architecture, the tensors from which llama.cpp's tools drop a leading 1, and their rank."""
 _ONLY_IN_SDXL = re.compile(r".*input_blocks\.\d+\.1\.transformer_blocks\.1\.")
 
 
@@ -52,30 +48,23 @@ class _ReorderedGgmlTensor(GgmlType, MappedTensor):
 
 
 def read_member(path: Path) -> ContainerFile:
-    try:
-        import gguf
-    except ImportError as error:
+    if find_spec("gguf") is None:
         remedy = "Install it: pip install gguf."
-        raise WeightpressError("reading GGUF needs the gguf package.", remedy, path) from error
+        raise WeightpressError("reading GGUF needs the gguf package.", remedy, path)
     file = InputFile.at(path)
-    with path.open("rb") as handle:
-        opening = handle.read(24)
-    if opening[:4] == b"GGUF" and opening[4:5] > b"\0":  # The version is little-endian.
-        for count in (opening[8:16], opening[16:]):
-            limits.check(int.from_bytes(count, "little"), limits.TENSORS, "tensors or fields", path)
     try:
-        reader = gguf.GGUFReader(path)
-        if reader.byte_order != "I":
-            remedy = "Convert it with the gguf package's gguf-convert-endian first."
-            raise WeightpressError("it is a big-endian GGUF file.", remedy, path)
-        if (parts := reader.fields.get("split.count")) and parts.contents() != 1:
+        fields, described = read_header(file)
+        if (parts := fields.get("split.count")) and parts.value != 1:
             remedy = "Join the parts first, with llama.cpp's llama-gguf-split --merge."
             raise WeightpressError("it is one part of a split GGUF file.", remedy, path)
-        tensors = {tensor.name: _tensor(file, tensor, reader.fields) for tensor in reader.tensors}
-        member = ContainerFile(file, tensors, read_metadata(reader.fields))
+        tensors = {tensor.name: _tensor(file, tensor, fields) for tensor in described}
+        member = ContainerFile(file, tensors, read_metadata(fields))
         if any(name.startswith(("blk.", "enc.blk.", "v.blk.")) for name in tensors):
-            return _as_text_encoder(member, tensors, reader.fields)
-        return _with_true_ranks(member, tensors)
+            return _as_text_encoder(member, tensors, fields)
+        return _with_true_shapes(member, tensors, fields)
+    except BigEndianError:
+        remedy = "Convert it with the gguf package's gguf-convert-endian first."
+        raise WeightpressError("it is a big-endian GGUF file.", remedy, path) from None
     except (ValueError, LookupError, OverflowError, TypeError, RecursionError) as error:
         if "GGMLQuantizationType" in str(error):
             cause = f"it has a type of tensor that the gguf package does not know ({error})."
@@ -84,54 +73,58 @@ def read_member(path: Path) -> ContainerFile:
         raise WeightpressError(cause, DOWNLOAD_AGAIN, path) from None
 
 
-def _tensor(file: InputFile, tensor: Any, fields: dict[str, Any]) -> FileTensor:
+def _tensor(file: InputFile, tensor: TensorInfo, fields: Mapping[str, Field]) -> FileTensor:
     import gguf
 
-    shape = tuple(int(side) for side in reversed(tensor.shape))
-    if field := fields.get(TRUE_SHAPE + tensor.name):
-        shape = tuple(int(side) for side in field.contents())
-    if math.prod(shape) != tensor.n_elements or min(shape, default=0) < 0:
-        raise ValueError(f"{tensor.name} does not have the size of its shape {list(shape)}")
-    offset, kind = int(tensor.data_offset), tensor.tensor_type
-    if offset + tensor.n_bytes > file.size:
-        raise ValueError(f"it is cut short in {tensor.name}")
-    if kind.name in BITS:
-        return FileTensor(kind.name, shape, file, offset)
-    values, size = gguf.GGML_QUANT_SIZES[kind]
-    return GgmlTensor("U8", (int(tensor.n_bytes),), file, offset, kind.name, values, size, shape)
+    name, shape, kind, offset, nbytes = tensor
+    if field := fields.get(TRUE_SHAPE + name):
+        shape = tuple(int(side) for side in field.value)
+    if math.prod(shape) != math.prod(tensor.shape) or min(shape, default=0) < 0:
+        raise ValueError(f"{name} does not have the size of its shape {list(shape)}")
+    if offset + nbytes > file.size:
+        raise ValueError(f"it is cut short in {name}")
+    if kind in BITS:
+        return FileTensor(kind, shape, file, offset)
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return GgmlTensor("U8", (nbytes,), file, offset, kind, values, size, shape)
 
 
 def _shape_of(tensor: FileTensor) -> Shape:
     return tensor.true_shape if isinstance(tensor, GgmlTensor) else tensor.shape
 
 
-def _with_true_ranks(member: ContainerFile, tensors: Mapping[str, FileTensor]) -> ContainerFile:
-    """Undo what other tools do to the dimensions of size 1 in a diffusion model's tensors."""
-    architecture = member.metadata.get(ARCHITECTURE)
-    pattern, rank = _LEADING_ONE.get(architecture or "", ("", 0))
-    # stable-diffusion.cpp names no architecture, and stores SDXL's projections as convolutions.
-    is_sdxl = architecture is None and any(map(_ONLY_IN_SDXL.match, tensors))
-    mended: dict[str, Tensor] = {}
-    for name, tensor in tensors.items():
-        shape = old = _shape_of(tensor)
-        if len(old) == rank - 1 and re.fullmatch(pattern, name):
-            shape = (1, *old)
-        elif is_sdxl and old[2:] == (1, 1) and re.search(r"_blocks?\..*\.proj_(in|out)\.", name):
-            shape = old[:2]
-        if shape != old and isinstance(tensor, GgmlTensor):
-            mended[name] = replace(tensor, true_shape=shape)
-        elif shape != old:
-            mended[name] = replace(tensor, shape=shape)
+def _with_true_shapes(
+    member: ContainerFile, tensors: Mapping[str, FileTensor], fields: Mapping[str, Field]
+) -> ContainerFile:
+    """Undo what other tools do to the shapes of a diffusion model's tensors."""
+    stored = {name: _shape_of(tensor) for name, tensor in tensors.items()}
+    shapes = {n: s for n, s in lost_shapes(stored).items() if TRUE_SHAPE + n not in fields}
     flaws: tuple[Flaw, ...] = ()
-    if mended and not is_sdxl:
-        cause = "its leading dimension of 1 was dropped, which some loaders refuse."
-        remedy = "A converted copy has it again."
-        flaws = (Flaw("dropped_dimension", Message(cause, remedy, member.file.path, min(mended))),)
+    if shapes:
+        name = min(shapes)
+        cause = (
+            f"it is stored as {list(stored[name])} and not as {list(shapes[name])}, "
+            "which some loaders refuse."
+        )
+        message = Message(cause, "A converted copy has the true shape.", member.file.path, name)
+        flaws = (Flaw("dropped_dimension", message),)
+    # stable-diffusion.cpp names no architecture, and stores SDXL's projections as convolutions.
+    if ARCHITECTURE not in member.metadata and any(map(_ONLY_IN_SDXL.match, tensors)):
+        for name, shape in stored.items():
+            if shape[2:] == (1, 1) and re.search(r"_blocks?\..*\.proj_(in|out)\.", name):
+                shapes[name] = shape[:2]
+    mended = {name: _reshaped(tensors[name], shape) for name, shape in shapes.items()}
     return member._replace(tensors={**tensors, **mended}, flaws=flaws)
 
 
+def _reshaped(tensor: FileTensor, shape: Shape) -> FileTensor:
+    if isinstance(tensor, GgmlTensor):
+        return replace(tensor, true_shape=shape)
+    return replace(tensor, shape=shape)
+
+
 def _as_text_encoder(
-    member: ContainerFile, tensors: Mapping[str, FileTensor], fields: Mapping[str, Any]
+    member: ContainerFile, tensors: Mapping[str, FileTensor], fields: Mapping[str, Field]
 ) -> ContainerFile:
     path, architecture = member.file.path, member.metadata.get(ARCHITECTURE)
     if not architecture or (encoder := encoder_of(tensors, fields)) is None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...kernels.numbers import Array
 from ..disk.tensors import Tensor
+from .gguf_reader import Field
 from .gguf_tokenizers import embedded_tokenizer
 
 _T5 = {
@@ -50,9 +51,9 @@ class Encoder(NamedTuple):
     added: Mapping[str, Tensor]
 
 
-def encoder_of(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Encoder | None:
+def encoder_of(tensors: Mapping[str, Tensor], fields: Mapping[str, Field]) -> Encoder | None:
     """How to translate the file, or None if its architecture or one of its tensors is unknown."""
-    architecture = fields["general.architecture"].contents()
+    architecture = fields["general.architecture"].value
     if (table := _TABLES.get(architecture)) is None:
         return None
     if table is _T5 and "enc.blk.0.ffn_gate.weight" not in tensors:
@@ -68,7 +69,7 @@ def encoder_of(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Enco
         names[name] = f"{table[kind].replace('#', number)}.{parameter}"
         if architecture == "llama" and kind in ("blk.#.attn_q", "blk.#.attn_k"):
             of_keys = fields.get("llama.attention.head_count_kv") if kind.endswith("k") else None
-            heads[name] = int((of_keys or fields["llama.attention.head_count"]).contents())
+            heads[name] = int((of_keys or fields["llama.attention.head_count"]).value)
     return Encoder(names, heads, embedded_tokenizer(fields))
 
 

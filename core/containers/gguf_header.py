@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ..base.dtypes import Shape
 from ..base.errors import WeightpressError
 from ..base.text import brief
 from .base import Header
-from .gguf_metadata import TRUE_SHAPE, packed_field, packed_fields, packed_string
+from .gguf_metadata import TRUE_SHAPE, has_arrays, packed_field, packed_fields, packed_string
 from .safetensors import ALIGNMENT
 
 _VERSION = 3
@@ -39,6 +39,8 @@ def _header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, st
 
     fields = packed_fields(metadata)
     fields.append(packed_field("general.quantization_version", ["UINT32"], gguf.GGML_QUANT_VERSION))
+    tensors = list(tensors)
+    keeps_shapes = _keeps_true_shapes(tensors, metadata)
     sized = []
     for name, type_name, shape in tensors:
         if len(name.encode()) > _LONGEST_NAME:
@@ -48,9 +50,9 @@ def _header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, st
             )
         kind = gguf.GGMLQuantizationType[type_name]
         block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        stored = _stored_shape(shape, block_values)
+        stored = shape if shape and keeps_shapes else _stored_shape(shape, block_values)
         # llama.cpp's tools drop a leading 1, so such a shape is recorded too.
-        if shape and (stored != shape or shape[0] == 1):
+        if shape and not keeps_shapes and (stored != shape or shape[0] == 1):
             fields.append(packed_field(TRUE_SHAPE + name, ["ARRAY", "INT32"], shape))
         sized.append((name, kind, stored, math.prod(shape) // block_values * block_bytes))
     # Small tensors of odd sizes go last, which is when the stream writes them.
@@ -66,6 +68,24 @@ def _header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, st
     data = data.ljust(_padded(len(data)), b"\0")
     offsets = {name: len(data) + start for name, start in starts.items()}
     return Header(data, offsets, len(data) + _padded(end), padding=_padded(end) - end)
+
+
+def _keeps_true_shapes(
+    tensors: Sequence[tuple[str, str, Shape]], metadata: Mapping[str, str]
+) -> bool:
+    """Whether the file gets tensors of five dimensions, and therefore no ``TRUE_SHAPE`` fields.
+
+    diffusers ignores those fields, so it needs the five dimensions. stable-diffusion.cpp opens such
+    a file with a second reader, which fails on any array in the metadata.
+    """
+    import gguf
+
+    if has_arrays(metadata) or all(len(shape) <= _MOST_DIMENSIONS for *_, shape in tensors):
+        return False
+    return not any(
+        math.prod(shape[-1:]) % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]][0]
+        for _, type_name, shape in tensors
+    )
 
 
 def _padded(size: int) -> int:

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..base.errors import WeightpressError
 from ..disk.documents import parse_json
+from .gguf_reader import PACKING, Field
 
 TYPES_KEY = "weightpress_gguf_types"
 ARCHITECTURE = "general.architecture"
@@ -24,27 +25,24 @@ _STRUCTURE = re.compile(
     re.DOTALL,
 )
 """The fields that describe how one file is laid out, and not the model."""
-_PACKING = {
-    "UINT8": "B", "INT8": "b", "UINT16": "H", "INT16": "h", "UINT32": "I", "INT32": "i",
-    "UINT64": "Q", "INT64": "q", "FLOAT32": "f", "FLOAT64": "d", "BOOL": "?",
-}  # fmt: skip
 
 
-def read_metadata(fields: Mapping[str, Any]) -> dict[str, str]:
-    """The metadata for a ``gguf.GGUFReader``'s fields. A tokenizer's long lists are left out."""
-    import gguf
-
+def read_metadata(fields: Mapping[str, Field]) -> dict[str, str]:
+    """The metadata for a file's fields. A tokenizer's long lists are left out."""
     metadata, types = {}, {}
     for key, field in fields.items():
-        kinds = [kind.name for kind in field.types]
-        if kinds == ["ARRAY"]:  # It is empty, so the reader has not listed the type of its items.
-            kinds.append(gguf.GGUFValueType(field.parts[3][0]).name)
+        kinds = field.kinds
         is_skipped = _STRUCTURE.fullmatch(key) or key == FILE_TYPE or "ARRAY" in kinds[1:]
         if kinds == ["STRING"]:
-            metadata[key] = field.contents()
+            metadata[key] = field.value
         elif not (is_skipped or (kinds[0] == "ARRAY" and key.startswith("tokenizer."))):
-            metadata[key], types[key] = json.dumps(field.contents()), kinds
+            metadata[key], types[key] = json.dumps(field.value), kinds
     return metadata | ({TYPES_KEY: json.dumps(types)} if types else {})
+
+
+def has_arrays(metadata: Mapping[str, str]) -> bool:
+    """Whether any of the fields may be written as an array."""
+    return '"ARRAY"' in metadata.get(TYPES_KEY, "")
 
 
 def packed_fields(metadata: Mapping[str, str]) -> list[bytes]:
@@ -78,7 +76,7 @@ def packed_field(key: str, kinds: Sequence[str], value: Any) -> bytes:
         raise ValueError("a field has one type, or is an array of one type")
     if kinds[-1] == "STRING":
         return head + b"".join(map(packed_string, items))
-    return head + struct.pack(f"<{len(items)}{_PACKING[kinds[-1]]}", *items)
+    return head + struct.pack(f"<{len(items)}{PACKING[kinds[-1]]}", *items)
 
 
 def packed_string(text: str) -> bytes:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..disk.tensors import BytesTensor, Tensor
+from .gguf_reader import Field
 
 _T5_TOKENS = 32128
 """ComfyUI has the tokenizer of the ordinary T5 itself. That of UMT5 is much larger."""
@@ -16,16 +17,16 @@ CONTROL, _BYTE = 3, 6
 """Types of token. GGUF numbers them as SentencePiece does."""
 
 
-def embedded_tokenizer(fields: Mapping[str, Any]) -> dict[str, Tensor]:
+def embedded_tokenizer(fields: Mapping[str, Field]) -> dict[str, Tensor]:
     """The tokenizer of UMT5 or of Mistral, by its tensor's name. It is empty for other models."""
 
     def setting(name: str, default: Any = None) -> Any:
         field = fields.get(f"tokenizer.ggml.{name}")
-        return default if field is None else field.contents()
+        return default if field is None else field.value
 
     if "tokenizer.ggml.tokens" not in fields:
         return {}
-    if setting("model") == "t5" and len(fields["tokenizer.ggml.tokens"].data) > _T5_TOKENS:
+    if setting("model") == "t5" and len(fields["tokenizer.ggml.tokens"].value) > _T5_TOKENS:
         name, data = "spiece_model", _sentencepiece(setting)
     elif setting("pre") == "tekken":
         name, data = "tekken_model", tekken_json(setting("tokens"), setting("token_type"))

@@ -46,11 +46,8 @@ def test_every_shape_survives(source, tmp_path):
     assert output.name == "wan_Q4_K.gguf"
     fields, (types, values) = gguf_fields(output), read_gguf(output)
     assert fields["general.architecture"] == (["STRING"], "wan")
-    assert max(len(tensor.shape) for tensor in gguf.GGUFReader(output).tensors) <= 4
     for name, original in wan().items():
-        recorded = fields.get(f"comfy.gguf.orig_shape.{name}")
-        assert bool(recorded) == (original.ndim == 5 or len(original) == 1)
-        assert (recorded[1] if recorded else list(values[name].shape)) == list(original.shape)
+        assert values[name].shape == original.shape
         if types[name] != "Q4_K":
             assert torch.equal(values[name].reshape(original.shape), original.float())
     assert Counter(types.values())["Q4_K"] == 32
@@ -204,5 +201,5 @@ def test_inspect_finds_and_repairs_a_dropped_dimension(run, tmp_path):
     assert problem["kind"] == "dropped_dimension"
     assert run(*problem["command"].split()[1:])[0] == 0
     (repaired,) = set(tmp_path.glob("*.gguf")) - {path}
-    assert gguf_fields(repaired)["comfy.gguf.orig_shape.head.modulation"][1] == [1, 2, 256]
+    assert read_gguf(repaired)[1]["head.modulation"].shape == (1, 2, 256)
     assert not wp.inspect(repaired).to_dict()["problems"]
