@@ -120,8 +120,13 @@ def is_whole_pipeline(path: Path, part: str | None) -> bool:
 
 
 def _part_of_pipeline(pipeline: Path, wanted: str | None) -> Path:
-    parts, models = pipelines.parts_of(pipeline), pipelines.diffusion_models_of(pipeline)
-    if wanted and (wanted.lower() != DIFFUSION_MODEL or len(models) < 2):
+    parts = pipelines.parts_of(pipeline)
+    if wanted and wanted.lower() != DIFFUSION_MODEL:
+        if wanted in pipelines.DIFFUSION_MODELS and wanted not in parts:
+            pipelines.check_not_missing(pipeline, wanted)
+        return parts[_chosen(wanted, parts, pipeline)]
+    models = pipelines.diffusion_models_of(pipeline)
+    if wanted and len(models) < 2:
         return parts[_chosen(wanted, parts, pipeline)]
     if len(models) != 1:
         count = "two diffusion models" if models else "no diffusion model"

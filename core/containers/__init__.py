@@ -12,7 +12,7 @@ from ..base import limits
 from ..base.errors import Message, PathLike, WeightpressError, explained
 from ..base.text import some
 from ..disk.reader import absolute
-from . import folders, pipelines, shards
+from . import folders, pipelines, row_order, shards
 from .base import Container, ContainerFile
 from .kinds import kind_by_content, read_file
 from .zero_runs import with_zero_runs
@@ -34,11 +34,8 @@ def locate(path: Path) -> Location:
         path = folders.main_file(path)
     elif not path.is_file():
         raise WeightpressError("it is a pipe or a device.", "Give a file.", path)
-    if shards.is_index(path.name):
-        index = path
-    else:
-        index = path.with_name(shards.unsharded_name(path.name) + shards.INDEX_SUFFIX)
-    if path == index or (path.name != shards.unsharded_name(path.name) and index.is_file()):
+    names = [path.name] if shards.is_index(path.name) else shards.index_names(path.name)
+    for index in filter(Path.is_file, map(path.with_name, names)):
         weight_map = shards.read_weight_map(index)
         files = sorted(set(weight_map.values()))
         if path == index or path in files:
@@ -64,7 +61,7 @@ def open_container(
         warnings = [] if described else _unused_configs(main)
         members[0] = members[0]._replace(notes=(*members[0].notes, *warnings))
         in_pipeline = pipelines.is_pipeline(main.parent.parent)
-        return Container(
+        container = Container(
             kind_by_content(files[0]),
             path,
             with_zero_runs(members),
@@ -77,6 +74,7 @@ def open_container(
             source_layout=source_layout,
             pipeline=main.parent.parent if owns_folder and in_pipeline else None,
         )
+        return row_order.with_findings(container)
 
 
 def _unused_configs(main: Path) -> list[Message]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from ..base.dtypes import BITS
 from ..base.errors import WeightpressError
 from ..base.text import some
 from ..disk.documents import read_json
+from ..disk.reader import InputFile
 from . import shards, side_files
 from .base import ContainerFile
 from .kinds import KINDS, kind_of, read_file
@@ -22,6 +26,8 @@ QUANTIZATION_CONFIGS = ("hf_quant_config.json", "quantization_config.json")
 DESCRIPTIONS = (CONFIG, *QUANTIZATION_CONFIGS, *side_files.SIDECARS)
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 """The keys of ``config.json`` that describe a quantization."""
+_REMEMBERED = 4096
+"""The size of the caches that save a batch from examining a folder's files once for each input."""
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.\w+")
 
 
@@ -30,19 +36,44 @@ def stem_of(path: Path) -> str:
     return path.name if path.is_dir() else Path(shards.unsharded_name(path.name)).stem
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
-    """List one path for each checkpoint in the folder: its index, or else its first file."""
-    names = [entry.name for entry in folder.iterdir() if kind_of(entry.name)]
-    names = [name for name in names if not name.startswith(".") and not (folder / name).is_dir()]
-    names = [name for name in names if not side_files.is_side_file(folder / name)]
-    names = [name for name in names if not _TRAINER_STATE.fullmatch(name)]
-    indexes = [folder / name for name in sorted(names) if shards.is_index(name)]
-    indexed = {shards.unsharded_name(index.name) for index in indexes}
-    others = [
-        folder / n for n in shards.one_per_set(names) if shards.unsharded_name(n) not in indexed
-    ]
-    listed = {path for index in indexes for path in files_of(index)} if others else set()
-    return [*indexes, *(path for path in others if path not in listed)]
+def standard_stem(path: Path) -> str | None:
+    """The name that a library gave the checkpoint, without a variant such as ``.fp16``, or None."""
+    stem = stem_of(path).partition(".")[0]
+    return stem if stem in STANDARD_STEMS else None
+
+
+def checkpoints_in(folder: Path, named: str | None = None) -> list[Path]:
+    """List one path for each checkpoint in the folder: its index, or else its first file.
+
+    With ``named``, only the checkpoints that have this name without shard numbers are listed.
+    """
+    found = {name: whole for name, whole in _weight_files(folder) if named in (None, whole)}
+    indexes = sorted(n for n, whole in found.items() if n != whole and shards.is_index(n))
+    indexed = {found[index] for index in indexes}
+    single = [name for name, whole in found.items() if name == whole]
+    numbered = shards.one_per_set(name for name, whole in found.items() if name != whole)
+    others = [folder / name for name in sorted(single + numbered) if found[name] not in indexed]
+    if indexes and others:
+        listed = {path for index in indexes for path in files_of(folder / index)}
+        others = [path for path in others if path not in listed]
+    return [*(folder / index for index in indexes), *others]
+
+
+def _weight_files(folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield the name of each file of weights and each index, with the name of its checkpoint."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            whole = _checkpoint_name(entry.name)
+            if whole and not entry.is_dir() and not side_files.is_side_file(folder, entry.name):
+                yield entry.name, whole
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _checkpoint_name(name: str) -> str | None:
+    """The name without shard numbers, or None if no checkpoint has a file of this name."""
+    if not kind_of(name) or name.startswith(".") or _TRAINER_STATE.fullmatch(name):
+        return None
+    return shards.unsharded_name(name)
 
 
 def files_of(main: Path) -> set[Path]:
@@ -76,11 +107,11 @@ def main_file(folder: Path) -> Path:
 
 def owns_folder(main: Path) -> bool:
     """Whether the folder's config and tokenizer belong to the checkpoint at ``main``."""
-    if stem_of(main) in STANDARD_STEMS:
+    if standard_stem(main):
         return True
     if not any((main.parent / name).is_file() for name in DESCRIPTIONS):
         return False
-    return not _neighbours(main) or is_described(main)
+    return not any(_neighbours(main)) or is_described(main)
 
 
 def is_described(main: Path) -> bool:
@@ -92,22 +123,22 @@ def is_described(main: Path) -> bool:
     """
     if not describes_quantization(main.parent):
         return False
-    neighbours = _neighbours(main)
-    neighbour_needs_them = not all(map(is_self_contained, neighbours))
-    if stem_of(main) in STANDARD_STEMS or not neighbours:
-        return not (neighbour_needs_them and is_self_contained(main))
-    return not neighbour_needs_them and not is_self_contained(main)
+    # The neighbours come last in each test, because reading all their headers takes long.
+    if stem_of(main) in STANDARD_STEMS or not any(_neighbours(main)):
+        return not is_self_contained(main) or all(map(is_self_contained, _neighbours(main)))
+    return not is_self_contained(main) and all(map(is_self_contained, _neighbours(main)))
 
 
-def _neighbours(main: Path) -> list[Path]:
-    """List the other checkpoints in the folder, except those named like conversions of ``main``."""
-    return [
-        path
-        for path in checkpoints_in(main.parent)
-        if shards.unsharded_name(path.name) != shards.unsharded_name(main.name)
-        # By default, a file converted from X is named X_bf16, X_nvfp4 and so on.
-        and not path.name.startswith(f"{stem_of(main)}_")
-    ]
+def _neighbours(main: Path) -> Iterator[Path]:
+    """Yield a file of each other checkpoint in the folder, except conversions of ``main``."""
+    seen = {shards.unsharded_name(main.name)}
+    own = {path.name for path in files_of(main)}
+    # By default, a file converted from X is named X_bf16, X_nvfp4 and so on.
+    conversion = f"{stem_of(main)}_"
+    for name, whole in _weight_files(main.parent):
+        if whole not in seen and name not in own and not name.startswith(conversion):
+            seen.add(whole)
+            yield main.with_name(name)
 
 
 def describes_quantization(folder: Path) -> bool:
@@ -136,9 +167,14 @@ def is_self_contained(main: Path) -> bool:
     if kind_of(main.name) == "gguf":
         return True
     try:
-        members = [read_file(file) for file in files_of(main)]
+        return _are_self_contained(frozenset(map(InputFile.at, files_of(main))))
     except WeightpressError:
         return True
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _are_self_contained(files: frozenset[InputFile]) -> bool:
+    members = [read_file(file.path) for file in files]
     dtypes = {name: t.dtype for member in members for name, t in member.tensors.items()}
     return not needs_description(dtypes, [key for member in members for key in member.metadata])
 
@@ -177,8 +213,9 @@ def side_scales(weights: Path, described: bool) -> ContainerFile | None:
         if owned or path.name == side_files.SIDECAR:
             member = read_file(path)
             owner = member.metadata.get(side_files.OWNER_KEY)
-            present = [shards.unsharded_name(other.name) for other in checkpoints_in(path.parent)]
-            if owner == side_files.owner_name(weights) or (owned and owner not in present):
+            if owner == side_files.owner_name(weights):
+                return member
+            if owned and not (owner and checkpoints_in(path.parent, owner)):
                 return member
     return None
 

@@ -13,11 +13,32 @@ from ..disk.documents import normalize_keys, read_json
 from .base import ContainerFile
 
 INDEX_SUFFIX = ".index.json"
-_NUMBERED = re.compile(r"(?P<stem>.*?)(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
+_VARIANT_INDEX = re.compile(
+    r"(?P<stem>.*)(?P<suffix>\.safetensors|\.bin)"
+    r"(?:\.index(?P<after>\.\w+)|(?P<before>\.\w+)\.index)\.json"
+)
+"""The two names that diffusers has given to the index of a variant such as ``fp16``."""
+_NUMBERED = re.compile(
+    r"(?P<stem>.*?)(?P<number>\d{1,6})(?:-of-|_of_)(?P<count>\d{1,6})"
+    r"(?P<suffix>(?:\.\w+)+|(?<=\d{5})\D.*\.\w+)"
+)
+"""Extensions follow the count. If it has the usual five digits, any text may come before them."""
 
 
 def is_index(name: str) -> bool:
-    return name.lower().endswith(INDEX_SUFFIX)
+    return name.lower().endswith(INDEX_SUFFIX) or bool(_VARIANT_INDEX.fullmatch(name))
+
+
+def index_names(shard: str) -> list[str]:
+    """The names that the index of this shard may have. Empty if the name is not a shard's."""
+    whole = unsharded_name(shard)
+    if whole == shard:
+        return []
+    names = [whole + INDEX_SUFFIX]
+    if match := re.fullmatch(r"(.*)(\.\w+)(\.\w+)", whole):
+        stem, variant, suffix = match.groups()
+        names += [f"{stem}{suffix}.index{variant}.json", f"{stem}{suffix}{variant}.index.json"]
+    return names
 
 
 def shard_name(stem: str, number: int, count: int, suffix: str) -> str:
@@ -26,6 +47,8 @@ def shard_name(stem: str, number: int, count: int, suffix: str) -> str:
 
 def unsharded_name(name: str) -> str:
     """Remove shard numbers or the index suffix: ``X-00001-of-00004.bin`` gives ``X.bin``."""
+    if variant := _VARIANT_INDEX.fullmatch(name):
+        return variant["stem"] + (variant["before"] or variant["after"]) + variant["suffix"]
     if is_index(name):
         return name[: -len(INDEX_SUFFIX)]
     match = _NUMBERED.fullmatch(name)
@@ -51,7 +74,7 @@ def numbered_set(path: Path) -> list[Path]:
 
     def sibling(number: int) -> Path:
         digits = str(number).zfill(len(match["number"]))
-        return path.with_name(f"{match['stem']}{digits}-of-{match['count']}{match['suffix']}")
+        return path.with_name(f"{match['stem']}{digits}{path.name[match.end('number') :]}")
 
     count = int(match["count"])
     limits.check(max(count, int(match["number"])), limits.SHARDS, "shards", path)

@@ -17,15 +17,15 @@ def map_file(weights: Path) -> Path:
     return weights.with_name(f"{weights.stem}_map.pt")
 
 
-def is_side_file(path: Path) -> bool:
-    if path.name.endswith("_map.pt"):
-        return path.with_name(path.name.removesuffix("_map.pt") + ".pt").exists()
-    return path.name in SIDECARS
+def is_side_file(folder: Path, name: str) -> bool:
+    if name.endswith("_map.pt"):
+        return (folder / (name.removesuffix("_map.pt") + ".pt")).exists()
+    return name in SIDECARS
 
 
 def candidates(weights: Path) -> list[Path]:
     """List the existing files that could hold the scales for ``weights``."""
-    if is_side_file(weights):
+    if is_side_file(weights.parent, weights.name):
         return []
     paths = [map_file(weights)] if weights.suffix == ".pt" else []
     paths += [weights.with_name(name) for name in SIDECARS]

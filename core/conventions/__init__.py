@@ -16,9 +16,11 @@ from . import (
     ggml,
     legacy,
     quanto,
+    row_order,
     sidecar,
     unclaimed,
     undeclared,
+    unknown_class,
 )
 from .claims import TensorClaims
 from .writer import Convention
@@ -59,4 +61,6 @@ def read_layers(container: Container) -> TensorClaims:
         undeclared.read_column_scales(claims)
         deepseek.check_complete(claims)
         unclaimed.check(claims)
+        row_order.read(claims)
+        unknown_class.check(claims)
     return claims

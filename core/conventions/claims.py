@@ -44,6 +44,11 @@ class TensorClaims:
         self.notes = [note for member in container.members for note in member.notes]
         self.quirks: dict[str, list[str]] = defaultdict(list)
         """Irregularities that weightpress reads but ComfyUI does not: the tensors, by kind."""
+        self.metadata: dict[str, str] = {}
+        """The metadata of all files. Where they differ, the first file wins."""
+        for member in container.members:
+            for key, value in member.metadata.items():
+                self.metadata.setdefault(key, value)
         self.current = ""
         """The name of the convention whose reader is running."""
         self.configs = quantization_configs(container)
@@ -81,12 +86,8 @@ class TensorClaims:
                 weights[name] = self.layers[name]
             elif name in self.tensors:
                 weights[name] = Stored.plain(name, tensor)
-        metadata: dict[str, str] = {}
-        for member in self.container.members:
-            for key, value in member.metadata.items():
-                metadata.setdefault(key, value)
         notes = *self.notes, *(flaw.message for flaw in self.container.flaws)
-        return Plan(self.container, weights, metadata, notes=notes, unscaled=self.unscaled)
+        return Plan(self.container, weights, self.metadata, notes=notes, unscaled=self.unscaled)
 
     def error(self, name: str, cause: str, remedy: str = FROM_ORIGINAL) -> WeightpressError:
         path = self.stored[name].path if name in self.stored else None

@@ -21,6 +21,7 @@ from ..comfyui.releases import (
 from ..disk.documents import parse_json
 from ..disk.tensors import BytesTensor, Tensor, scalar
 from ..formats.base import Format, is_bank
+from ..model.plan import Plan
 from ..model.weights import Weight
 from .claims import TensorClaims, describe
 from .comfy_formats import FULL_PRECISION, read_layer
@@ -28,6 +29,13 @@ from .writer import Convention, Entry, Layers
 
 HEADER_KEY = "_quantization_metadata"
 DECLARATION = ".comfy_quant"
+DIFFUSERS_CONFIG = {"quantization_config": {"quant_method": "comfy"}}
+"""Without this in its config, diffusers loads the codes as weights and ignores their scales."""
+HOW_TO_LOAD = Message(
+    "diffusers 0.44 loads these layers with from_single_file, and not with from_pretrained.",
+    "Give it the file of weights, config=FOLDER and quantization_config=ComfyQuantizationConfig().",
+    advice=True,
+)
 _GGUF_PREFIX = "comfy.gguf.quant."
 _LARGEST_DECLARATION = 1 << 16
 
@@ -125,6 +133,13 @@ class Comfy(Convention):
         if since and since > NEWEST_TESTED:
             notes.append(Message(f"It needs {release_phrase(since)}."))
         return notes
+
+
+def declares_for_diffusers(plan: Plan, convention: Convention) -> bool:
+    """Whether this is a model of diffusers with quantized layers in ComfyUI's convention."""
+    if not (isinstance(convention, Comfy) and "_class_name" in plan.container.config):
+        return False
+    return any(weight.format.quantized for weight in plan.weights.values())
 
 
 def _can_declare_in_header(names: Iterable[str]) -> bool:

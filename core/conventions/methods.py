@@ -20,7 +20,7 @@ from ..disk.tensors import Tensor
 
 _METHODS = {
     "fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "quanto", "bitsandbytes", "compressed-tensors",
-    "modelopt", "modelopt_fp4",
+    "modelopt", "modelopt_fp4", "comfy",
 }  # fmt: skip
 _ALLOWED_VALUES = {
     "quant_algo": {
@@ -55,7 +55,7 @@ _ACCOUNTED_FOR = {
     # These concern the layers' inputs, or how the model is run.
     "activation_scheme", "activation_scale_ub", "act_per_tensor", "activations", "dynamic",
     "input_activations", "output_activations", "bnb_4bit_compute_dtype", "llm_int8_threshold",
-    "llm_int8_enable_fp32_cpu_offload", "dequantize",
+    "llm_int8_enable_fp32_cpu_offload", "dequantize", "compute_dtype", "pre_quantized",
     # These tell how the file was made.
     "producer", "quant_library", "version",
     "observer", "observer_kwargs", "global_compression_ratio",

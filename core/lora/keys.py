@@ -12,8 +12,10 @@ from ..base.dtypes import FLOATS
 from ..base.errors import WeightpressError
 from ..base.text import counted, some
 from ..containers.base import Container
+from ..containers.row_order import HEAD_ROWS
 from ..disk.reader import Reader
 from ..model.weights import Stored
+from ..renaming.heads import stacked_by_role
 from .changes import Change
 from .kinds import DAMAGED, ModuleTensors
 
@@ -43,6 +45,11 @@ _KEY = re.compile(
 _PEFT_ROTATION = re.compile(r"\.b?oft_[rRs]\b")
 _FLUX_CONTROL = "single_blocks.0.norm.key_norm.scale"
 """Flux's Canny and Depth LoRAs have this tensor. They widen ``img_in`` without saying so."""
+_DIFFSYNTH_H3 = re.compile(
+    r"(diffusion_model\.)?(token_refiner\.)?blocks\.\d+\.attn\.qkv_proj"
+    r"\.(lora_B|lora_magnitude_vector)\.default\.weight"
+)
+"""DiffSynth trains MiniMax H3 with its maker's order of rows. Only ``.default`` tells that."""
 _NOT_MATRICES = ("alpha", "reshape")
 
 
@@ -75,6 +82,8 @@ def read_changes(lora: Container, partial: bool) -> tuple[list[Change], list[str
             cause = f"it is {tensor.dtype} {list(tensor.shape)}, which is no part of a LoRA."
             raise WeightpressError(cause, DAMAGED, lora.path, name)
         group[role] = Stored.plain(name, tensor)
+        if _DIFFSYNTH_H3.fullmatch(name):
+            group[role] = stacked_by_role(group[role], HEAD_ROWS)
     with closing(Reader()) as reader:
         modules = (ModuleTensors(name, group, reader) for name, group in groups.items())
         changes = [change for module in modules for change in module.changes()]

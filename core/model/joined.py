@@ -32,7 +32,7 @@ def stacked(pieces: Sequence[tuple[Weight, range]]) -> Weight:
         spans = tuple(
             (tensor, range(rows.start * size, rows.stop * size)) for tensor, rows in stored
         )
-        return Stored.plain(first.name, _JoinedTensor(stored[0][0].dtype, shape, spans))
+        return Stored.plain(first.name, JoinedTensor(stored[0][0].dtype, shape, spans))
     formats = {plain_after(weight.format) for weight, _ in pieces}
     format = formats.pop() if len(formats) == 1 else Plain("BF16")
     return _JoinedWeight(name=first.name, shape=shape, format=format, pieces=pieces)
@@ -43,7 +43,7 @@ def flattened(weight: Weight) -> Weight:
     shape = (math.prod(weight.shape),)
     if isinstance(weight, Stored) and not weight.format.quantized:
         tensor = weight.tensors["weight"]
-        whole = _JoinedTensor(tensor.dtype, shape, ((tensor, range(tensor.nbytes)),))
+        whole = JoinedTensor(tensor.dtype, shape, ((tensor, range(tensor.nbytes)),))
         return Stored.plain(weight.name, whole)
     pieces = [(weight, range(weight.matrix[0]))]
     return _Vector(name=weight.name, shape=shape, format=plain_after(weight.format), pieces=pieces)
@@ -63,7 +63,7 @@ def overlaps(spans: Sequence[range], start: int, stop: int) -> list[tuple[int, r
 
 
 @dataclass(frozen=True)
-class _JoinedTensor(Tensor):
+class JoinedTensor(Tensor):
     """A tensor made of byte ranges of other tensors."""
 
     spans: tuple[tuple[Tensor, range], ...]

@@ -23,6 +23,7 @@ from ..conventions.ggml import Gguf
 from ..conventions.writer import Convention
 from ..disk.reader import absolute
 from ..model.plan import Plan
+from ..renaming.heads import for_makers_folder
 
 _OTHER_SUFFIXES = (*OTHER_MODEL_SUFFIXES, ".safetensor", ".pkl", ".npz", ".zip")
 
@@ -83,6 +84,7 @@ class Destination:
     def prepared(self, plan: Plan) -> Plan:
         """The plan with what the convention and the loader need of any file. It may be repeated."""
         plan.check_scales()
+        plan = for_makers_folder(plan) if self.folder else plan
         return self.for_target(plan.target).loader.prepared(self.convention.prepared(plan))
 
     def for_target(self, target: str) -> Destination:

@@ -18,15 +18,18 @@ from ..containers.folders import (
     checkpoints_in,
     is_described,
     read_config,
+    standard_stem,
     stem_of,
 )
+from ..containers.row_order import ORDER_KEY, STACKED
+from ..conventions.comfy import DIFFUSERS_CONFIG, declares_for_diffusers
 from ..conventions.writer import Entry
 from ..disk.reader import absolute, identity
 from ..model.plan import Plan
 from .layout import Layout, json_bytes
 
 _COMPANION = re.compile(r"[^.].*\.(json|txt|model|py|jinja|tiktoken|md)|licen[sc]e.*", re.I)
-_NO_COMPANION = re.compile(r".*(\.index|quant\w*_config|quantization_map)\.json", re.I)
+_NO_COMPANION = re.compile(r".*(\.index(\.\w+)?|quant\w*_config|quantization_map)\.json", re.I)
 _LARGEST_COMPANION = 200_000_000
 
 
@@ -97,7 +100,7 @@ def place(layout: Layout, given: PathLike | None, reads: Sequence[Path]) -> Outp
     limits.check(len(files), limits.SHARDS, "shards", path)
     documents: dict[Path, bytes | Path] = {}
     if destination.folder:
-        documents = _companions(source, folder, layout.config)
+        documents = _companions(layout, folder)
     elif _leaves_false_config(path, reads):
         documents = _rewritten_config(folder, read_config(folder), {})
     if len(files) > 1 or names != [main.name]:
@@ -114,7 +117,10 @@ def _file_names(layout: Layout, main: Path) -> list[str]:
     count, suffixes = len(layout.files), layout.destination.kind.suffixes
     if layout.mirrors_source:
         names = [member.file.path.name for member in layout.plan.container.members]
-        if len({name.lower() for name in names if name.lower().endswith(suffixes)}) == count:
+        # The shards of a variant get plain names, since the index and the config name no variant.
+        is_variant = stem_of(layout.plan.container.members[0].file.path).startswith(f"{main.stem}.")
+        usable = {name.lower() for name in names if name.lower().endswith(suffixes)}
+        if len(usable) == count and not is_variant:
             return names
     elif count == 1:
         return [main.name]
@@ -124,7 +130,8 @@ def _file_names(layout: Layout, main: Path) -> list[str]:
 def _stem_in_folder(source: Container) -> str:
     """The name under which transformers or diffusers looks for the weights."""
     first_file = source.members[0].file.path if source.members else source.path
-    stem = stem_of(source.index or first_file)
+    main = source.index or first_file
+    stem = standard_stem(main) or stem_of(main)
     keeps_name = source.sharded or stem == "diffusion_pytorch_model"
     return stem if keeps_name and stem != "pytorch_model" else "model"
 
@@ -135,17 +142,15 @@ def _leaves_false_config(path: Path, reads: Sequence[Path]) -> bool:
     with explained("read", config):
         if not config.is_file() or identity(config) in map(identity, reads):
             return False
-        old = [p for p in checkpoints_in(path.parent) if shards.unsharded_name(p.name) == path.name]
-        return any(map(is_described, old))
+        return any(map(is_described, checkpoints_in(path.parent, path.name)))
 
 
-def _companions(
-    source: Container, folder: Path, added: Mapping[str, Any]
-) -> dict[Path, bytes | Path]:
+def _companions(layout: Layout, folder: Path) -> dict[Path, bytes | Path]:
     """The source's config and tokenizer files, for copying to ``folder``.
 
-    In the config, ``added`` replaces the description of the source's quantization.
+    The config is changed so that it describes the new weights.
     """
+    source = layout.plan.container
     documents: dict[Path, bytes | Path] = {}
     if source.folder and (source.config or source.path == source.folder):
         with explained("read", source.folder):
@@ -156,15 +161,21 @@ def _companions(
     with explained("read", folder):
         # If the folder has a config already, it must stop describing the weights it had before.
         config = source.config if folder / CONFIG in documents else read_config(folder)
-    return documents | _rewritten_config(folder, config, added)
+    added = dict(layout.config)
+    if declares_for_diffusers(layout.plan, layout.destination.convention):
+        added |= DIFFUSERS_CONFIG
+    # The maker's class would tell other readers that the rows have the maker's order.
+    is_reordered = layout.plan.metadata.get(ORDER_KEY) == STACKED
+    dropped = ["_class_name"] if is_reordered else []
+    return documents | _rewritten_config(folder, config, added, dropped)
 
 
 def _rewritten_config(
-    folder: Path, config: Mapping[str, Any], added: Mapping[str, Any]
+    folder: Path, config: Mapping[str, Any], added: Mapping[str, Any], dropped: Sequence[str] = ()
 ) -> dict[Path, bytes | Path]:
     """The new ``config.json``, with ``added`` in place of its quantization settings.
 
-    The result is empty if that changes nothing.
+    The keys in ``dropped`` are left out. The result is empty if that changes nothing.
     """
 
     def without_quantization(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,6 +184,7 @@ def _rewritten_config(
     result = {
         key: without_quantization(value) if isinstance(value, dict) else value
         for key, value in without_quantization(config).items()
+        if key not in dropped
     }
     result |= added
     return {folder / CONFIG: json_bytes(result)} if result != config else {}

@@ -18,8 +18,10 @@ from ..comfyui.host import header_of
 from ..comfyui.loader import StockLoader
 from ..comfyui.verdict import Verdict
 from ..containers import side_files
-from ..containers.base import Container, Header
+from ..containers.base import Header
 from ..containers.kinds import SAFETENSORS, OutputKind
+from ..containers.row_order import BY_HEAD, ORDER_KEY
+from ..conventions.comfy import HOW_TO_LOAD, declares_for_diffusers
 from ..conventions.writer import Convention, Entry
 from ..model.computed import Decoded, rounded
 from ..model.plan import Plan
@@ -62,7 +64,7 @@ class Layout:
 
     @property
     def mirrors_source(self) -> bool:
-        return _mirrors_source(self.plan.container, self.destination)
+        return _mirrors_source(self.plan, self.destination)
 
     @property
     def has_index(self) -> bool:
@@ -127,18 +129,22 @@ def arranged(plan: Plan, destination: Destination) -> Layout:
     layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
     entries = [_entry(name, weight, convention, plan) for name, weight in weights.items()]
     entries += convention.markers(layers)
-    groups = _groups(entries, plan.container, destination)
+    groups = _groups(entries, plan, destination)
     metadata = {k: v for k, v in plan.metadata.items() if not _FALSE_METADATA.fullmatch(k)}
     files = [
         _file(group, metadata | added, destination.kind)
         for group, added in zip(groups, convention.metadata(groups), strict=True)
     ]
     notes = [*_decoded_notes(plan), *convention.notes(layers), *_shard_notes(files, destination)]
+    if destination.folder and plan.target == "any" and declares_for_diffusers(plan, convention):
+        notes.append(HOW_TO_LOAD)
     oldest, obstacle = convention.oldest_comfyui(layers), None
     if faults:
         obstacle = Message(f"{faults[0].cause}.", tensor=faults[0].layers[0].name)
     elif oldest is None:
         obstacle = Message(f"ComfyUI does not read the {convention.name} convention.")
+    elif plan.metadata.get(ORDER_KEY) == BY_HEAD:
+        obstacle = Message("The folder keeps its maker's order of q, k and v, and not ComfyUI's.")
     elif len(files) > 1:
         obstacle = Message("ComfyUI does not read shards.")
     return Layout(
@@ -219,16 +225,18 @@ def _file(entries: Sequence[Entry], metadata: Mapping[str, str], kind: OutputKin
     return FileLayout(entries, kind.make_header(tensors, metadata), metadata)
 
 
-def _mirrors_source(source: Container, destination: Destination) -> bool:
+def _mirrors_source(plan: Plan, destination: Destination) -> bool:
     """Whether the output keeps the source's division into shards."""
-    return destination.folder and not destination.shard_size and source.sharded
+    if not destination.folder or destination.shard_size or not plan.container.sharded:
+        return False
+    # diffusers reads ComfyUI's quantized layers only from a single file.
+    return not declares_for_diffusers(plan, destination.convention)
 
 
-def _groups(
-    entries: Sequence[Entry], source: Container, destination: Destination
-) -> list[list[Entry]]:
+def _groups(entries: Sequence[Entry], plan: Plan, destination: Destination) -> list[list[Entry]]:
     """Divide the entries among the output files."""
-    if _mirrors_source(source, destination):
+    source = plan.container
+    if _mirrors_source(plan, destination):
         by_file: dict[Path | None, list[Entry]] = {
             member.file.path: [] for member in source.members
         }

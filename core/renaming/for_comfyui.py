@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..base.errors import Message, WeightpressError
 from ..base.text import counted
 from ..containers import open_container
+from ..containers.row_order import ORDER_KEY
 from ..model.plan import Plan
 from ..model.weights import Stored
 from .rename import KEEP_THE_NAMES, renamed
@@ -36,7 +37,8 @@ def for_comfyui(plan: Plan) -> Plan:
             [Message(cause, "For another reader, set {target_any}.", advice=True)]
         )
     plan = with_tokenizer(with_settings(plan, scheme))
-    return plan if plan is given else replace(plan, is_for_comfyui=True)
+    is_unchanged = plan is given and ORDER_KEY not in plan.metadata
+    return plan if is_unchanged else replace(plan, is_for_comfyui=True)
 
 
 def _with_connectors(plan: Plan) -> Plan:

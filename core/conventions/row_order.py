@@ -1,0 +1,23 @@
+"""Presenting a model whose q, k and v alternate by head in ComfyUI's order of rows."""
+
+from __future__ import annotations
+
+from ..containers.row_order import BY_HEAD, FUSED, ORDER_KEY, STACKED, order_of
+from ..model.weights import Stored
+from ..renaming.heads import head_rows, stacked_by_role
+from .claims import TensorClaims
+
+
+def read(claims: TensorClaims) -> None:
+    """This runs after the layers are found, so that a layer's scales move with its rows."""
+    if not claims.container.members or order_of(claims.container) != BY_HEAD:
+        return
+    claims.metadata[ORDER_KEY] = STACKED
+    with claims.attempt():
+        rows = head_rows(claims.container)
+        for name in filter(FUSED.fullmatch, claims.stored):
+            if name in claims.layers:
+                claims.layers[name] = stacked_by_role(claims.layers[name], rows)
+            elif name in claims.tensors:
+                plain = stacked_by_role(Stored.plain(name, claims.tensors[name]), rows)
+                claims.stored[name] = claims.tensors[name] = plain.tensors["weight"]
