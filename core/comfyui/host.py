@@ -47,20 +47,29 @@ class CheckFailed(Exception):
 
 @dataclass
 class Host:
-    """One ComfyUI. It is started, and asked about each model, only once."""
+    """One ComfyUI. It is asked about each model only once."""
 
     start: Callable[[], Probe]
+    """Gives a running probe. It is called again after a failure, which may have ended the probe."""
     only_if_unknown: bool = False
     """Whether to ask it only about what the table has no answer for."""
-    _models: dict[object, HostModel | None] = field(default_factory=dict)
-    _failure: CheckFailed | None = None
+    _models: dict[object, HostModel | CheckFailed | None] = field(default_factory=dict)
+    _abilities: Abilities | CheckFailed | None = None
+    _probe: Probe | None = None
 
-    @cached_property
-    def _probe(self) -> Probe:
-        return self.start()
-
-    @cached_property
+    @property
     def abilities(self) -> Abilities:
+        """If this check fails, the host is not asked about any model."""
+        if self._abilities is None:
+            try:
+                self._abilities = self._checked_abilities()
+            except CheckFailed as failure:
+                self._abilities = failure
+        if isinstance(self._abilities, CheckFailed):
+            raise self._abilities
+        return self._abilities
+
+    def _checked_abilities(self) -> Abilities:
         abilities = self._ask(lambda probe: probe.abilities())
         if abilities["formats"]:
             # If ComfyUI's internals changed so that we saw no scales, we would refuse every model.
@@ -69,8 +78,7 @@ class Host:
             outcome = self.load(_with_fp8(header, [_REHEARSED_LAYER]), "UNETLoader")
             is_seen = _REHEARSED_LAYER in outcome["scaled"]
             if not is_seen or f"{_REHEARSED_LAYER}_scale" in outcome["unused"]:
-                self._failure = CheckFailed(outcome["error"] or "it saw no scale in a test model")
-                raise self._failure
+                raise CheckFailed(outcome["error"] or "it saw no scale in a test model")
         return abilities
 
     def model(
@@ -81,29 +89,33 @@ class Host:
         key = tuple((name, weight.shape) for name, weight in weights.items()), str(metadata)
         if key not in self._models:
             header = _unquantized_header(weights, metadata)
-            outcome = self._ask(lambda probe: probe.identify(header, folder))
-            self._models[key] = outcome and HostModel(self, header, self._checked(outcome), release)
-        return self._models[key]
+            try:
+                outcome = self._ask(lambda probe: probe.identify(header, folder))
+                self._models[key] = outcome and HostModel(self, header, _checked(outcome), release)
+            except CheckFailed as failure:
+                self._models[key] = failure
+        if isinstance(model := self._models[key], CheckFailed):
+            raise model
+        return model
 
     def load(self, header: Header, route: str) -> Outcome:
-        return self._checked(self._ask(lambda probe: probe.load(header, route)))
+        return _checked(self._ask(lambda probe: probe.load(header, route)))
 
     def _ask(self, question: Callable[[Probe], T]) -> T:
-        if self._failure:
-            raise self._failure
         try:
+            self._probe = self._probe or self.start()
             return question(self._probe)
         except WeightpressError:
             raise
         except Exception as error:
-            self._failure = CheckFailed(str(error) or type(error).__name__)
-            raise self._failure from error
+            self._probe = None
+            raise CheckFailed(str(error) or type(error).__name__) from error
 
-    def _checked(self, outcome: Outcome) -> Outcome:
-        if outcome["probe_failed"]:
-            self._failure = CheckFailed(outcome["error"])
-            raise self._failure
-        return outcome
+
+def _checked(outcome: Outcome) -> Outcome:
+    if outcome["probe_failed"]:
+        raise CheckFailed(outcome["error"])
+    return outcome
 
 
 @dataclass
@@ -116,6 +128,7 @@ class HostModel:
     outcome: Outcome
     """What the loader made of that header."""
     release: str
+    _failure: CheckFailed | None = None
 
     @property
     def identity(self) -> Identity:
@@ -140,7 +153,13 @@ class HostModel:
         )
 
     def load(self, header: Header) -> Outcome:
-        return self.host.load(header, self.outcome["route"])
+        """After one failure, the host is not asked about this model again."""
+        if self._failure is None:
+            try:
+                return self.host.load(header, self.outcome["route"])
+            except CheckFailed as failure:
+                self._failure = failure
+        raise self._failure
 
     def share_of(self, names: Iterable[str]) -> float:
         """The share of the model's values that these tensors hold."""

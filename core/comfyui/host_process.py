@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,16 +38,22 @@ def host_in(folder: Path, python: str | None, optional: bool = False) -> Iterato
     with ExitStack() as stack:
 
         def start() -> _Process:
-            try:
-                return stack.enter_context(_started(folder, python or sys.executable))
-            except WeightpressError as error:
-                raise (CheckFailed(error.message.cause) if optional else error) from None
+            stack.close()
+            return stack.enter_context(_started(folder, python or sys.executable))
 
-        if optional:
-            yield Host(start, only_if_unknown=True)
-        else:
-            process = start()
-            yield Host(lambda: process)
+        process = None if optional else start()
+
+        def running() -> _Process:
+            """The process, which is started again if a model has crashed it."""
+            nonlocal process
+            if process is None or process.has_ended:
+                try:
+                    process = start()
+                except WeightpressError as error:
+                    raise CheckFailed(error.message.cause) from None
+            return process
+
+        yield Host(running, only_if_unknown=optional)
 
 
 def is_comfyui(folder: Path) -> bool:
@@ -59,6 +65,7 @@ class _Process:
     def __init__(self, process: subprocess.Popen[str], log: IO[bytes]) -> None:
         self._process = process
         self._log = log
+        self.has_ended = False
 
     def abilities(self) -> Abilities:
         return self._call("abilities")
@@ -70,7 +77,8 @@ class _Process:
         return self._call("load", header, route)
 
     def _call(self, *request: object) -> Any:
-        print(json.dumps(request), file=self._process.stdin, flush=True)
+        with suppress(OSError):  # If the process has ended, reading the reply finds out why.
+            print(json.dumps(request), file=self._process.stdin, flush=True)
         return self.reply()
 
     def reply(self) -> Any:
@@ -80,6 +88,7 @@ class _Process:
                 return json.loads(line)["result"]
             if line.startswith('{"error"'):
                 raise CheckFailed(json.loads(line)["error"])
+        self.has_ended = True
         self._log.seek(0)
         last_lines = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         raise CheckFailed("".join(last_lines) or "its process ended with no message")

@@ -69,3 +69,32 @@ def test_a_budget_uses_the_formats_that_the_release_loads(tmp_path, release, bit
     report = wp.save(wp.quantize(source, bits=bits), comfyui_release=release, dry_run=True)
     used = {tensor.format for tensor in report.tensors}
     assert len(used) > 1 and used <= formats
+
+
+PROBE_THAT_FAILS_ONCE = """
+import os, sys, types
+
+class Probe:
+    def abilities(self):
+        return {"release": "9.9", "formats": [], "row_scaled_banks": False}
+
+    def identify(self, header, folder):
+        if "bad.0.fc.weight" in header["tensors"]:
+            %s
+
+sys.modules["probe.asking"] = types.SimpleNamespace(Probe=Probe)
+"""
+
+
+@pytest.mark.parametrize(
+    "failure", ["raise ValueError", "os._exit(1)", "return dict(probe_failed=True, error='meta')"]
+)
+def test_a_failed_check_in_a_batch_is_only_that_model_s(tmp_path, run, failure):
+    folder = fake_comfyui(tmp_path / "host", PROBE_THAT_FAILS_ONCE % failure)
+    models = [
+        write(tmp_path / f"{name}.safetensors", {f"{name}.0.fc.weight": noise(256, 256)})
+        for name in ("bad", "good")
+    ]
+    code, _, warnings = run("quantize", *models, "--comfyui", folder, "--preset", "all")
+    assert code == 0 and warnings.count("could not be asked") == 1
+    assert warnings.count("Your ComfyUI 9.9 cannot open this model") == 1
