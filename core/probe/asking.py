@@ -157,7 +157,7 @@ class Probe:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Keep the loaders' messages out of the log, and leave the random generator as it was."""
+    """Keep the loaders' messages out of the log, and run them in inference mode as a node does."""
     thread = threading.get_ident()
 
     def from_another_thread(record: logging.LogRecord) -> bool:
@@ -165,7 +165,7 @@ def _undisturbed() -> Iterator[None]:
 
     logging.getLogger().addFilter(from_another_thread)
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode():
+        with torch.inference_mode():
             yield
     finally:
         logging.getLogger().removeFilter(from_another_thread)

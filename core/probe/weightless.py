@@ -15,6 +15,13 @@ _LARGEST_REAL_TENSOR = 1 << 20
 """Constructors compute with small tensors, so those stay real. Larger ones are meta tensors."""
 _FILLING_FACTORIES = {torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
 _INITIALISERS = {"normal_", "uniform_", "kaiming_uniform_", "constant_", "erfinv_", "fill_"}
+_RANDOM = {
+    "rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "normal_",
+    "uniform_", "kaiming_uniform_", "bernoulli_", "random_", "exponential_",
+}  # fmt: skip
+"""These get a private generator, because a sampler in another thread may use the global one."""
+_RANDOM_LIKE: dict[object, str] = {torch.rand_like: "uniform_", torch.randn_like: "normal_"}
+"""In most releases of torch these take no generator, so an empty tensor is filled instead."""
 _STAND_IN_VALUES: dict[object, object] = {
     torch.Tensor.item: 0,
     torch.Tensor.__bool__: False,
@@ -30,6 +37,7 @@ class Weightless(TorchFunctionMode):
         self.widths_read: set[str] = set()
         self.has_built = False
         """Whether a parameter was made, which shows that a loader recognised the file."""
+        self._generator = torch.Generator()
         self._has_marked_real_tensors = False
         self._sources: dict[int, tuple[object, frozenset[str]]] = {}
         self._matrices: dict[int, tuple[torch.Tensor, str]] = {}
@@ -59,6 +67,11 @@ class Weightless(TorchFunctionMode):
         kwargs = kwargs or {}
         if function.__name__ in ("__get__", "__set__", "size", "dim", "numel", "nelement"):
             return self._attribute(function, args, kwargs)
+        if function in _RANDOM_LIKE:
+            fill = getattr(torch.empty_like(*args, **kwargs), _RANDOM_LIKE[function])
+            return fill(generator=self._generator)
+        if function.__name__ in _RANDOM and kwargs.get("generator") is None:
+            kwargs = kwargs | {"generator": self._generator}
         if function is torch.empty or function in _FILLING_FACTORIES:
             self.has_built = True
             tensor = function(*args, **kwargs | {"device": "meta"})

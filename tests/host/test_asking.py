@@ -144,3 +144,9 @@ def test_a_bank_that_the_host_would_misread_is_not_said_to_load(tmp_path):
     source = wp.load(write_header(tmp_path / "m.safetensors", headers()["gpt-oss 20B (MoE)"]))
     report = wp.save(wp.quantize(source, "int8-convrot", target="any"), dry_run=True, **HOST)
     assert report.loader.verdict == "wrong" and "only in fp8 or nvfp4" in str(report)
+
+
+def test_the_check_neither_uses_nor_rewinds_the_global_generator(comfy):
+    inspected(comfy, comfy.make("flux").name)  # This makes the server import the check.
+    error, drawn, usual = comfy.run(p=("ProbeDrawWhileAsking", {"nonce": ""}))["p"]["draws"]
+    assert error is None and drawn == usual

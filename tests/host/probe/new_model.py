@@ -1,5 +1,9 @@
 """A model class that no release of ComfyUI has, and a look at what the check must not disturb."""
 
+import sys
+import threading
+from unittest import mock
+
 import comfy.model_management
 import comfy.model_patcher
 import comfy.sd
@@ -34,3 +38,30 @@ def ProbeState(nonce):
     }
     loaded = len(comfy.model_management.current_loaded_models)
     return {"ui": {"state": [functions, loaded, torch.get_rng_state().tolist()]}}
+
+
+@node({"nonce": ("STRING", {})}, output=True)
+def ProbeDrawWhileAsking(nonce):
+    """Whether a sampler that uses the global generator gets its usual numbers during a check."""
+    (asking,) = (m for name, m in sys.modules.items() if name.endswith(".core.probe.asking"))
+    drawn = []
+
+    def draw():
+        drawn.append(torch.rand(1).item())
+
+    def load(module):
+        torch.nn.Conv1d(2, 2, 1), torch.randn(3), torch.randn_like(torch.ones(3))
+        torch.nn.init.trunc_normal_(torch.ones(3)), torch.randint(5, (3,)), torch.randperm(3)
+        sampler = threading.Thread(target=draw)
+        sampler.start()
+        sampler.join()
+
+    torch.manual_seed(0)
+    loader = asking.NODES["UNETLoader"]._replace(call=load)
+    with mock.patch.dict(asking.NODES, UNETLoader=loader):
+        header = {"tensors": {}, "declarations": {}, "metadata": {}}
+        error = asking.Probe().load(header, "UNETLoader")["error"]
+    draw()
+    generator = torch.Generator().manual_seed(0)
+    usual = [torch.rand(1, generator=generator).item() for _ in range(2)]
+    return {"ui": {"draws": [error, drawn, usual]}}
