@@ -2,28 +2,62 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.base.errors import WeightpressError
-from ..core.base.text import some
+from ..core.base.errors import Message, WeightpressError
+from ..core.base.text import counted, some
 from ..core.calibration.statistics import load_calibration
 from ..core.comfyui.families import family_of
 from .base import CALIBRATION, InputTypes, Node, choice, graph_errors, switch, text
 from .host import folders
+from .host.compiler import without_memory_compiler
 from .host.fused_layers import observed, training_mode
+from .host.recordings import IDLE_HOURS, MOST_KEPT, Recordings, recording_key
 from .host.saved_files import SavedFiles, document_paths
+from .host.upstream import GRAPH_INPUTS
 
 if TYPE_CHECKING:
     from ..core.calibration.prompts import Call
-    from ..core.calibration.recorder import Recorder
+    from ..core.calibration.recorder import RecordedRuns, Recorder
     from ..core.calibration.statistics import Calibration
 
 _KEY = "weightpress_calibrate"
 _WRAPPER = "sampler_sample"
 _CONNECT_ONE = "Connect either a model or a clip."
+_RECORDINGS: Recordings[RecordedRuns] = Recordings()
+
+
+class _Recording:
+    """A recorder that goes on where an earlier one with the same key stopped."""
+
+    def __init__(self, recorder: Recorder, key: str) -> None:
+        self._recorder, self._key = recorder, key
+        recorder.recorded = _RECORDINGS.get(key, lambda: recorder.recorded)
+
+    @contextmanager
+    def one_run(self) -> Iterator[None]:
+        _RECORDINGS.hold(self._key)
+        with graph_errors(), without_memory_compiler(), self._recorder.recording(), observed():
+            yield
+
+    def snapshot(self) -> Calibration:
+        return self._recorder.snapshot()
+
+    def reset(self) -> None:
+        self._recorder.reset()
+        _RECORDINGS.forget(self._key)
+
+    @property
+    def warnings(self) -> list[Message]:
+        cause = (
+            f"The recording started again: only the last {MOST_KEPT} recordings are kept, each for "
+            f"{IDLE_HOURS} hours after its last run."
+        )
+        return [Message(cause)] if _RECORDINGS.was_lost(self._key) else []
 
 
 class _Sampling:
@@ -32,19 +66,19 @@ class _Sampling:
     Clones of a model share their modules, so the hooks must exist only while this clone is sampled.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, recording: _Recording) -> None:
+        self.recording = recording
 
     def __call__(self, executor: Any, *arguments: Any, **options: Any) -> Any:
-        with graph_errors(), self.recorder.recording(), observed():
+        with self.recording.one_run():
             return executor(*arguments, **options)
 
 
 class _Encoding:
     """A proxy for a CLIP's ``cond_stage_model`` that records each encoding. Clones inherit it."""
 
-    def __init__(self, inner: Any, recorder: Recorder) -> None:
-        self.__dict__.update(_inner=inner, recorder=recorder)
+    def __init__(self, inner: Any, recording: _Recording) -> None:
+        self.__dict__.update(_inner=inner, recording=recording)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_inner"), name)
@@ -53,7 +87,7 @@ class _Encoding:
         setattr(self._inner, name, value)
 
     def encode_token_weights(self, tokens: Any) -> Any:
-        with graph_errors(), self.recorder.recording(), observed():
+        with self.recording.one_run():
             return self._inner.encode_token_weights(tokens)
 
 
@@ -117,29 +151,39 @@ class WeightpressCalibrate(Node):
                     {"tooltip": "A text encoder; of several, the largest is recorded."},
                 ),
             },
+            "hidden": GRAPH_INPUTS,
         }
 
     def run(
-        self, memory_gb: float = 1.0, probes: int = 2, model: Any = None, clip: Any = None
+        self,
+        memory_gb: float = 1.0,
+        probes: int = 2,
+        model: Any = None,
+        clip: Any = None,
+        graph: Any = None,
+        unique_id: str | None = None,
     ) -> tuple[Any, Any]:
         from ..core.calibration.recorder import Recorder
 
-        def recorder(module: Any) -> Recorder:
+        key = recording_key(graph, unique_id) or uuid.uuid4().hex
+
+        def recording(module: Any, kind: str) -> _Recording:
             memory = round(memory_gb * 1e9)
-            return Recorder(module, memory=memory, probes=probes, around_probe=_differentiable)
+            recorder = Recorder(module, memory=memory, probes=probes, around_probe=_differentiable)
+            return _Recording(recorder, f"{kind} {key}")
 
         with graph_errors():
             if model is None and clip is None:
                 raise WeightpressError("There is nothing to calibrate.", _CONNECT_ONE)
             if model is not None:
                 model = model.clone()
-                sampling = _Sampling(recorder(model.model.diffusion_model))
+                sampling = _Sampling(recording(model.model.diffusion_model, "model"))
                 model.remove_wrappers_with_key(_WRAPPER, _KEY)
                 model.add_wrapper_with_key(_WRAPPER, _KEY, sampling)
             if clip is not None:
                 clip = clip.clone()
                 inner = getattr(clip.cond_stage_model, "_inner", clip.cond_stage_model)
-                clip.cond_stage_model = _Encoding(inner, recorder(_largest_encoder(clip)))
+                clip.cond_stage_model = _Encoding(inner, recording(_largest_encoder(clip), "clip"))
         return model, clip
 
 
@@ -177,16 +221,44 @@ class WeightpressSnapshot(Node):
             if not after:
                 remedy = "Connect the sampler's latent, or the encoder's conditioning."
                 raise WeightpressError("Nothing puts this node after the run.", remedy)
-            calibration = wrappers[0].recorder.snapshot()
+            recording = wrappers[0].recording
+            calibration = recording.snapshot()
+        warnings = [*recording.warnings, *calibration.warnings]
         if reset:
-            wrappers[0].recorder.reset()
-        lines = [repr(calibration), *(note.text("graph") for note in calibration.warnings)]
+            recording.reset()
+        lines = [repr(calibration), *(note.text("graph") for note in warnings)]
         return {"ui": {"text": ["\n".join(lines)]}, "result": (calibration,)}
 
 
 _SUFFIXES = ".safetensors", ".json"
 _WRITTEN: dict[tuple[object, str], tuple[list[Path], str | None]] = {}
 """The files of each recording and file name. A later snapshot replaces them, if unchanged."""
+
+
+def _paths_for(
+    calibration: Calibration, filename: str, overwrite: bool
+) -> tuple[list[Path], list[Message]]:
+    """The files to write, and a warning for each file that is spared because it has more runs."""
+    name = filename or "calibration"
+    replaceable = [document_paths(name, _SUFFIXES, overwrite=True)] if overwrite else []
+    earlier, stamp = _WRITTEN.get((calibration.recording, filename), ([], None))
+    is_ours = calibration.recording is not None and folders.stamp(earlier) == stamp
+    if is_ours and earlier not in replaceable:
+        replaceable.append(earlier)
+    notes: list[Message] = []
+    for paths in replaceable:
+        if (runs := _runs_in(paths[0])) <= calibration.runs:
+            return paths, notes
+        cause = f"it holds {counted(runs, 'run')}, which is more, so it was not replaced."
+        notes.append(Message(cause, "Delete it if you no longer want it.", paths[0].name))
+    return document_paths(name, _SUFFIXES), notes
+
+
+def _runs_in(path: Path) -> int:
+    """The number of runs in a saved calibration, or 0 if the file is missing or is not one."""
+    with suppress(WeightpressError):
+        return load_calibration(path).runs
+    return 0
 
 
 class WeightpressSaveAmax(SavedFiles, Node):
@@ -204,7 +276,8 @@ class WeightpressSaveAmax(SavedFiles, Node):
                 "calibration": (CALIBRATION, {"tooltip": "From Calibration Snapshot."}),
                 "filename": text("May start with a subfolder. Empty: calibration."),
                 "overwrite": switch(
-                    "Replace older files of that name. Off: take the next free number."
+                    "Replace files of that name, unless they hold more runs. Off: take the next "
+                    "free number."
                 ),
             },
             "hidden": {"unique_id": "UNIQUE_ID"},
@@ -218,16 +291,15 @@ class WeightpressSaveAmax(SavedFiles, Node):
         unique_id: str | None = None,
     ) -> dict[str, Any]:
         with graph_errors():
-            key = calibration.recording, filename
-            paths, stamp = _WRITTEN.get(key, ([], None))
-            if calibration.recording is None or folders.stamp(paths) != stamp:
-                paths = document_paths(filename or "calibration", _SUFFIXES, overwrite)
+            paths, notes = _paths_for(calibration, filename, overwrite)
             for path in paths:
                 calibration.save(path)
-            _WRITTEN[key] = paths, folders.stamp(paths)
+            _WRITTEN[calibration.recording, filename] = paths, folders.stamp(paths)
         self.remember(paths, unique_id, filename)
         names = " and ".join(path.name for path in paths)
-        return {"ui": {"text": [f"Wrote {names} in output/weightpress: {calibration!r}."]}}
+        lines = [f"Wrote {names} in output/weightpress: {calibration!r}."]
+        lines += [note.text("graph") for note in notes]
+        return {"ui": {"text": ["\n".join(lines)]}}
 
 
 class WeightpressLoadCalibration(Node):

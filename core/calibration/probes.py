@@ -7,6 +7,7 @@ gradient checkpointing, so that only one block's activations are held at a time.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -69,9 +70,12 @@ def effects_of(
         noises = [torch.randn(out.shape, generator=random).to(out) for out in outputs]
         torch.autograd.grad(outputs, anchor, noises, allow_unused=True)
     energy = sum(float(out.detach().float().square().sum()) for out in outputs)
+    if not 0 < energy < math.inf:
+        raise ArithmeticError("the model's output is all zeros, or is not finite")
+    effects = {key: (effect / energy).float() for key, effect in effects.items()}
     if not effects or not all(effect.isfinite().all() for effect in effects.values()):
         raise ArithmeticError("the gradients are not finite")
-    return {key: (effect / energy).float() for key, effect in effects.items()}
+    return effects
 
 
 def _requires_grad(value: object) -> bool:

@@ -36,6 +36,22 @@ class _Layer:
     input_amax: float = 0.0
 
 
+class RecordedRuns:
+    """All that a recorder has gathered. It does not refer to the module, so it can outlive that."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.layers: dict[str, _Layer] = {}
+        self.runs = self.probed = 0
+        self.effects: Effects = {}
+        self.prompts = PromptLog()
+        self.identity = object()
+        self.failure: Message | None = None
+        """Why a probe failed. No probe is tried after that."""
+
+
 class Recorder:
     """Gathers statistics over any number of runs, and leaves the module's results unchanged.
 
@@ -69,26 +85,22 @@ class Recorder:
             raise WeightpressError("The model has no linear layers to calibrate.")
         columns = sum(layer.in_features for layer in self._linears.values())
         self._structure = structure_for(columns, parse_size(memory))
-        self.reset()
+        self._last: tuple[Callable[[], object], InputSums] | None = None
+        self._holding_out = False
+        self.recorded = RecordedRuns()
+        """This is not public. Recorders of copies of one model may share it."""
 
     def reset(self) -> None:
         """Forget every run."""
-        self._layers: dict[str, _Layer] = {}
-        self._last: tuple[Callable[[], object], InputSums] | None = None
-        self._runs = self._probed = 0
-        self._effects: Effects = {}
-        self._prompts = PromptLog()
-        self._recording = object()
-        self._holding_out = False
-        self._failure: Message | None = None
+        self.recorded.clear()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Record one run. The module has hooks only inside this block."""
         calls: list[Call] = []
-        keep = _reservoir(calls, 0 if self._failure else self._probes, self._runs)
-        self._prompts.start_run()
-        self._holding_out = False
+        keep = _reservoir(calls, 0 if self.recorded.failure else self._probes, self.recorded.runs)
+        self.recorded.prompts.start_run()
+        self._holding_out, self._last = False, None
         with ExitStack() as stack:
             for hook in (self._begin_call, keep):
                 stack.enter_context(self._module.register_forward_pre_hook(hook, with_kwargs=True))
@@ -96,18 +108,20 @@ class Recorder:
                 record = partial(self._record, name)
                 stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
             yield
-        self._runs += 1
+        self.recorded.runs += 1
         for call in calls:
-            self._probe(call)
+            if not self.recorded.failure:
+                self._probe(call)
 
     def snapshot(self) -> Calibration:
         """The statistics so far. Later runs do not change the result."""
-        if not self._layers:
+        if not self.recorded.layers:
             raise WeightpressError("Nothing was recorded.", "{record_first}.")
-        inputs = {layer.sums: None for layer in self._layers.values()}
+        inputs = {layer.sums: None for layer in self.recorded.layers.values()}
         shared = {sums: sums.statistics() for sums in inputs}
         mean_effects = {
-            key: as_tensor(total.numpy() / self._probed) for key, total in self._effects.items()
+            key: as_tensor(total.numpy() / self.recorded.probed)
+            for key, total in self.recorded.effects.items()
         }
         layers = {
             name: LayerStatistics(
@@ -119,19 +133,19 @@ class Recorder:
                 mean_effects.get((name, "rows")),
                 mean_effects.get((name, "columns")),
             )
-            for name, layer in self._layers.items()
+            for name, layer in self.recorded.layers.items()
         }
         return Calibration(
             layers,
-            self._runs,
-            (self._failure,) if self._failure else (),
-            distinct_runs=self._prompts.distinct_runs,
-            prompts=self._prompts.digests,
-            recording=self._recording,
+            self.recorded.runs,
+            (self.recorded.failure,) if self.recorded.failure else (),
+            distinct_runs=self.recorded.prompts.distinct_runs,
+            prompts=self.recorded.prompts.digests,
+            recording=self.recorded.identity,
         )
 
     def _begin_call(self, module: Module, arguments: Any, options: Any) -> None:
-        self._holding_out = self._prompts.holds_out(prompts_of((arguments, options)))
+        self._holding_out = self.recorded.prompts.holds_out(prompts_of((arguments, options)))
 
     def _record(self, name: str, module: Any, arguments: Any, options: Any) -> None:
         x = arguments[0] if arguments else options["input"]
@@ -141,11 +155,11 @@ class Recorder:
             if not math.isfinite(amax := _amax(x)):
                 remedy = "The model overflows or is damaged: run it in BF16 or FP32."
                 raise WeightpressError("its input holds NaN or infinity.", remedy, tensor=name)
-            layer = self._layers.get(name) or self._new_layer(module, x)
+            layer = self.recorded.layers.get(name) or self._new_layer(module, x)
             if layer.owns_sums:
                 layer.sums.add(x, self._holding_out)
         layer.input_amax = max(layer.input_amax, amax)
-        self._layers[name] = layer
+        self.recorded.layers[name] = layer
         self._last = weakref.ref(x), layer.sums
 
     def _new_layer(self, module: Any, x: Tensor) -> _Layer:
@@ -160,21 +174,21 @@ class Recorder:
     def _probe(self, call: Call) -> None:
         try:
             with self._around_probe(call) as prepared:
-                effects = effects_of(self._module, self._linears, prepared, self._probed)
+                effects = effects_of(self._module, self._linears, prepared, self.recorded.probed)
         except Exception as error:  # A model that does not support gradients can raise anything.
             if "Interrupt" in type(error).__name__:  # Older ComfyUI raises this for Cancel.
                 raise
             reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-            again = " any more" if self._probed else ""
+            again = " any more" if self.recorded.probed else ""
             cause = f"The layers' effects on the output cannot be measured{again} ({reason})."
             remedy = (
                 "Only fitting a size and choosing exact inputs use them, and both work without."
             )
-            self._failure = Message(cause, remedy)
+            self.recorded.failure = Message(cause, remedy)
             return
-        self._probed += 1
+        self.recorded.probed += 1
         for key, effect in effects.items():
-            self._effects[key] = effect + self._effects.get(key, 0)
+            self.recorded.effects[key] = effect + self.recorded.effects.get(key, 0)
 
 
 def _amax(values: Tensor) -> float:

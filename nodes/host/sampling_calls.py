@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from ...core.calibration.prompts import Call
 from ...core.torch_api.replay import Prediction, predict
+from .compiler import without_memory_compiler
 
 _KEY = "weightpress_calls"
 _SAMPLING, _CALLING = "sampler_sample", "apply_model"
@@ -98,6 +99,7 @@ def _park(arguments: Any, options: Any) -> Call:
     return parked
 
 
+@without_memory_compiler()
 def replay(model: Any, reference: Any, steps: Sequence[Step], timed: bool) -> list[Prediction]:
     """Load a MODEL as a sampler would, make the calls on it, and unload it again.
 

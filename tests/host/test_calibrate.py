@@ -6,6 +6,8 @@ from comfy_server import WorkflowFailed, conversion
 from helpers import clip_l, noise, read, relative_error, write
 from workflows import hooks, prompt, sampling
 
+import weightpress as wp
+
 
 @pytest.mark.parametrize("family", ["flux", "wan"])
 def test_records_over_prompts_and_changes_no_image(comfy, family):
@@ -151,3 +153,31 @@ def test_an_offloaded_model_gives_the_same_statistics(comfy):
     assert results[0].keys() == results[1].keys()
     for key in (key for key in results[0] if key.endswith((".effect", ".rows"))):
         assert relative_error(results[1][key].float(), results[0][key].float()) < 1e-3, key
+
+
+def test_the_memory_compiler_is_off_only_while_recording_and_probing(comfy):
+    name, compiled = comfy.make("flux").name, ("ProbeCompiled", {"model": ["loader", 0]})
+    shown = comfy.run(**sampling(name, 1, lora=compiled))["snapshot"]["text"][0]
+    assert "with effects on the output" in shown, shown
+    with pytest.raises(WorkflowFailed, match="compiler is on"):
+        comfy.sample(name, lora=compiled)
+
+
+def test_a_lora_that_is_applied_on_each_call_counts_in_the_weight_s_amax(comfy):
+    source, layer = comfy.make("flux"), "single_blocks.0.linear1"
+    up, down = noise(7 * 256, 4) * 100, noise(4, 256, seed=1) * 100
+    pair = {"lora_up": up, "lora_down": down}
+    pair = {f"diffusion_model.{layer}.{role}.weight": tensor for role, tensor in pair.items()}
+    write(comfy.base / "models" / "loras" / "strong.safetensors", pair)
+    lora = {"model": ["loader", 0], "lora_name": "strong.safetensors", "strength_model": 1}
+    amax = {"calibration": ["snapshot", 0], "filename": "deferred", "overwrite": True}
+    comfy.run(
+        **sampling(source.name, 1, probes=0, lora=("ProbeDeferredPatches", {"model": ["l", 0]})),
+        l=("LoraLoaderModelOnly", lora),
+        amax=("WeightpressSaveAmax", amax),
+    )
+    saved = wp.load_calibration(comfy.base / "output" / "weightpress" / "deferred.safetensors")
+    weight = read(source)[f"{layer}.weight"].float()
+    patched = (weight + up.float() @ down.float()).abs().max().item()
+    assert saved.layers[layer].weight_amax == pytest.approx(patched, rel=1e-3)
+    assert patched > 2 * weight.abs().max()

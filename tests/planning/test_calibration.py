@@ -231,3 +231,28 @@ def test_a_size_follows_the_measured_effect(source, calibration):
     report = wp.save(wp.quantize(wp.load(source), "nvfp4", **options))
     wide = {tensor.name for tensor in report.tensors if tensor.format == "fp8"}
     assert wide == {f"blocks.0.{name}.weight" for name in ("q", "k", "out")}
+
+
+def test_a_model_that_gives_zeros_stores_no_effects(source, tmp_path):
+    model = Model()
+    model.register_forward_hook(lambda module, arguments, output: output - output.detach())
+    calibration = record(model, inputs(1, 64)).snapshot()
+    assert "all zeros" in calibration.notes[0].cause
+    calibration.save(path := tmp_path / "zeros.safetensors")
+    assert not any("effect" in name for name in read(path))
+    assert wp.save(wp.quantize(wp.load(source), bits=6, calibration=calibration)).output.exists()
+
+
+def test_the_first_probe_that_fails_is_the_last():
+    model, tried = Model(), []
+
+    def failing(call):
+        tried.append(call)
+        raise RuntimeError("out of memory")
+
+    recorder = wp.Recorder(model, probes=3, around_probe=failing)
+    for run in range(2):
+        with torch.inference_mode(), recorder.recording():
+            for step in range(3):
+                model(inputs(3 * run + step, 8))
+    assert len(tried) == 1 and recorder.snapshot().runs == 2

@@ -100,7 +100,8 @@ def until(condition, seconds=180):
 
 
 @contextlib.contextmanager
-def serve(variable, base, frontend=None):
+def serve(variable, base, frontend=None, arguments=()):
+    """``arguments`` are added to the server's command line."""
     root = os.environ.get(variable)
     if not root:
         pytest.skip(f"set {variable} to a ComfyUI checkout to run the host tests")
@@ -121,7 +122,7 @@ def serve(variable, base, frontend=None):
     command = [os.environ.get(variable.replace("ROOT", "PYTHON"), python), "main.py", "--cpu"]
     command += ["--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", base, "--extra-model-paths-config", base / "extra.yaml"]
-    command += ["--database-url", "sqlite:///:memory:"]
+    command += ["--database-url", "sqlite:///:memory:", *arguments]
     if frontend:
         command += ["--front-end-root", frontend]
     server, log = Server(base, port), base / "server.log"

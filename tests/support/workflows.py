@@ -1,6 +1,8 @@
 """Parts of workflows that record a tiny model as it is sampled."""
 
+import os
 import uuid
+import zlib
 
 
 def sampling(name, seed, probes=2, **changed):
@@ -11,9 +13,12 @@ def sampling(name, seed, probes=2, **changed):
     sampler |= {"positive": text, "negative": text, "latent_image": ["inputs", 1]}
     model = ["lora" if "lora" in changed else "loader", 0]
     snapshot = {"model": ["calibrate", 0], "latent": ["sampler", 0], "reset": False}
+    # A recording outlives its workflow, so each test asks for its own amount of memory.
+    memory = 1 + zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").encode()) / 2**40
+    calibrate = {"model": model, "memory_gb": memory, "probes": probes}
     return {
         "loader": ("UNETLoader", {"unet_name": name, "weight_dtype": "default"}),
-        "calibrate": ("WeightpressCalibrate", {"model": model, "memory_gb": 1, "probes": probes}),
+        "calibrate": ("WeightpressCalibrate", calibrate),
         "inputs": ("ProbeInputs", {"model": ["loader", 0]}),
         "sampler": ("KSampler", sampler),
         "snapshot": ("WeightpressSnapshot", snapshot),

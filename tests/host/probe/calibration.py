@@ -3,8 +3,10 @@
 import gc
 from unittest import mock
 
+import comfy.cli_args
 import comfy.model_base
 import comfy.model_management
+import comfy.model_patcher
 import comfy.ops
 import comfy.sd
 import folder_paths
@@ -118,3 +120,28 @@ def ProbeCaching(model):
     model.set_model_patch(Cache(), "post_input")
     model.set_model_compute_dtype(torch.bfloat16)
     return (model,)
+
+
+@node({"model": ("MODEL",)}, ("MODEL",))
+def ProbeCompiled(model):
+    """Imitates the memory compiler of newer releases: a call inside it fails, a probe's too."""
+
+    def check(state):
+        if not getattr(comfy.cli_args.args, "disable_comfy_compiler", False):
+            raise RuntimeError("The memory compiler is on.")
+        return state
+
+    model = model.clone()
+    model.set_model_patch(check, "post_input")
+    return (model,)
+
+
+@node({"model": ("MODEL",)}, ("MODEL",))
+def ProbeDeferredPatches(model):
+    """A copy of the model whose LoRAs lie beside the weights, as they do under dynamic VRAM."""
+    load, arguments = model.cached_patcher_init
+    copy = load(*arguments)
+    for key in model.patches:
+        layer = copy.model.get_submodule(key.removesuffix(".weight"))
+        layer.weight_lowvram_function = comfy.model_patcher.LowVramPatch(key, model.patches)
+    return (copy,)
