@@ -10,6 +10,7 @@ from ..core.base.errors import check_choice
 from ..core.checkpoint import Checkpoint
 from ..core.saving.report import Report
 from .base import CHECKPOINT, CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, text
+from .host.upstream import GRAPH_INPUTS, nodes_before
 
 
 class WeightpressToModel(Node):
@@ -70,13 +71,14 @@ class WeightpressFromModel(Node):
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
         tooltip = "From a stock loader, quantized or not, after any LoRAs and merges."
-        return {"required": {"model": ("MODEL", {"tooltip": tooltip})}}
+        return {"required": {"model": ("MODEL", {"tooltip": tooltip})}, "hidden": GRAPH_INPUTS}
 
-    def run(self, model: Any) -> tuple[Checkpoint]:
+    def run(self, model: Any, graph: Any = None, unique_id: str | None = None) -> tuple[Checkpoint]:
         from .host.from_model import from_model
 
+        nodes = nodes_before(graph, unique_id, ignored_inputs=("clip", "checkpoint"))
         with graph_errors():
-            return (from_model(model),)
+            return (from_model(model, nodes),)
 
 
 class WeightpressFromClip(Node):
@@ -92,13 +94,17 @@ class WeightpressFromClip(Node):
         return {
             "required": {"clip": ("CLIP", {"tooltip": tooltip})},
             "optional": {"encoder": encoder},
+            "hidden": GRAPH_INPUTS,
         }
 
-    def run(self, clip: Any, encoder: str = "") -> tuple[Checkpoint]:
+    def run(
+        self, clip: Any, encoder: str = "", graph: Any = None, unique_id: str | None = None
+    ) -> tuple[Checkpoint]:
         from .host.from_model import from_clip
 
+        nodes = nodes_before(graph, unique_id, ignored_inputs=("model", "checkpoint"))
         with graph_errors():
-            return (from_clip(clip, encoder.strip()),)
+            return (from_clip(clip, encoder.strip(), nodes),)
 
 
 def _clip_types() -> list[str]:

@@ -27,6 +27,9 @@ from ...core.renaming.rename import to_comfy_names
 from ...core.torch_api.tensors import TorchTensor, dtype_and_shape
 from . import folders
 from .live_weights import Slot, slots, weight_of
+from .lora_notes import lora_notes
+from .misread_files import check_loaded_file
+from .upstream import GraphNode, files_named
 
 _NETWORK = "diffusion_model"
 _MARKERS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "edm_vpred.sigma_min")
@@ -39,21 +42,25 @@ _UNBAKEABLE = {
 }
 
 
-def from_model(patcher: Any) -> Checkpoint:
-    """A checkpoint of a MODEL's diffusion model, with its LoRAs and merges applied."""
+def from_model(patcher: Any, nodes: Mapping[str, GraphNode]) -> Checkpoint:
+    """A checkpoint of a MODEL's diffusion model, with its LoRAs and merges applied.
+
+    ``nodes`` are those of the workflow that the MODEL has come through.
+    """
     _check_bakeable(patcher)
     network = patcher.object_patches_backup.get(_NETWORK, getattr(patcher.model, _NETWORK, None))
     if network is None:
         raise WeightpressError("This MODEL holds no diffusion model.", "Use a stock loader's.")
     tensors = slots(patcher, network, f"{_NETWORK}.")
     source = _source(patcher, tensors)
+    notes = [*_check_files(patcher, source, nodes), *lora_notes(patcher, nodes, is_clip=False)]
     plan = _plan(tensors, source, "diffusion_models", type(patcher.model).__name__)
-    notes = [*_left_out(patcher, (f"{_NETWORK}.", "model_sampling.")), *_sampling_changes(patcher)]
+    notes += [*_left_out(patcher, (f"{_NETWORK}.", "model_sampling.")), *_sampling_changes(patcher)]
     plan = replace(plan, weights={**plan.weights, **_markers(patcher, source)})
     return Checkpoint(plan.with_notes(notes), other_inputs=source.container.paths if source else ())
 
 
-def from_clip(clip: Any, encoder: str) -> Checkpoint:
+def from_clip(clip: Any, encoder: str, nodes: Mapping[str, GraphNode]) -> Checkpoint:
     """A checkpoint of one text encoder of a CLIP. If ``encoder`` is empty, it is the largest."""
     patcher = clip.patcher
     _check_bakeable(patcher)
@@ -72,11 +79,12 @@ def from_clip(clip: Any, encoder: str) -> Checkpoint:
     check_choice("encoder of this CLIP", name, encoders)
     tensors = encoders[name]
     source = _source(patcher, tensors)
+    notes = [*_check_files(patcher, source, nodes), *lora_notes(patcher, nodes, is_clip=True)]
     if source and not any("text_projection" in key for key in source.weights):
         tensors.pop("text_projection.weight", None)  # The loader left it uninitialised.
     plan = _plan(tensors, source, "text_encoders", name)
     container = plan.container
-    notes = _left_out(patcher, tuple(f"{n}." for n in encoders))
+    notes += _left_out(patcher, tuple(f"{n}." for n in encoders))
     if name not in container.path.stem:
         container = replace(container, variant=f"{name}_{container.variant}".rstrip("_"))
     if len(encoders) > 1:
@@ -96,17 +104,35 @@ def _check_bakeable(patcher: Any) -> None:
             )
 
 
-def _source(patcher: Any, tensors: Mapping[str, Slot]) -> Plan | None:
-    """The plan of the file that the model was loaded from, or None if that is unknown.
-
-    ComfyUI keeps the loader's arguments in ``cached_patcher_init``. If they name several files,
-    this takes the one that matches the most tensors.
-    """
+def _loaded_from(patcher: Any) -> list[object]:
+    """The paths or checkpoints that the loader was given, which ComfyUI keeps for reloading."""
     reloader = getattr(patcher, "cached_patcher_init", None)
     arguments = reloader[1] if reloader else ()
     first = arguments[0] if arguments else ()
+    return list(first) if isinstance(first, list | tuple) else [first]
+
+
+def _check_files(
+    patcher: Any, source: Plan | None, nodes: Mapping[str, GraphNode]
+) -> list[Message]:
+    """Raise an error if ComfyUI has misread a file that the weights come from."""
+    paths = [Path(one) for one in _loaded_from(patcher) if isinstance(one, str | os.PathLike)]
+    if source and len(paths) > 1:  # The other files hold the CLIP's other encoders.
+        paths = [source.container.path]
+    patches = (patch for of_weight in patcher.patches.values() for _, patch, *_ in of_weight)
+    if any(isinstance(patch, list) for patch in patches):
+        # Only the workflow tells which files the other models of a merge came from.
+        paths += files_named(nodes.values(), folders.MODEL_KINDS)
+    return [note for path in dict.fromkeys(paths) for note in check_loaded_file(path)]
+
+
+def _source(patcher: Any, tensors: Mapping[str, Slot]) -> Plan | None:
+    """The plan of the file that the model was loaded from, or None if that is unknown.
+
+    If the loader was given several files, this takes the one that matches the most tensors.
+    """
     sources = []
-    for given in first if isinstance(first, list | tuple) else [first]:
+    for given in _loaded_from(patcher):
         if isinstance(given, Checkpoint):
             sources.append(given.plan())
         elif isinstance(given, str | os.PathLike):
