@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ..core.base.errors import WeightpressError
@@ -10,6 +11,10 @@ from ..core.comfyui.gpus import named_gpu
 from .base import CHECKPOINT, InputTypes, Node, graph_errors, text, with_panel
 
 _SLOTS = ("checkpoint", *(f"checkpoint_{number}" for number in range(2, 7)))
+_EMPTY_SLOT = (
+    "The output {0} of Measure Checkpoints is empty, because its input {0} is muted or not "
+    "connected. Use the output that has the number of the row that you want."
+)
 
 
 class WeightpressRecordCalls(Node):
@@ -72,10 +77,12 @@ class WeightpressMeasure(Node):
     def run(
         self, model: Any, latent: Any, gpu: str = "", **slots: Checkpoint | None
     ) -> dict[str, Any]:
+        from comfy_execution.graph import ExecutionBlocker
+
         from .host.measuring import measure_in_host
         from .host.sampling_calls import CallRecorder
 
-        given = {slot: checkpoint for slot in _SLOTS if (checkpoint := slots.get(slot))}
+        given = {n: one for n, slot in enumerate(_SLOTS, 1) if (one := slots.get(slot))}
         with graph_errors():
             card = named_gpu(gpu) if gpu.strip() else None
             recorder = CallRecorder.of(model)
@@ -86,6 +93,10 @@ class WeightpressMeasure(Node):
                 remedy = "Wire the output of Record Calls to the sampler as well as to this node."
                 raise WeightpressError("No call was recorded.", remedy)
             result = measure_in_host(model, recorder.steps, list(given.values()), card)
-        measured = dict(zip(given, (one.checkpoint for one in result.candidates), strict=True))
+        rows = [replace(row, number=n) for n, row in zip(given, result.candidates, strict=True)]
+        result = replace(result, candidates=rows)
+        outputs = [ExecutionBlocker(_EMPTY_SLOT.format(slot)) for slot in _SLOTS]
+        for row in rows:
+            outputs[row.number - 1] = row.checkpoint
         shown = with_panel(result.to_dict("graph"), result.text("graph"))
-        return shown | {"result": (*shown["result"], *map(measured.get, _SLOTS))}
+        return shown | {"result": (*shown["result"], *outputs)}

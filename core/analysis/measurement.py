@@ -25,6 +25,8 @@ class CandidateResult:
     calibrated_runs: int | None
     checkpoint: Checkpoint
     """The checkpoint again. The report of saving this one shows the error."""
+    number: int
+    """Its place among the candidates, from 1. In the graph, that is the number of its input."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,7 +66,7 @@ class Measurement:
 
     def text(self, audience: Audience) -> str:
         lines = [f"Output error on {counted(self.calls, 'call')}, {self.run_on}:"]
-        for number, one in enumerate(self.candidates, 1):
+        for one in self.candidates:
             error = "NaN" if one.error is None else f"{one.error:.2%}"
             details = [one.name]
             if one.seconds_per_step is not None:
@@ -72,9 +74,8 @@ class Measurement:
             if one.calibrated_runs is not None:
                 details.append(f"calibrated on {counted(one.calibrated_runs, 'run')}")
             mark = "*" if self.is_best(one) else " "
-            lines.append(
-                f"{number:2} {mark} {error:>7} {format_size(one.bytes):>10}  {', '.join(details)}"
-            )
+            figures = f"{error:>7} {format_size(one.bytes):>10}"
+            lines.append(f"{one.number:2} {mark} {figures}  {', '.join(details)}")
         lines.append("* No smaller candidate has less error.")
         if self.reference_seconds_per_step is not None:
             lines.append(f"The reference takes {self.reference_seconds_per_step:.3g} s a step.")

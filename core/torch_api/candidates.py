@@ -15,6 +15,7 @@ from torch.nn import Module
 from ...kernels.cpu_choice import cpu_backend
 from ..base.errors import WeightpressError
 from ..calibration.linears import fingerprint_of, linear_layers, weight_of
+from ..calibration.mark import mark_in
 from ..checkpoint import Checkpoint
 from ..comfyui.gpus import Gpu
 from ..comfyui.layers import in_block
@@ -22,12 +23,15 @@ from ..comfyui.loader import StockLoader
 from ..comfyui.matmul import input_rounding, would_clip
 from ..formats.input_rounding import InputRounding
 from ..lora.apply import refuse_lora
+from ..model.joined import stacked
 from ..model.plan import Plan
 from ..model.weights import Weight
 from ..model.workers import Progress
 from ..output.files import default_name
 from ..output.layout import arranged
 from ..planning.same_model import OtherModelError, check_weights, compared_layers, match_layers
+from .fine_tunes import Source, changed_tensors
+from .module_names import Place, places_in_file
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,10 @@ class Candidate:
     """For each linear layer of the model, the name of its weight in the file."""
     unmatched: Sequence[str]
     """The linear layers in the model's blocks for which the file has no weight of that name."""
+    places: Mapping[str, Place]
+    """If the file has ComfyUI's names and the model has others, where it holds each tensor."""
+    changed: Sequence[str]
+    """Some tensors in which the checkpoint's source differs from the model."""
 
     @classmethod
     def of(
@@ -62,19 +70,25 @@ class Candidate:
         # Under the names of diffusers, a stored file is renamed by the loader and not by a step.
         renamed = destination.for_target(plan.target).loader.renamed(plan)
         named = plan if is_stored(given) else destination.prepared(plan)
+        shapes = {
+            key: tuple(t.shape) for key, t in model.state_dict().items() if torch.is_tensor(t)
+        }
+        places = places_in_file(shapes, named.weights)
         try:
-            layers = _matched_layers(named, model)
+            layers = _matched_layers(named, model, places)
         except WeightpressError:
             if renamed is plan:
                 raise
-            layers, named = _matched_layers(renamed, model), renamed
+            layers, named = _matched_layers(renamed, model, places), renamed
+        is_calibrated = mark_in(given.opened.metadata) is not None
+        changed = changed_tensors(model, _sources(named, layers, places), is_calibrated)
         layout = arranged(replace(named, target="any"), destination)
         written = {entry.name: entry.weight for file in layout.files for entry in file.entries}
         name, size = default_name(plan), layout.max_bytes
         if is_stored(given):
             name, size = source.path.name, source.size
         unmatched = [n for n in linear_layers(model) if n not in layers and in_block(f"{n}.weight")]
-        return cls(given, checkpoint, plan, name, size, written, layers, unmatched)
+        return cls(given, checkpoint, plan, name, size, written, layers, unmatched, places, changed)
 
     def roundings(self, gpu: Gpu | None) -> dict[str, InputRounding]:
         """For each layer of the model whose input this GPU rounds, how it does."""
@@ -105,7 +119,37 @@ def _as_stock_loaders_run_it(stored: Checkpoint) -> Checkpoint:
     return replace(stored, opened=opened)
 
 
-def _matched_layers(plan: Plan, model: Module) -> dict[str, str]:
+def _original_at(plan: Plan, place: Place) -> Weight:
+    weight = plan.weights[place.name].original
+    if not place.rows:
+        return weight
+    if weight.shape[:1] != (place.height,):
+        sizes = f"{list(weight.shape)} in {plan.container.path.name}"
+        raise other_model(f"{place.name} should have {place.height} rows, but is {sizes}")
+    return stacked([(weight, rows) for rows in place.rows])
+
+
+def _sources(
+    plan: Plan, layers: Mapping[str, str], places: Mapping[str, Place]
+) -> dict[str, Source]:
+    """What the plan holds for the weights and the biases of the model's linear layers."""
+    places = places or {
+        f"{layer}.{role}": Place(name.removesuffix("weight") + role)
+        for layer, name in layers.items()
+        for role in ("weight", "bias")
+    }
+    return {
+        key: Source(_original_at(plan, place), plan.weights[place.name].original.format)
+        for key, place in places.items()
+        if place.name in plan.weights
+    }
+
+
+def _matched_layers(plan: Plan, model: Module, places: Mapping[str, Place]) -> dict[str, str]:
+    if places:
+        weights = {key: _original_at(plan, place) for key, place in places.items()}
+        layers = _matched_layers(replace(plan, weights=weights, old_names={}), model, {})
+        return {layer: places[key].name for layer, key in layers.items()}
     linears = {f"{name}.weight": layer for name, layer in linear_layers(model).items()}
     if not linears or any(type(part).__name__ == "Conv1D" for part in model.modules()):
         cause = "The model's layers cannot be measured: it has no linear ones, or uses Conv1D."

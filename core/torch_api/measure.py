@@ -28,6 +28,7 @@ from ..opening import load
 from ..output.destination import Destination
 from .candidates import Candidate, other_model, rounded_inputs
 from .in_memory import in_memory
+from .module_names import Place
 from .replay import Prediction, measure_candidates, predict
 
 _DECODED = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -105,20 +106,34 @@ def _as_call(call: Any) -> Call:
 def _decoded(candidate: Candidate, module: Module, progress: Progress | None) -> dict[str, Tensor]:
     """The candidate's tensors, under the module's names and in its dtypes and devices."""
     state = module.state_dict()
-    names = align(state, candidate.written)
+    places = candidate.places or {
+        key: Place(name) for key, name in align(state, candidate.written).items()
+    }
     path = candidate.plan.container.path
     weights = {}
-    for key, name in names.items():
+    for key, (name, rows, _) in places.items():
         weight = candidate.written[name]
-        if weight.shape != state[key].shape:
+        shape = (sum(map(len, rows)), *weight.shape[1:]) if rows else weight.shape
+        # ComfyUI keeps a few of diffusers' matrices as vectors.
+        is_flattened = bool(candidate.places) and shape == (state[key].numel(),)
+        if shape != state[key].shape and not is_flattened:
             cause = f"it is {list(weight.shape)}, but {list(state[key].shape)} in the module."
             raise WeightpressError(cause, "Measure only forms of that module.", path, name)
         dtype = _DECODED.get(state[key].dtype, "fp32") if weight.format.quantized else None
         weights[name] = unquantized(weight, dtype)
     plan = replace(candidate.plan, weights=weights, target="any", goal=None)
     tensors = in_memory(plan, Destination(), progress).tensors
-    decoded = {key: tensors[name].to(state[key]) for key, name in names.items()}
+    decoded = {
+        key: _taken(tensors[name], rows).reshape(state[key].shape).to(state[key])
+        for key, (name, rows, _) in places.items()
+    }
     # A file holds tied weights only once, and they share their memory in the module.
     tied = {state[key].data_ptr(): tensor for key, tensor in decoded.items()}
     twins = {key: tied[own.data_ptr()] for key, own in state.items() if own.data_ptr() in tied}
     return {key: twin for key, twin in twins.items() if twin.shape == state[key].shape} | decoded
+
+
+def _taken(tensor: Tensor, rows: Sequence[range]) -> Tensor:
+    """These rows of a fused tensor, or all of it if none are given. One run of rows is a view."""
+    parts = [tensor[run.start : run.stop] for run in rows] or [tensor]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]

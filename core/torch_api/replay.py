@@ -16,7 +16,7 @@ from torch.nn import Module
 from ..analysis.measurement import CandidateResult, Measurement
 from ..base.errors import Message, WeightpressError
 from ..base.sizes import format_size
-from ..base.text import counted
+from ..base.text import counted, some
 from ..calibration.mark import calibrated_runs, mark_in
 from ..calibration.probes import main_outputs
 from ..calibration.prompts import digest_of, prompts_of
@@ -29,6 +29,8 @@ class Prediction(NamedTuple):
     """The digest of the prompt of each item in the call's batch."""
     outputs: Sequence[Tensor]
     seconds: float
+    negatives: Collection[str] = ()
+    """Those of the prompts that the sampler marks as negative."""
 
     def unseen(self, seen: Collection[str]) -> Sequence[Tensor]:
         """The outputs without the batch's items that have one of these prompts."""
@@ -43,10 +45,13 @@ class Prediction(NamedTuple):
 def predict(model: Module, calls: Iterable[Callable[[], object]]) -> list[Prediction]:
     """Make each call, which must run ``model``, and return what the model gave, in main memory."""
     prompts: list[str] = []
+    negatives: list[str] = []
     outputs: list[Tensor] = []
 
     def before(module: Module, arguments: Any, options: Any) -> None:
-        prompts.extend(map(digest_of, prompts_of((arguments, options))))
+        digests = [digest_of(prompt) for prompt in prompts_of((arguments, options))]
+        prompts.extend(digests)
+        negatives.extend(_negatives(digests, options))
 
     def after(module: Module, arguments: Any, result: Any) -> None:
         # Copying the result also waits for the GPU, so the time is that of the whole call.
@@ -62,10 +67,19 @@ def predict(model: Module, calls: Iterable[Callable[[], object]]) -> list[Predic
             started = time.perf_counter()
             call()
             seconds = time.perf_counter() - started
-            predictions.append(Prediction(tuple(prompts), tuple(outputs), seconds))
+            predictions.append(Prediction(tuple(prompts), tuple(outputs), seconds, set(negatives)))
             prompts.clear()
+            negatives.clear()
             outputs.clear()
     return predictions
+
+
+def _negatives(prompts: Sequence[str], options: Any) -> list[str]:
+    """ComfyUI splits a batch into equal parts, and marks those of the negative prompt with a 1."""
+    marks = (options.get("transformer_options") or {}).get("cond_or_uncond")
+    if not marks:
+        return []
+    return [one for n, one in enumerate(prompts) if marks[n * len(marks) // len(prompts)] == 1]
 
 
 def measure_candidates(
@@ -92,11 +106,19 @@ def measure_candidates(
     if repeated := seen.intersection(prompt for call in exact for prompt in call.prompts):
         cause = f"A calibration had seen {counted(len(repeated), 'prompt')}, which did not count."
         notes.append(Message(cause, advice=True))
+        if all(one in seen or one in call.negatives for call in exact for one in call.prompts):
+            cause = (
+                "Only the negative prompt is new to the calibration, so these figures say little "
+                "about your images."
+            )
+            notes.append(Message(cause, "Measure with another positive prompt."))
     if steps and any(candidate.given.is_gguf for candidate in candidates):
         cause = "GGUF candidates are decoded before they run, so they have no time per step."
         notes.append(Message(cause, advice=True))
     results = []
-    for candidate in candidates:
+    for number, candidate in enumerate(candidates, 1):
+        if candidate.changed:
+            notes.append(_fine_tune_warning(candidate))
         predictions = _run_within_memory(run, candidate)
         squares = [_squared_error(predictions[index], exact[index], seen) for index in unseen]
         error = math.sqrt(sum(squares) / len(squares))
@@ -116,9 +138,18 @@ def measure_candidates(
                 seconds_per_step=_seconds_per_step(predictions, steps if is_timed else None),
                 calibrated_runs=calibrated_runs(candidate.plan),
                 checkpoint=checkpoint,
+                number=number,
             )
         )
     return Measurement(results, len(unseen), run_on, _seconds_per_step(exact, steps), notes)
+
+
+def _fine_tune_warning(candidate: Candidate) -> Message:
+    cause = (
+        f"{candidate.name} was made from other weights than the reference's, as a fine-tune or a "
+        f"merge is: {some(candidate.changed)} differ by more than rounding. That counts as error."
+    )
+    return Message(cause, "Use the model that it was made from as the reference.")
 
 
 def _run_within_memory(

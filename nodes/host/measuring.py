@@ -38,6 +38,9 @@ def measure_in_host(
         Candidate.of(one, network, capabilities.loader(one.opened.container), progress_bar())
         for one in checkpoints
     ]
+    reference_notes = _reference_notes(reference)
+    if reference_notes:  # These explain better why the candidates' weights differ.
+        candidates = [replace(candidate, changed=()) for candidate in candidates]
 
     def run(candidate: Candidate) -> Sequence[Prediction]:
         needed = candidate.bytes
@@ -59,7 +62,7 @@ def measure_in_host(
         name = here.name if here else f"the {reference.load_device.type.upper()}"
         result = measure_candidates(exact, candidates, run, f"as run on {name}", len(steps))
     notes = [note for one in filter(is_stored, checkpoints) for note in _repair_notes(one)]
-    return replace(result, notes=[*_reference_notes(reference), *notes, *result.notes])
+    return replace(result, notes=[*reference_notes, *notes, *result.notes])
 
 
 def _shared_patches(reference: Any) -> dict[str, Any]:

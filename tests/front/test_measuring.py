@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import decoded, relative_error, write
+from helpers import decoded, read, relative_error, write
 from small_model import Model, has_hooks, inputs, record
 
 import weightpress as wp
@@ -123,3 +123,58 @@ def test_tied_weights_change_together_and_a_cache_is_left_alone(tmp_path):
     path, cache = write(tmp_path / "tied.safetensors", tensors), iter([1, 2, 3])
     (result,) = wp.measure(model, [(inputs(1, 8), cache)], path).candidates
     assert result.error == pytest.approx(0.25) and next(cache) == 1
+
+
+def warnings_of(result):
+    return [note.cause for note in result.notes if not note.advice]
+
+
+@pytest.mark.parametrize(("change", "stored"), [(0.005, False), (0.2, True)])
+def test_a_fine_tune_of_the_reference_gets_a_warning(source, tmp_path, change, stored):
+    tensors = Model().state_dict()
+    tuned = {name: w + change * w.std() * torch.randn_like(w) for name, w in tensors.items()}
+    candidate = plan(write(tmp_path / "tuned.safetensors", tuned), "fp8")
+    candidate = wp.save(candidate).output if stored else candidate
+    (warning,) = warnings_of(wp.measure(Model(), inputs(1, 8), [source, candidate]))
+    assert warning.startswith("tuned_fp8") and "fine-tune" in warning
+
+
+def test_rounding_is_not_taken_for_a_fine_tune(source, tmp_path):
+    files = [wp.save(plan(source, format)).output for format in ("fp8", "int8", "nvfp4", "w4a4")]
+    half = write(tmp_path / "half.safetensors", Model().half().state_dict())
+    assert not warnings_of(wp.measure(Model(), inputs(1, 8), [*files, half, plan(source, "w4a8")]))
+
+
+def flux_of(diffusers):
+    sizes = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2}
+    call = {
+        "hidden_states": torch.randn(1, 6, 64),
+        "encoder_hidden_states": torch.randn(1, 5, 4096),
+        "pooled_projections": torch.randn(1, 768),
+        "timestep": torch.tensor([0.5]),
+        "img_ids": torch.zeros(6, 3),
+        "txt_ids": torch.zeros(5, 3),
+    }
+    return diffusers.FluxTransformer2DModel(**sizes), call
+
+
+def wan_of(diffusers):
+    model = diffusers.WanTransformer3DModel(num_layers=1, num_attention_heads=2, ffn_dim=512)
+    return model, (torch.randn(1, 16, 1, 4, 6), torch.tensor([500]), torch.randn(1, 5, 4096))
+
+
+@pytest.mark.parametrize("make", [flux_of, wan_of])
+def test_a_diffusers_module_is_measured_against_files_for_comfyui(tmp_path, make):
+    torch.manual_seed(0)
+    model, call = make(pytest.importorskip("diffusers"))
+    model.eval().save_pretrained(folder := tmp_path / "transformer")
+    source = wp.load(folder)
+    converted = wp.save(wp.convert(source), tmp_path / "converted.safetensors").output
+    quantized = wp.save(plan(folder, "int8"), tmp_path / "int8.safetensors").output
+    assert read(converted).keys() != model.state_dict().keys()
+    candidates = [converted, quantized, plan(folder, "int8"), plan(folder, "int8", target="any")]
+    result = wp.measure(model, [call], candidates)
+    same, stored, planned, unrenamed = (one.error for one in result.candidates)
+    assert same == 0 and stored == planned and not warnings_of(result)
+    assert stored == pytest.approx(unrenamed, rel=0.3)
+    assert 0 < wp.measure(model, [call], quantized, round_inputs=False).candidates[0].error < stored

@@ -79,12 +79,13 @@ def test_a_measurement_is_charted_with_its_best_trade_offs(browser, tmp_path):
     plans = [wp.quantize(wp.load(source), format) for format in ("w4a4", "mxfp8", "int8")]
     document = wp.measure(Model(), inputs(1, 64), plans).to_dict("graph")
     document["candidates"][1]["name"] = HOSTILE
+    document["candidates"][2]["number"] = 5
     document["candidates"].append(document["candidates"][0] | {"error": None, "best": False})
     path = tmp_path / "chart.html"
     path.write_bytes(document_bytes(document, path, "chart"))
     with watched_page(browser) as page:
         page.goto(path.as_uri())
-        assert page.locator(".point.best text").all_text_contents() == ["1", "3"]
+        assert page.locator(".point.best text").all_text_contents() == ["1", "5"]
         small, large, exact = (dot.bounding_box() for dot in page.locator(".point circle").all())
         assert small["x"] < exact["x"] < large["x"] and small["y"] < large["y"] < exact["y"]
         assert names(page)[1] == AS_TEXT and "NaN" in page.locator("tr").last.text_content()

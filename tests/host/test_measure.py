@@ -165,3 +165,44 @@ def test_a_quantized_reference_gets_a_warning_and_another_depth_is_refused(comfy
 def test_it_measures_in_the_old_release(old_comfy):
     name = old_comfy.make("wan").name
     assert errors(old_comfy, name, name) == [0]
+
+
+def test_rows_keep_the_number_of_their_input_when_one_is_muted(comfy):
+    formats = ({"format": format} for format in ("fp8", "nvfp4", "w4a8"))
+    nodes = measuring(comfy.make("flux").name, *formats)
+    del nodes["measure"][1]["checkpoint_2"], nodes["c2"]
+    save = {"checkpoint": ["measure", 3], "filename": "", "folder": "auto", "overwrite": False}
+    outputs = comfy.run(**nodes, save=("SaveSafetensors", save))
+    first, last = panel(outputs)["candidates"]
+    assert (first["number"], last["number"]) == (1, 3)
+    assert outputs["measure"]["text"][0].splitlines()[2].startswith(" 3 ")
+    assert panel(outputs, "save")["output_error"]["error"] == last["error"]
+    # ComfyUI does not run a node that is wired to the empty output. It tells only the browser why.
+    empty = "SaveSafetensors", save | {"checkpoint": ["measure", 2]}
+    assert "save" not in comfy.run(**nodes, save=empty)
+
+
+def test_a_new_negative_prompt_alone_gets_a_warning(comfy):
+    name = comfy.make("flux").name
+    inputs = {"format": "w4a8", "effort": "fast", "calibration": ["snapshot", 0]}
+    saving = conversion(name, ("WeightpressQuantize", inputs), filename="positive")
+    comfy.run(**sampling(name, 5, probes=0, text=prompt(1)), **saving)
+
+    def warnings(positive, negative):
+        nodes = measuring(name, "positive.safetensors", text=prompt(positive), cfg=3)
+        nodes["sampler"][1]["negative"] = ["negative", 0]
+        notes = panel(comfy.run(**nodes, negative=prompt(negative)))["notes"]
+        return [note["cause"] for note in notes if note["warning"]]
+
+    (warning,) = warnings(positive=1, negative=2)
+    assert "Only the negative prompt is new" in warning
+    assert not warnings(positive=2, negative=1)
+
+
+def test_the_memory_compiler_is_off_while_it_replays(comfy):
+    nodes = measuring(comfy.make("flux").name, {"format": "fp8"})
+    # Calibrate turns the compiler off for the sampler, but a replay skips its wrapper.
+    nodes["compiled"] = "ProbeCompiled", {"model": ["loader", 0]}
+    nodes["off"] = "WeightpressCalibrate", {"model": ["compiled", 0], "memory_gb": 1, "probes": 0}
+    nodes["record"][1]["model"] = ["off", 0]
+    assert 0 < panel(comfy.run(**nodes))["candidates"][0]["error"] < 0.1

@@ -68,7 +68,8 @@ function candidateRow(candidate) {
 
 /** The chart and the table, as a list of elements. */
 export function drawCandidates(candidates) {
-  const numbered = candidates.map((candidate, index) => ({ ...candidate, number: index + 1 }));
+  // Results that an earlier release stored in the browser have no numbers.
+  const numbered = candidates.map((candidate, index) => ({ number: index + 1, ...candidate }));
   const titles = [["th", ""], ["th", "Checkpoint"], ["th.number", "Error"], ["th.number", "Size"],
     ["th.number", "Step"], ["th", "Calibrated"]];
   const head = element("tr", ...titles.map(([kind, title]) => element(kind, title)));
