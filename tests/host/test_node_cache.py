@@ -1,0 +1,70 @@
+"""What must hold whichever outputs ComfyUI's cache keeps or drops, in a real server."""
+
+import json
+
+import pytest
+import torch
+from comfy_server import conversion, serve
+from workflows import prompt, sampling
+
+import weightpress as wp
+
+CACHES = {
+    "default": [],
+    "little_ram": ["--cache-ram", "100"],
+    "lru": ["--cache-lru", "50"],
+}
+
+
+@pytest.fixture(scope="module", params=list(CACHES))
+def server(request, tmp_path_factory):
+    base = tmp_path_factory.mktemp("cache")
+    with serve("COMFYUI_ROOT", base, arguments=CACHES[request.param]) as server:
+        yield server
+
+
+def calibrate(server, seed, **changed):
+    nodes = sampling(server.make("flux").name, seed, probes=0, text=prompt(seed), **changed)
+    return server.run(**nodes)
+
+
+def test_four_prompts_count_as_four_with_other_workflows_between(server):
+    other = server.make("wan").name
+    for seed in range(1, 5):
+        shown = calibrate(server, seed)["snapshot"]["text"][0]
+        assert shown.startswith(f"{seed} run"), shown
+        server.sample(other)
+    assert "\n" not in shown  # There is no warning, so the four prompts count as different.
+    changed = "ProbeOffloading", {"model": ["loader", 0], "on": False}
+    assert calibrate(server, 5, lora=changed)["snapshot"]["text"][0].startswith("1 run,")
+
+
+def test_a_calibration_does_not_replace_one_with_more_runs(server):
+    inputs = {"calibration": ["snapshot", 0], "filename": "kept", "overwrite": True}
+    saving = {"amax": ("WeightpressSaveAmax", inputs)}
+    folder = server.base / "output" / "weightpress"
+
+    def runs():
+        return {path.stem: wp.load_calibration(path).runs for path in folder.glob("kept*.s*")}
+
+    for seed in (1, 2, 3):
+        calibrate(server, seed, **saving)
+    assert runs() == {"kept": 3}
+    saving["lora"] = "ProbeOffloading", {"model": ["loader", 0], "on": False}
+    for seed in (1, 2):
+        assert "it holds 3 runs" in calibrate(server, seed, **saving)["amax"]["text"][0]
+    assert runs() == {"kept": 3, "kept_00001": 2}
+
+
+def test_a_replaced_file_is_sampled_and_is_the_one_that_was_asked_for_last(server):
+    source = server.make("flux").name
+
+    def save(format, filename="replaced"):
+        step = "WeightpressQuantize", {"format": format, "effort": "fast"}
+        outputs = server.run(**conversion(source, step, filename=filename, overwrite=True))
+        return json.loads(outputs["save"]["weightpress"][0])["output"]
+
+    exact = {format: server.sample(save(format, format))[0] for format in ("fp8", "w4a4")}
+    assert not torch.equal(*exact.values())
+    for format in ("fp8", "w4a4", "fp8"):
+        assert torch.equal(server.sample(save(format))[0], exact[format]), format
