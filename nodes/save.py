@@ -36,6 +36,7 @@ from .base import (
     with_panel,
 )
 from .host import capabilities, folders
+from .host.node_cache import clear_cache_if_replacing
 from .host.saved_files import SavedFiles, check_name, document_paths, numbered_names
 from .inputs import folded, inputs_for, keywords
 
@@ -123,6 +124,7 @@ class SaveSafetensors(SavedFiles, Node):
                 notes.append(_written("report", page_path))
             output = place(lay_out(plan, destination), path, checkpoint.reads)
             capabilities.make_room(plan, options.backend)
+            notes += clear_cache_if_replacing(path)
             report = write_output(output, options, extras)
         self.remember(report.files, unique_id, filename, folder)
         report = replace(report, notes=list(dict.fromkeys([*notes, *report.notes])))
