@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from ...core.base.errors import Message
 
-_written: set[Path] = set()
+_NOTICING_NODES = ("LoadCheckpointFP8", "SaveSafetensors")
+"""These nodes notice by themselves when their file changes."""
 
 
 def clear_cache_if_replacing(path: Path) -> list[Message]:
@@ -16,16 +18,16 @@ def clear_cache_if_replacing(path: Path) -> list[Message]:
     no way to drop single entries, so this asks for what its button "Free model and node cache"
     does. That happens when the running prompt ends, before the next one starts.
     """
-    # A loader may also still hold a file that was saved earlier and has since been deleted.
-    is_replacing = path.exists() or path in _written
-    _written.add(path)
-    if not is_replacing:
-        return []
     try:
         from server import PromptServer
 
-        PromptServer.instance.prompt_queue.set_flag("free_memory", True)
-    except (ImportError, AttributeError):
+        queue = PromptServer.instance.prompt_queue
+        if not path.exists() and not _was_loaded(path, queue):
+            return []
+        queue.set_flag("free_memory", True)
+    except (ImportError, AttributeError, LookupError):
+        if not path.exists():
+            return []
         cause = "A loader that has opened the old file of this name still gives the old weights."
         return [Message(cause, "Restart ComfyUI before you use the new file.")]
     cause = (
@@ -33,3 +35,15 @@ def clear_cache_if_replacing(path: Path) -> list[Message]:
         "weights from the next run on."
     )
     return [Message(cause, advice=True)]
+
+
+def _was_loaded(path: Path, queue: Any) -> bool:
+    """Whether an earlier prompt opened a file of this name, which has since been deleted."""
+    prompts = (entry["prompt"][2] for entry in queue.get_history().values())
+    nodes = (node for prompt in prompts for node in prompt.values())
+    return any(
+        isinstance(value, str) and f"/{value}".replace("\\", "/").endswith(f"/{path.name}")
+        for node in nodes
+        if node.get("class_type") not in _NOTICING_NODES
+        for value in node.get("inputs", {}).values()
+    )

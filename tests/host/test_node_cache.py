@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from comfy_server import conversion, serve
+from helpers import read
 from workflows import prompt, sampling
 
 import weightpress as wp
@@ -68,3 +69,28 @@ def test_a_replaced_file_is_sampled_and_is_the_one_that_was_asked_for_last(serve
     assert not torch.equal(*exact.values())
     for format in ("fp8", "w4a4", "fp8"):
         assert torch.equal(server.sample(save(format))[0], exact[format]), format
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_loader_beside_the_save_node_gives_the_new_weights_in_the_next_run(server, deleted):
+    source, name = server.make("flux").name, f"beside_{deleted}.safetensors"
+
+    def saving(format):
+        step = "WeightpressQuantize", {"format": format, "effort": "fast"}
+        return conversion(source, step, filename=name, overwrite=not deleted)
+
+    def sampled(dump):
+        nodes = sampling(name, 1)
+        del nodes["calibrate"], nodes["snapshot"]
+        nodes["sampler"][1]["model"] = ["loader", 0]
+        inputs = {"model": ["loader", 0], "latent": ["sampler", 0], "name": dump}
+        return nodes | {"dump": ("ProbeDump", inputs)}
+
+    server.run(**saving("fp8"))
+    server.run(**sampled("old.safetensors"))
+    if deleted:
+        (server.models / name).unlink()
+    server.run(**saving("w4a4"), **({} if deleted else sampled("old.safetensors")))
+    server.run(**sampled("new.safetensors"))
+    old, new = (read(server.base / "output" / f"{n}.safetensors")["latent"] for n in ("old", "new"))
+    assert not torch.equal(old, new)
