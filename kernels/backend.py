@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .groups import CodeRange, GroupKernels
-from .numbers import E4M3, Array, Block, Element, Integer, Loss, Packing, byte_table
+from .numbers import E4M3, INT8, Array, Block, Element, Integer, Loss, Packing, byte_table
 
 _LARGEST_E4M3_CODE = 0x7E
 
@@ -114,7 +114,50 @@ class _Spare(threading.local):
 _SPARE = _Spare()
 
 
-class Backend(ABC):
+class Decoder(ABC):
+    """The operations that formats are decoded with."""
+
+    def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Return an uninitialized array whose memory is reused after the array is dropped.
+
+        The system zeroes fresh memory page by page, which takes longer than a kernel's pass.
+        """
+        spare = _SPARE.memory
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        size = 1 << (size - 1).bit_length()  # Round up, so that a few sizes serve all layers.
+        memory = spare[size].pop() if spare[size] else bytearray(size)
+        array: Array = np.ndarray(shape, dtype, memory)
+        weakref.finalize(array, spare[size].append, memory)
+        return array
+
+    @abstractmethod
+    def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
+        """Write ``table[byte] * scale``, and return the loss of rounding it to ``out``'s dtype."""
+
+    def decode_elements(self, codes: Array, scales: Scales, element: Element, out: Array) -> Loss:
+        """Decode codes of 8 bits. A backend may compute their values instead of looking them up."""
+        return self.decode(codes, scales, byte_table(element.values), out)
+
+    @abstractmethod
+    def rotate(self, values: Values, group: int) -> Values:
+        """Multiply each run of ``group`` columns by the normalized regular Hadamard matrix.
+
+        The result is float32 on the backend's device. ``group`` is a power of 4, and the values are
+        first divided by its square root. Then there is one pass for each base-4 digit of a column's
+        index, lowest first: (a, b, c, d) becomes (a+b) + (c-d), (a+b) - (c-d), (c+d) + (a-b) and
+        (c+d) - (a-b). The rotation is its own inverse.
+        """
+
+    @abstractmethod
+    def cast(self, values: Values, out: Array) -> Loss:
+        """Round to ``out``'s dtype. A value too large for it becomes infinite."""
+
+    @abstractmethod
+    def round_to_int8(self, values: Array, out: Array) -> None:
+        """Write the bytes of the nearest integers from -127 to 127."""
+
+
+class Backend(Decoder):
     """Arithmetic on 2-D, C-contiguous, non-empty arrays, safe to call from several threads.
 
     Every backend writes the same bytes: it computes in float32 with IEEE division and no fused
@@ -137,19 +180,6 @@ class Backend(ABC):
     def buffer(self, count: int) -> Array:
         """Allocate ``count`` bytes that a thread reuses for reading and writing files."""
         return np.empty(count, np.uint8)
-
-    def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """Return an uninitialized array whose memory is reused after the array is dropped.
-
-        The system zeroes fresh memory page by page, which takes longer than a kernel's pass.
-        """
-        spare = _SPARE.memory
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        size = 1 << (size - 1).bit_length()  # Round up, so that a few sizes serve all layers.
-        memory = spare[size].pop() if spare[size] else bytearray(size)
-        array: Array = np.ndarray(shape, dtype, memory)
-        weakref.finalize(array, spare[size].append, memory)
-        return array
 
     def on_thread(self) -> AbstractContextManager[object]:
         """Return a context that each thread enters before it uses this backend."""
@@ -199,27 +229,9 @@ class Backend(ABC):
         group's pick with the least weighted error.
         """
 
-    @abstractmethod
-    def decode(self, codes: Array, scales: Scales, table: Array, out: Array) -> Loss:
-        """Write ``table[byte] * scale``, and return the loss of rounding it to ``out``'s dtype."""
-
-    def decode_elements(self, codes: Array, scales: Scales, element: Element, out: Array) -> Loss:
-        """Decode codes of 8 bits. A backend may compute their values instead of looking them up."""
-        return self.decode(codes, scales, byte_table(element.values), out)
-
-    @abstractmethod
-    def rotate(self, values: Values, group: int) -> Values:
-        """Multiply each run of ``group`` columns by the normalized regular Hadamard matrix.
-
-        The result is float32 on the backend's device. ``group`` is a power of 4, and the values are
-        first divided by its square root. Then there is one pass for each base-4 digit of a column's
-        index, lowest first: (a, b, c, d) becomes (a+b) + (c-d), (a+b) - (c-d), (c+d) + (a-b) and
-        (c+d) - (a-b). The rotation is its own inverse.
-        """
-
-    @abstractmethod
-    def cast(self, values: Values, out: Array) -> Loss:
-        """Round to ``out``'s dtype. A value too large for it becomes infinite."""
+    def round_to_int8(self, values: Array, out: Array) -> None:
+        one = Scales(np.ones((1, 1), np.float32), (out.shape[0], out.shape[1]))
+        self.encode(values, one, INT8, "byte", out)
 
     @abstractmethod
     def distance(self, reference: Array, other: Array) -> Loss:

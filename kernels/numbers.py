@@ -39,6 +39,11 @@ class Loss:
         return math.isfinite(self.error + self.signal)
 
     @property
+    def is_tiny(self) -> bool:
+        """Whether the values are so small that their squares may have become zero in float32."""
+        return self.signal < 1e-20
+
+    @property
     def relative(self) -> float:
         """The relative L2 error. If the original is all zeros, any error counts as 100%."""
         return math.sqrt(self.error / self.signal) if self.signal else float(self.error > 0)
@@ -113,3 +118,11 @@ def widen(values: Array) -> Array:
     if values.dtype == BF16:
         return (values.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return values.astype(np.float32)
+
+
+def exact_loss(reference: Array, other: Array) -> Loss:
+    """The loss computed in float64. This is slow, but no square overflows or underflows."""
+    wide = reference.astype(np.float64).ravel()
+    with np.errstate(invalid="ignore"):
+        error = other.ravel() - wide
+        return Loss(float(np.einsum("i,i", error, error)), float(np.einsum("i,i", wide, wide)))

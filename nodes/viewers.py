@@ -44,7 +44,7 @@ class WeightpressInspect(_Viewer):
             if destination.is_gguf:
                 unloadable += capabilities.gguf_pack_notes()
             if source.loaded or checkpoint.steps or (source.part and not source.pipeline):
-                report = report_of(place(lay_out(plan, destination), None, ()), {})
+                report = report_of(place(lay_out(plan, destination), None, ()))
                 report = replace(report, notes=list(dict.fromkeys([*report.notes, *unloadable])))
                 return with_panel(report.to_dict("graph"), report.text("graph"))
             options = LoadOptions(

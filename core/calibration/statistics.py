@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -72,13 +71,12 @@ class InputStatistics:
     """Whether those rows come from prompts that the Hessian was not made of."""
 
     @property
-    def identity(self) -> object:
-        """Plain values that are equal only for equal statistics."""
-        tensors = [
-            hashlib.sha256(tensor.data).digest() if isinstance(tensor, BytesTensor) else tensor
-            for tensor in (self.blocks, self.factor)
-        ]
-        return tensors, self.samples, self.damping
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        return self.blocks, self.factor
+
+    @property
+    def settings(self) -> object:
+        return self.samples, self.damping
 
     def measured(self) -> Hessian:
         """The Hessian as it was measured, with no damping."""

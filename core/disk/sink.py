@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ...kernels.numbers import Array
-from ..base.errors import explanation
+from ..base.errors import explained, explanation
 from .background import in_background
 
 _FLUSH_BYTES = 64 << 20
@@ -24,6 +24,9 @@ class Writable(Protocol):
     """Where the bytes of an output go: a file, or tensors in memory."""
 
     def write(self, offset: int, data: Array | bytes) -> None: ...
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Return bytes that one earlier call of ``write`` wrote."""
 
 
 class Sink:
@@ -55,6 +58,13 @@ class Sink:
                 self._write_gathered()
                 self._gathered_at = offset
             self._gathered += view
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self._lock, explained("read", self._final):
+            if 0 <= (start := offset - self._gathered_at) < len(self._gathered):
+                return bytes(self._gathered[start : start + size])
+            self._handle.seek(offset)
+            return self._handle.read(size)
 
     def _write_gathered(self) -> None:
         if gathered := self._gathered:

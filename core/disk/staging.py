@@ -73,7 +73,7 @@ class Staging:
 
     @contextmanager
     def create(self, final: Path) -> Iterator[Sink]:
-        with explained("written", final), io.FileIO(self._staged[final], "x") as handle:
+        with explained("written", final), io.FileIO(self._staged[final], "x+") as handle:
             sink = Sink(handle, final)
             with sink.flushing():
                 yield sink

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.backend import Backend, Neighbours, Values
+from ...kernels.backend import Backend, Decoder, Neighbours, Values
 from ...kernels.numbers import Array, Loss
 from ..base.dtypes import NUMPY, Shape, byte_count
 from .gptq import Gptq
@@ -195,7 +195,7 @@ class Format(ABC):
         """Return the tensors that store a weight of this shape, by role."""
 
     @abstractmethod
-    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+    def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         """Write the decoded values to ``out``, and return the loss of rounding to its dtype."""
 
     def for_width(self, columns: int) -> Format:
@@ -215,17 +215,40 @@ class Format(ABC):
         """Encode rows into ``parts``, and return the loss. Read-only formats do not define this."""
         raise NotImplementedError(f"{self.name} is only read")
 
-    def rounded(self, values: Array, settings: LayerSettings, backend: Backend) -> Array:
-        """Encode a whole matrix and decode it again, to float32."""
+    def encoded(self, values: Array, settings: LayerSettings, backend: Backend) -> Arrays:
+        """Encode a whole matrix into new arrays."""
         parts = {}
         for role, part in self.layout(values.shape).items():
             _, size, stripes = part.span(range(len(values)), len(values))
             parts[role] = np.empty((stripes, size // stripes), np.uint8).view(NUMPY[part.dtype])
-        out = np.empty(values.shape, np.float32)
         with np.errstate(all="ignore"):  # Encoders expect to divide by a scale of zero.
             self.encode(values, settings, parts, backend)
-            self.decode(parts, out, backend)
+        return parts
+
+    def rounded(self, values: Array, settings: LayerSettings, backend: Backend) -> Array:
+        """Encode a whole matrix and decode it again, to float32."""
+        out = np.empty(values.shape, np.float32)
+        with np.errstate(all="ignore"):
+            self.decode(self.encoded(values, settings, backend), out, backend)
         return out
+
+
+def row_multiple_of(layout: Mapping[str, Part]) -> int:
+    """A range of rows that is read must start at a multiple of this."""
+    return math.lcm(*(part.stripe or 1 for part in layout.values()))
+
+
+def narrowed(
+    parts: Arrays, layout: Mapping[str, Part], height: int, rows: range, wanted: range
+) -> Arrays:
+    """Of ``parts``, which hold ``rows`` of a weight, the stripes that hold the rows ``wanted``."""
+    arrays = {}
+    for role, part in layout.items():
+        first = part.span(rows, height)[0]
+        start, stop, stripes = part.span(wanted, height)
+        data = parts[role].reshape(-1).view(np.uint8)[start - first : stop - first]
+        arrays[role] = data.view(NUMPY[part.dtype]).reshape(stripes, -1)
+    return arrays
 
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...kernels.backend import Backend
+from ...kernels.backend import Decoder
 from ...kernels.numbers import Array, Loss
 from ..base.dtypes import Shape
 from .base import Arrays, Format, Part, matrix_shape
@@ -34,7 +34,7 @@ class Ggml(Format):
         blocks = math.prod(shape) // self.block_values
         return {"weight": Part("U8", (blocks, self.block_bytes), stripe)}
 
-    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+    def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         import gguf
 
         with np.errstate(all="ignore"):

@@ -18,6 +18,7 @@ import numpy as np
 
 from ...kernels.backend import Backend, Candidates, GptqStep, Values
 from ...kernels.numbers import Array, Element
+from ..disk.tensors import Tensor
 from .hessian import Hessian
 
 _KEPT_PLANS = 3
@@ -30,8 +31,12 @@ class LayerInput(Hashable, Protocol):
     def hessian(self) -> Hessian: ...
 
     @property
-    def identity(self) -> object:
-        """A fingerprint of the statistics, so that a resumed job can tell if they changed."""
+    def tensors(self) -> Sequence[Tensor]:
+        """The tensors that the Hessian is made of."""
+
+    @property
+    def settings(self) -> object:
+        """Plain values that, together with those tensors, determine the Hessian."""
 
 
 class Gptq(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.backend import Backend, Candidates, Scales
+from ...kernels.backend import Backend, Candidates, Decoder, Scales
 from ...kernels.numbers import E4M3, Array, Loss
 from ..base.dtypes import BYTE_VALUES, Shape
 from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, matrix_shape
@@ -54,7 +54,7 @@ class Mxfp8(Format):
         parts["weight_scale"][:] = swizzle(exponents)
         return backend.encode(resident, _scales(exponents), E4M3, "byte", parts["weight"])
 
-    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+    def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         exponents = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)
         return backend.decode_elements(parts["weight"], _scales(exponents), E4M3, out)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...kernels.backend import Backend, Scales
+from ...kernels.backend import Decoder, Scales
 from ...kernels.numbers import Array, Loss, Packing, byte_table
 from ..base.dtypes import Shape
 from .base import Arrays, Format, Part, matrix_shape
@@ -31,7 +31,7 @@ class Nibbles(Format):
         scale = Part("F32", (rows, -(-columns // self.group)))
         return {"weight": Part("U8", (rows, columns // 2)), "weight_scale": scale}
 
-    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+    def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         table = byte_table(np.array(self.levels, np.float32), self.packing)
         scales = Scales(parts["weight_scale"], (1, self.group))
         return backend.decode(parts["weight"], scales, table, out)

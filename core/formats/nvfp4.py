@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.backend import Backend, Neighbours, Scales
+from ...kernels.backend import Backend, Decoder, Neighbours, Scales
 from ...kernels.numbers import E2M1, E4M3, Array, Loss, byte_table
 from ..base.dtypes import Shape
 from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, bank_layout
@@ -73,7 +73,7 @@ class Nvfp4(Format):
         scales = _scales(scale_codes, layer_scale)
         return backend.encode(resident, scales, E2M1, "high_first", parts["weight"])
 
-    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+    def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         scale_codes = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)
         return backend.decode(
             parts["weight"], _scales(scale_codes, parts["weight_scale_2"]), _TABLE, out

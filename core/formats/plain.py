@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...kernels.backend import Backend, Scales
+from ...kernels.backend import Decoder, Scales
 from ...kernels.numbers import Array, Loss, byte_table
 from ..base.dtypes import BYTE_VALUES, COMPUTE, FP8_VALUES, Shape
 from .base import Arrays, Format, Part
@@ -30,7 +30,7 @@ class Plain(Format):
     def layout(self, shape: Shape) -> dict[str, Part]:
         return {"weight": Part(self.dtype, shape)}
 
-    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+    def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         stored = parts["weight"]
         if self.dtype in BYTE_VALUES:
             one = Scales(np.ones((1, 1), np.float32), (out.shape[0], out.shape[1]))

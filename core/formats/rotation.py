@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...kernels.backend import Backend, Values
+from ...kernels.backend import Backend, Decoder, Values
 from ...kernels.numbers import Array, Loss
 
 USUAL_ROTATION = 256
@@ -27,7 +27,7 @@ def rotated(values: Array, rotation: int, backend: Backend) -> Values:
 
 
 def decode_rotated(
-    decode: Callable[[Array], Loss], rotation: int, out: Array, backend: Backend
+    decode: Callable[[Array], Loss], rotation: int, out: Array, backend: Decoder
 ) -> Loss:
     """Fill ``out`` with what ``decode`` writes to an array, and undo the rotation if any."""
     if not rotation:

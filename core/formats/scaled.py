@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.backend import Backend, Scales
+from ...kernels.backend import Backend, Decoder, Scales
 from ...kernels.numbers import E4M3, E5M2, INT8, Array, Block, Element, Loss, byte_table, grid_shape
 from ..base.dtypes import CODE_VALUES, Shape
 from .base import (
@@ -148,7 +148,7 @@ class Scaled(Format):
         codes = parts["weight"].view(np.uint8)
         return backend.encode(resident, Scales(grid, block), element, "byte", codes)
 
-    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+    def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         scales = Scales(parts["weight_scale"], self._block(out.shape))
         codes = parts["weight"].view(np.uint8)
         if self.dtype in _ELEMENTS:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.backend import Backend
+from ...kernels.backend import Decoder
 from ...kernels.numbers import Array, Loss
 from ..base.dtypes import Shape
 from .base import Arrays, Format, Part, Support
@@ -46,7 +46,7 @@ class Smoothed(Format):
     def layout(self, shape: Shape) -> dict[str, Part]:
         return self.inner.layout(shape) | {ROLE: Part("F32", shape[-1:], None)}
 
-    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+    def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         stored = backend.scratch(out.shape, np.float32)
         self.inner.decode(parts, stored, backend)
         with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.backend import Backend, Scales
+from ...kernels.backend import Backend, Decoder, Scales
 from ...kernels.numbers import INT4, Array, Loss, byte_table
 from ..base.dtypes import Shape
 from .base import Arrays, Format, LayerSettings, Matmul, Part, Support
@@ -70,7 +70,7 @@ class W4a4(Format):
             resident, _ = settings.gptq.round(resident, self.rotation, grid, candidates, backend)
         return backend.encode(resident, Scales(grid, block), INT4, "low_first", codes)
 
-    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+    def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         codes = parts["weight"].view(np.uint8)
         scales = Scales(parts["weight_scale"], (1, out.shape[1]))
         decode = partial(backend.decode, codes, scales, _TABLE)

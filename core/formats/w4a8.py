@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.backend import Backend, Levels, Neighbours, Scales, Values
+from ...kernels.backend import Backend, Decoder, Levels, Neighbours, Scales, Values
 from ...kernels.numbers import E4M3, INT8, Array, Loss, byte_table
 from ..base.dtypes import Shape
 from . import bit_planes
@@ -163,7 +163,7 @@ class Grouped(Format):
         levels = Levels(row_scales, picks, table)
         return levels, codes, backend.encode_levels(rotated, levels, codes)
 
-    def decode(self, parts: Arrays, out: Array, backend: Backend) -> Loss:
+    def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         codes, group_scales = parts["weight"].view(np.uint8), self._group_scales(parts)
         if self.bits == 4:  # A table of bytes decodes this plane without unpacking it.
             table = byte_table(self._levels(parts), "low_first")
@@ -173,8 +173,7 @@ class Grouped(Format):
         expanded, integers = backend.scratch(out.shape, "f4"), backend.scratch(out.shape, "u1")
         if not backend.decode(codes, Scales(group_scales, (1, self.group)), table, expanded).finite:
             return backend.cast(expanded, out)  # Rounding to integers would hide a NaN.
-        one = Scales(np.ones((1, 1), np.float32), (out.shape[0], out.shape[1]))
-        backend.encode(expanded, one, INT8, "byte", integers)
+        backend.round_to_int8(expanded, integers)
         del expanded  # This lets the next step reuse its scratch memory.
         row_scales = Scales(parts["weight_s_channel"], (1, out.shape[1]))
         decode = partial(backend.decode_elements, integers, row_scales, INT8)

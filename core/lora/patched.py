@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from ...kernels.numbers import Array
 from ..disk.reader import Extent
+from ..disk.tensors import Tensor
 from ..model.computed import Computed, unpatched
 from ..model.weights import Weight
 from ..model.workers import Worker
@@ -46,8 +48,12 @@ class Patched(Computed):
         return self.source.extents
 
     @property
+    def source_tensors(self) -> Sequence[Tensor]:
+        return self.source.source_tensors
+
+    @property
     def fingerprint(self) -> object:
-        patches = [(p.matrix.path, p.factor, p.channels, p.first) for p in self.patches]
+        patches = [(patch.factor, patch.channels, patch.first) for patch in self.patches]
         return patches, self.source.fingerprint
 
     @property

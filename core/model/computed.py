@@ -62,7 +62,7 @@ class Computed(Weight):
 
     def decode_into(self, out: Array, rows: range, worker: Worker) -> Loss:
         with worker.borrowing(), np.errstate(over="ignore"):
-            return worker.backend.cast(self.float32(rows, worker), out)
+            return worker.decoder.cast(self.float32(rows, worker), out)
 
     def parts(self, rows: range, worker: Worker) -> Arrays:
         out = worker.empty((len(rows), self.matrix[1]), NUMPY[self.layout["weight"].dtype])

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from ...kernels.numbers import Array, Loss, widen
+from ...kernels.numbers import Array, Loss, exact_loss, widen
+from ...kernels.plain import PLAIN
 from ..base.dtypes import COMPUTE, NUMPY
 from ..base.errors import WeightpressError
 from ..disk.reader import Extent
-from ..formats.base import Arrays, LayerSettings
+from ..disk.tensors import Tensor
+from ..formats.base import Arrays, LayerSettings, narrowed
 from ..formats.gptq import Gptq
 from ..formats.plain import Plain
+from ..formats.rehearsal import failed_rehearsal
+from .checks import check_chunk, plain_values
+from .not_finite import not_finite_value
 from .weights import Weight
-from .workers import Worker
+from .workers import KernelError, Worker
 
 _SAMPLE_ELEMENTS = 1 << 16
 _LARGEST_FP16 = 65504.0
@@ -52,9 +58,13 @@ class Encoded(Weight):
         return self.source.original
 
     @property
+    def source_tensors(self) -> Sequence[Tensor]:
+        return [*self.source.source_tensors, *(self.gptq.input.tensors if self.gptq else ())]
+
+    @property
     def fingerprint(self) -> object:
-        gptq = (self.gptq.input.identity, self.gptq.compensate) if self.gptq else None
-        return self.format, self.amax, self.best, gptq, self.source.fingerprint
+        gptq = (self.gptq.input.settings, self.gptq.compensate) if self.gptq else None
+        return self.format.name, self.amax, self.best, gptq, self.source.fingerprint
 
     @property
     def row_multiple(self) -> int:
@@ -63,10 +73,16 @@ class Encoded(Weight):
         )
 
     def parts(self, rows: range, worker: Worker) -> Arrays:
-        return self.encode(rows, worker)[0]
+        parts, loss = self.encode(rows, worker)
+        stored = partial(narrowed, parts, self.layout, self.matrix[0], rows)
+        check_chunk(self, self.source, rows, loss, stored, worker)
+        return parts
 
     def encode(self, rows: range, worker: Worker) -> tuple[Arrays, Loss]:
-        """Return the rows in stored form, and the loss against the source's values."""
+        """Return the rows in stored form, and the loss against the source's values.
+
+        The caller must pass both to ``check_chunk``.
+        """
         parts = {}
         for role, part in self.layout.items():
             start, stop, stripes = part.span(rows, self.matrix[0])
@@ -76,7 +92,9 @@ class Encoded(Weight):
                 loss = self.source.decode_into(parts["weight"], rows, worker)
             else:
                 loss = self._quantize(rows, parts, worker)
-            return parts, loss if loss.finite else self._diagnose_loss(rows, parts, worker)
+            if not loss.finite or (loss.is_tiny and self.source.values(rows, worker).any()):
+                loss = self._exact_loss(rows, parts, worker)
+            return parts, loss
 
     def _quantize(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
         # If the layer is one chunk, its amax comes from the values that are read anyway. Skipping
@@ -94,6 +112,7 @@ class Encoded(Weight):
         if amax and _SAFE_IN_FP16 < amax <= _LARGEST_FP16:
             amax = _SAFE_IN_FP16
         settings = LayerSettings(self.best, amax, codebook, self.gptq)
+        self._rehearse(values, settings, worker)
         with np.errstate(all="ignore"):  # An overflow shows in the loss, and is reported later.
             loss = self.format.encode(values, settings, parts, worker.backend)
             if self.gptq:  # GPTQ changes the values, so measure against the original ones.
@@ -101,6 +120,15 @@ class Encoded(Weight):
             if loss.finite and loss.signal > (_LARGEST_FP16 / 2) ** 2:
                 return self._keep_within_fp16(values, settings, parts, worker) or loss
             return loss
+
+    def _rehearse(self, values: Array, settings: LayerSettings, worker: Worker) -> None:
+        backend, gptq = worker.backend, self.gptq and self.gptq.compensate
+        shape = None if self.gptq else values.shape
+        key = backend.name, self.format, self.best, gptq, shape, values.dtype
+        if fault := worker.once(
+            key, lambda: failed_rehearsal(self.format, settings, values, backend)
+        ):
+            raise KernelError(backend, fault)
 
     def plan_gptq(self, worker: Worker) -> None:
         """Have GPTQ's plan ready for the first chunk.
@@ -143,7 +171,8 @@ class Encoded(Weight):
     def _amax_of(self, values: Array, rows: range, worker: Worker) -> float:
         amax = float(worker.backend.block_amax(values, (values.shape[0], values.shape[1]))[0, 0])
         if not math.isfinite(amax):
-            self._check_source(widen(values), rows)
+            self._check_source(plain_values(self.source, rows, rows, worker), rows)
+            raise KernelError(worker.backend, f"it finds {amax} among finite values")
         return amax
 
     def _distance(self, values: Array, parts: Arrays, worker: Worker) -> Loss:
@@ -159,44 +188,45 @@ class Encoded(Weight):
                 with worker.borrowing():
                     yield self.source.values(rows, worker)
 
-        def middle() -> list[range]:
+        def fit() -> Array | None:
             chunks = self.source.chunks(_SAMPLE_ELEMENTS)
-            return [chunks[(len(chunks) - 1) // 2]]
-
-        def fit(rows: range) -> Array | None:
             with np.errstate(all="ignore"):
-                sample = self.source.values(rows, worker)
+                sample = self.source.values(chunks[(len(chunks) - 1) // 2], worker)
                 return self.format.fit_codebook(sample, layer(), worker.backend)
 
-        return worker.scan((self, "codebook"), middle, fit, lambda fitted: fitted[0])
+        return worker.once((self, "codebook"), fit)
 
-    def _diagnose_loss(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
-        """Handle a loss that is not finite, by raising an error that names the value at fault.
+    def _exact_loss(self, rows: range, parts: Arrays, worker: Worker) -> Loss:
+        """The loss in float64, for rows whose sums in float32 are not finite or are too small.
 
-        If no value is at fault, the float32 sums overflowed, and the loss is computed again in
-        float64.
+        If a value is at fault, this raises an error that names it.
         """
-        exact = self.source.float32(rows, worker)
+        exact = plain_values(self.source, rows, rows, worker)
         rounded = worker.empty(exact.shape, "f4")
         with np.errstate(all="ignore"):
-            self.format.decode(parts, rounded, worker.backend)
+            self.format.decode(parts, rounded, PLAIN)
         if not self.format.quantized and self.source.format.id in COMPUTE:
             masked = np.isinf(exact)  # A plain cast may keep infinities, as in an attention mask.
             exact[masked] = rounded[masked] = 0
         self._check_source(exact, rows)
         if not np.isfinite(rounded).all():
-            cause = f"it holds {np.abs(exact).max():g}, which is too large for {self.format.name}."
+            if (largest := np.abs(exact).max()) < _LARGEST_FP16 / 4:
+                fault = "it turns finite values into NaN or infinity"
+                raise KernelError(worker.backend, fault, self.path, self.name)
+            cause = f"it holds {largest:g}, which is too large for {self.format.name}."
             remedy = "Name it in {keep}." if self.format.quantized else "Choose bf16 or fp32."
             raise WeightpressError(cause, remedy, self.path, self.name)
-        return exact_loss(exact, rounded)
+        loss = exact_loss(exact, rounded)
+        if loss.relative > 0.5 and not loss.is_tiny and np.abs(exact).max() < _LARGEST_FP16:
+            # Sound kernels would have summed values of this size, so these saw other values.
+            fault = f"its result has an error of {loss.relative:.0%}"
+            raise KernelError(worker.backend, fault, self.path, self.name)
+        return loss
 
     def _check_source(self, values: Array, rows: range) -> None:
-        bad = np.flatnonzero(~np.isfinite(values))
-        if bad.size:
-            place = np.unravel_index(rows.start * self.matrix[1] + int(bad[0]), self.shape or (1,))
-            what = "NaN" if np.isnan(values.flat[bad[0]]) else "infinity"
+        if found := not_finite_value(self, rows, values):
             step = "quantizing" if self.format.quantized else "converting"
-            cause = f"found {what} at {[int(i) for i in place]} while {step} to {self.format.name}."
+            cause = f"found {found} while {step} to {self.format.name}."
             remedy = "The model is damaged: download or export it again."
             if self.format.quantized:
                 remedy += " To copy the tensor as it is, name it in {keep}."
@@ -224,13 +254,7 @@ def benefits_from_gpu(weights: Iterable[Weight]) -> bool:
     return any(searching) and not any(w.gptq for w in encoded)
 
 
-def exact_loss(reference: Array, other: Array) -> Loss:
-    """The loss computed in float64. This is slow, but handles squares that overflow float32."""
-    wide = reference.astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        return Loss(float(np.square(other - wide).sum()), float(np.square(wide).sum()))
-
-
 def distance(reference: Array, other: Array, worker: Worker) -> Loss:
     loss = worker.backend.distance(reference, other)
-    return loss if loss.finite else exact_loss(reference, other)
+    is_in_range = loss.finite and not (loss.is_tiny and (reference.any() or other.any()))
+    return loss if is_in_range else exact_loss(reference, other)

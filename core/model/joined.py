@@ -97,6 +97,10 @@ class _JoinedWeight(Computed):
         return [extent for weight, _ in self.pieces for extent in weight.extents]
 
     @property
+    def source_tensors(self) -> Sequence[Tensor]:
+        return [tensor for weight, _ in self.pieces for tensor in weight.source_tensors]
+
+    @property
     def fingerprint(self) -> object:
         return [(weight.fingerprint, rows) for weight, rows in self.pieces]
 

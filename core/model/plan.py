@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..base.dtypes import COMPUTE
 from ..base.errors import Message, WeightpressError
 from ..containers.base import Container
+from ..disk.tensors import Tensor
 from ..formats import FORMATS, is_gguf
 from ..formats.base import Format
 from ..formats.mixes import base_format
@@ -30,6 +31,12 @@ class Goal(NamedTuple):
     """Whether the formats need a GGUF file or a safetensors file. None if either will do."""
     prefers_gguf: bool = False
     """Whether to write GGUF if either will do and the output has no name."""
+
+
+class MergedLora(NamedTuple):
+    strength: float
+    files: Sequence[Tensor]
+    """The bytes of the LoRA's files and of its config."""
 
 
 class OutputError(NamedTuple):
@@ -60,6 +67,7 @@ class Plan:
     """For each tensor that was renamed or fused, the names that it had in the file."""
     is_for_comfyui: bool = False
     """Whether it came from diffusers or transformers, and now has all that ComfyUI needs."""
+    loras: tuple[MergedLora, ...] = ()
     target: str = "comfy"
     goal: Goal | None = None
     output_error: OutputError | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
@@ -14,7 +14,7 @@ from ..base import limits
 from ..base.dtypes import COMPUTE, FLOATS, NUMPY, Shape
 from ..disk.reader import Extent
 from ..disk.tensors import Tensor
-from ..formats.base import Arrays, Format, Part, is_bank, matrix_shape
+from ..formats.base import Arrays, Format, Part, is_bank, matrix_shape, row_multiple_of
 from ..formats.plain import Plain
 from .workers import Worker
 
@@ -70,7 +70,7 @@ class Weight(ABC):
     @property
     def row_multiple(self) -> int:
         """A range of rows that is read must start at a multiple of this."""
-        return math.lcm(*(part.stripe or 1 for part in self.layout.values()))
+        return row_multiple_of(self.layout)
 
     @property
     def original(self) -> Weight:
@@ -87,9 +87,14 @@ class Weight(ABC):
         return []
 
     @property
+    @abstractmethod
+    def source_tensors(self) -> Sequence[Tensor]:
+        """The tensors that this weight's bytes are made from, apart from those of LoRAs."""
+
+    @property
+    @abstractmethod
     def fingerprint(self) -> object:
-        """Plain values that, together with the input files, determine this weight's bytes."""
-        raise NotImplementedError
+        """Plain values that say how those tensors become this weight's bytes."""
 
     @abstractmethod
     def parts(self, rows: range, worker: Worker) -> Arrays:
@@ -108,7 +113,7 @@ class Weight(ABC):
 
     def decode_into(self, out: Array, rows: range, worker: Worker) -> Loss:
         with worker.borrowing():
-            return self.format.decode(self.parts(rows, worker), out, worker.backend)
+            return self.format.decode(self.parts(rows, worker), out, worker.decoder)
 
     def aligned(self, rows: range) -> range:
         """The smallest range around ``rows`` that can be read, given ``row_multiple``."""
@@ -154,13 +159,17 @@ class Stored(Weight):
         return [extent for tensor in self.tensors.values() for extent in tensor.extents]
 
     @property
+    def source_tensors(self) -> Sequence[Tensor]:
+        return [self.tensors[role] for role in self.layout]
+
+    @property
     def fingerprint(self) -> object:
-        return self.name, self.shape, self.format
+        return self.shape, self.format.name, self.format.declaration
 
     def parts(self, rows: range, worker: Worker) -> Arrays:
         arrays = {}
         for role, part in self.layout.items():
             start, stop, stripes = part.span(rows, self.matrix[0])
-            stored = self.tensors[role].read(start, stop, worker)
+            stored = worker.read_source(self.tensors[role], start, stop)
             arrays[role] = stored.view(NUMPY[part.dtype]).reshape(stripes, -1)
         return arrays

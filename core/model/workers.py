@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import groupby, islice
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ...kernels import BACKENDS, BackendUnavailableError, choose_backend
-from ...kernels.backend import Backend
+from ...kernels import BACKENDS, BackendUnavailableError, choose_backend, first_line
+from ...kernels.backend import Backend, Decoder
 from ...kernels.cpu_choice import cpu_backend
 from ...kernels.numbers import Array
+from ...kernels.plain import PLAIN
 from ..base.errors import Message, WeightpressError, check_choice
+from ..disk.digests import Digests
 from ..disk.reader import InputFile, Reader
+from ..disk.tensors import Tensor
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
@@ -39,6 +45,17 @@ def _batches(tasks: Iterable[Task]) -> Iterator[list[Task]]:
             yield batch
 
 
+class KernelError(WeightpressError):
+    """A backend gave wrong numbers, or could not run a kernel. Another backend may do the job."""
+
+    def __init__(
+        self, backend: Backend, fault: str, file: Path | None = None, tensor: str | None = None
+    ) -> None:
+        cause = f"the {backend.label} backend is faulty here: {fault}."
+        super().__init__(cause, "Choose another with {backend}.", file, tensor)
+        self.backend = backend.name
+
+
 class _AbandonedError(Exception):
     """Another thread failed, or the caller cancelled."""
 
@@ -60,10 +77,30 @@ class Worker(Reader):
     def __init__(self, pool: Pool) -> None:
         super().__init__()
         self._pool = pool
+        self._decodes_plainly = False
 
     @property
     def backend(self) -> Backend:
         return self._pool.backend
+
+    @property
+    def decoder(self) -> Decoder:
+        return PLAIN if self._decodes_plainly else self.backend
+
+    @contextmanager
+    def decoding_plainly(self) -> Iterator[None]:
+        """In this block, weights are decoded in plain numpy, and not by the backend."""
+        before, self._decodes_plainly = self._decodes_plainly, True
+        try:
+            yield
+        finally:
+            self._decodes_plainly = before
+
+    def read_source(self, tensor: Tensor, start: int, stop: int) -> Array:
+        """Read bytes of a tensor, and hash them for the output's origin."""
+        data = tensor.read(start, stop, self)
+        self._pool.digests.add(tensor, start, data, self)
+        return data
 
     def attempt(self, work: Callable[[Any], T], argument: object) -> T:
         """Call ``work(argument)``. If the GPU runs out of memory, switch to the CPU and retry.
@@ -74,15 +111,24 @@ class Worker(Reader):
         try:
             with self.borrowing():
                 return work(argument)
+        except (WeightpressError, _AbandonedError):
+            raise
         except Exception as error:
             if not backend.is_full(error):
-                raise
+                if backend.device == "cpu" and backend.name != "triton":
+                    raise
+                # Triton compiles each kernel when it is first used, and that can fail in any way.
+                raise KernelError(backend, first_line(error)) from error
         self._pool.leave_gpu()
         with self.borrowing():
             return work(argument)
 
     def _buffer(self, count: int) -> Array:
         return self.backend.buffer(count)
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Compute a value once per job for each ``key``. Other threads wait for the result."""
+        return self.scan(key, lambda: [range(1)], lambda _: compute(), lambda values: values[0])
 
     def scan(
         self,
@@ -128,14 +174,22 @@ class Pool:
         total: int = 0,
         progress: Progress | None = None,
         searching: bool = False,
+        faults: Sequence[KernelError] = (),
     ) -> None:
+        """``faults`` are those of the earlier attempts at this job, whose backends are avoided."""
         check_choice("backend", backend, ["auto", *BACKENDS])
+        faulty = [fault.backend for fault in faults]
         try:
-            self.backend, failures = choose_backend(backend, searching)
+            self.backend, failures = choose_backend(backend, searching, faulty)
         except BackendUnavailableError as error:
+            if faults:
+                raise faults[-1] from None
             remedy = "Install it, or choose another with {backend}."
             raise WeightpressError(f"{error}.", remedy) from error
         self.notes = [Message(f"{reason}, so {self.backend.name} ran.") for reason in failures]
+        again = f"The job was done again with {self.backend.name}, so the result is not affected."
+        self.notes += [replace(fault.message, remedy=again) for fault in faults]
+        self.digests = Digests()
         self._automatic = backend == "auto"
         self.changed = threading.Condition()
         self._turn = threading.Lock()
@@ -173,6 +227,16 @@ class Pool:
         """Raise an error if any file that the tasks read, including a LoRA, has changed since."""
         for file in self.opened:
             file.check_unchanged()
+
+    def digest_of(self, tensors: Sequence[Tensor]) -> str:
+        """One digest of these tensors. Whatever no task has read of them yet is read now."""
+        self.digests.track(tensors)
+
+        def read(tensor: Tensor, start: int, stop: int, worker: Worker) -> None:
+            worker.read_source(tensor, start, stop)
+
+        self.run(Task(0, partial(read, *unread)) for unread in self.digests.unread(tensors))
+        return self.digests.of(tensors)
 
     def leave_gpu(self) -> None:
         """Switch to the CPU because the GPU is full.
@@ -241,3 +305,16 @@ class Pool:
         with self.changed:
             self.failure = self.failure or error
             self.changed.notify_all()
+
+
+def with_sound_backend(
+    job: Callable[[Pool], T], backend: str, total: int, progress: Progress | None, searching: bool
+) -> T:
+    """Run ``job``. With ``auto``, it starts again on the next backend if one proves faulty."""
+    faults: list[KernelError] = []
+    while True:
+        pool = Pool(backend, total, progress, searching, faults)
+        try:
+            return job(pool)
+        except KernelError as fault:
+            faults.append(fault)

@@ -31,9 +31,12 @@ from .destination import Destination
 
 CONVERTED = "converted"
 """The metadata key under which DeepSeek's own script marks a cast from FP8."""
+ORIGIN_KEY = "weightpress_origin"
+UNKNOWN_ORIGIN = ":".join(["?" * 32] * 2)
+"""This keeps the origin's place in a header until the weights have been read."""
 _FALSE_METADATA = re.compile(
     r"_quantization_metadata|quantization_config|total_size|modelspec\.hash_.*|sshs_.*_hash"
-    r"|comfy\.gguf\.quant\..*",
+    rf"|comfy\.gguf\.quant\..*|{ORIGIN_KEY}",
     re.DOTALL,
 )
 """The metadata keys that are dropped, because any conversion makes their values wrong."""
@@ -131,6 +134,8 @@ def arranged(plan: Plan, destination: Destination) -> Layout:
     entries += convention.markers(layers)
     groups = _groups(entries, plan, destination)
     metadata = {k: v for k, v in plan.metadata.items() if not _FALSE_METADATA.fullmatch(k)}
+    if destination.folder:  # transformers refuses a file whose metadata lacks this entry.
+        metadata.setdefault("format", "pt")
     files = [
         _file(group, metadata | added, destination.kind)
         for group, added in zip(groups, convention.metadata(groups), strict=True)
@@ -222,6 +227,7 @@ def _entry(name: str, weight: Weight, convention: Convention, plan: Plan) -> Ent
 
 def _file(entries: Sequence[Entry], metadata: Mapping[str, str], kind: OutputKind) -> FileLayout:
     tensors = (tensor for entry in entries for tensor in entry.tensors())
+    metadata = {**metadata, ORIGIN_KEY: UNKNOWN_ORIGIN}
     return FileLayout(entries, kind.make_header(tensors, metadata), metadata)
 
 

@@ -10,10 +10,12 @@ from ..base.errors import Message, PathLike, WeightpressError
 from ..base.options import keywords_from
 from ..checkpoint import Checkpoint, Step
 from ..comfyui.faults import nearest_format, requantize_command
+from ..disk.reader import InputFile
+from ..disk.tensors import FileTensor
 from ..lora.apply import Lora, Matched, open_lora, refuse_lora
 from ..model.computed import Decoded
 from ..model.encoded import unquantized
-from ..model.plan import Goal, Plan
+from ..model.plan import Goal, MergedLora, Plan
 from ..model.weights import Weight
 from ..model.workers import Progress
 from ..output.destination import Destination
@@ -126,9 +128,13 @@ class _MergeLora(Step[Matched]):
     def __init__(self, lora: Lora) -> None:
         self._lora = lora
         self.reads = lora.paths
+        files = [*lora.container.files, *([InputFile.at(lora.config.path)] if lora.config else [])]
+        contents = [FileTensor("U8", (file.size,), file, 0) for file in files]
+        self._merged = MergedLora(float(lora.strength), contents)
 
     def match(self, plan: Plan) -> Matched:
         return self._lora.matched_to(plan)
 
     def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
-        return self._lora.merged_into(plan, self.matched(plan))
+        merged = self._lora.merged_into(plan, self.matched(plan))
+        return replace(merged, loras=(*plan.loras, self._merged))

@@ -73,7 +73,7 @@ def check_batch(
         assert job.output
         try:
             if skip_existing and is_finished(job.output):
-                job.status, job.report = "skipped", report_of(job.output, {})
+                job.status, job.report = "skipped", report_of(job.output)
             else:
                 check_job(job.output, options, [path for path, _ in job.extras])
                 if not options.dry_run:

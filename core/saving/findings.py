@@ -16,11 +16,12 @@ from ..conventions.writer import Entry
 from ..formats.typical import typical_weight_error
 from ..model.computed import Decoded, is_patched
 from ..model.encoded import Encoded
+from ..model.not_finite import not_finite_warning
 from ..model.plan import Plan
 from ..model.workers import Pool
 from ..output.files import Output
-from .measurements import LoraSurvival, Measured
 from .report import LoraReport, Report, TensorReport
+from .stats import EncodingStats, LayerStats, LoraSurvival
 
 _AMAX_TOLERANCE = 1 + 2**-7
 """An amax that was measured before the model was rounded to BF16 can be one BF16 step too low."""
@@ -28,11 +29,9 @@ _LEAST_LORA_SURVIVAL = 0.8
 """The report warns if a smaller share of a LoRA than this survives rounding."""
 
 
-def finished_report(
-    output: Output, measured: Mapping[str, Measured], pool: Pool, started: float
-) -> Report:
+def finished_report(output: Output, stats: EncodingStats, pool: Pool, started: float) -> Report:
     """The report of a finished job. ``started`` is ``time.perf_counter()`` at its start."""
-    report = report_of(output, measured)
+    report = report_of(output, stats)
     return replace(
         report,
         notes=[*report.notes, *pool.notes],
@@ -41,9 +40,12 @@ def finished_report(
     )
 
 
-def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
-    """The report for an output, without timing. For a dry run, ``measured`` is empty."""
-    plan = output.layout.plan
+def report_of(output: Output, stats: EncodingStats | None = None) -> Report:
+    """The report for an output, without timing. A dry run has no ``stats``."""
+    plan, measured = output.layout.plan, stats.layers if stats else {}
+    notes = [*plan.notes]
+    if stats and stats.not_finite:
+        notes.append(not_finite_warning(stats.not_finite, plan.container.path))
     entries = [entry for file in output.files for entry in file.entries]
     total = sum((result.loss for result in measured.values()), Loss())
     lora = _lora_report(entries, measured)
@@ -57,7 +59,7 @@ def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
         input_bytes=plan.container.size,
         output_bytes=output.size,
         tensors=[_tensor_report(plan, entry, measured) for entry in entries],
-        notes=[*plan.notes, *_clipping_notes(entries, measured), *_lora_loss_notes(lora)],
+        notes=[*notes, *_clipping_notes(entries, measured), *_lora_loss_notes(lora)],
         architecture=family.name if family else None,
         error=total.relative if measured else None,
         typical_errors={name: error for name, error in sorted(typical.items()) if error},
@@ -70,7 +72,7 @@ def report_of(output: Output, measured: Mapping[str, Measured]) -> Report:
     )
 
 
-def _lora_report(entries: list[Entry], measured: Mapping[str, Measured]) -> LoraReport | None:
+def _lora_report(entries: list[Entry], measured: Mapping[str, LayerStats]) -> LoraReport | None:
     names = [entry.name for entry in entries if is_patched(entry.weight)]
     total = sum((measured[name].survival for name in names if name in measured), LoraSurvival())
     return LoraReport(len(names), total.share, total.noise) if names else None
@@ -89,7 +91,7 @@ def _lora_loss_notes(lora: LoraReport | None) -> list[Message]:
     ]
 
 
-def _tensor_report(plan: Plan, entry: Entry, measured: Mapping[str, Measured]) -> TensorReport:
+def _tensor_report(plan: Plan, entry: Entry, measured: Mapping[str, LayerStats]) -> TensorReport:
     name, weight = entry.name, entry.weight
     source = plan.weights.get(name, weight).original.format
     figures = measured.get(name)
@@ -106,7 +108,7 @@ def _tensor_report(plan: Plan, entry: Entry, measured: Mapping[str, Measured]) -
     )
 
 
-def _clipping_notes(entries: list[Entry], measured: Mapping[str, Measured]) -> list[Message]:
+def _clipping_notes(entries: list[Entry], measured: Mapping[str, LayerStats]) -> list[Message]:
     """A warning about the layers whose values exceed the amax that an artefact gave."""
     excess = {
         entry.name: measured[entry.name].amax / entry.weight.amax

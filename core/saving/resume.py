@@ -9,43 +9,53 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from xxhash import xxh3_128_digest
+
 from ...kernels.numbers import Loss
-from ..containers.base import Container
+from ..disk.tensors import BytesTensor
+from ..model.plan import Plan
 from ..output.files import WeightFile
-from .measurements import LoraSurvival, Measured
+from .stats import EncodingStats, LayerStats, LoraSurvival
 
 
-def fingerprints(files: Iterable[WeightFile], source: Container, backend: str) -> dict[Path, str]:
+def fingerprints(files: Iterable[WeightFile], plan: Plan, backend: str) -> dict[Path, str]:
     """For each file, a digest of everything that determines its bytes.
 
     The result is empty for a model in ComfyUI's memory, because a later run cannot check that its
     values are the same.
     """
+    source = plan.container
     if source.loaded:
         return {}
     opened_with = source.source_layout, source.weights_key, source.quantization_configs
-    shared = _source_code(), backend, source.files, opened_with
+    shared = _source_code(), backend, source.files, opened_with, plan.loras
     return {file.path: _digest(shared, file) for file in files}
 
 
 def _digest(shared: object, file: WeightFile) -> str:
     digest = hashlib.sha256(ascii(shared).encode() + file.header.data)
     for entry in file.entries:
-        digest.update(ascii((entry.weight.fingerprint, entry.extras)).encode())
+        tensors = [*entry.weight.source_tensors, *entry.extras.values()]
+        stamps = [
+            xxh3_128_digest(t.data) if isinstance(t, BytesTensor) else t.extents for t in tensors
+        ]
+        digest.update(ascii((entry.weight.fingerprint, stamps)).encode())
     return digest.hexdigest()
 
 
-def recorded(measured: Mapping[str, Measured]) -> dict[str, Any]:
+def recorded(stats: EncodingStats) -> dict[str, Any]:
     """The measurements as JSON data, to store with a finished shard."""
-    return {name: astuple(figures) for name, figures in measured.items()}
+    layers = {name: astuple(layer) for name, layer in stats.layers.items()}
+    return {"layers": layers, "not_finite": stats.not_finite}
 
 
-def restored(result: Mapping[str, Any]) -> dict[str, Measured]:
+def restored(result: Mapping[str, Any]) -> EncodingStats:
     """The inverse of ``recorded``."""
-    return {
-        name: Measured(Loss(*loss), amax, LoraSurvival(*survival))
-        for name, (loss, amax, survival) in result.items()
-    }
+    stats = EncodingStats()
+    stats.not_finite = result["not_finite"]
+    for name, (loss, amax, survival) in result["layers"].items():
+        stats.layers[name] = LayerStats(Loss(*loss), amax, LoraSurvival(*survival))
+    return stats
 
 
 @cache

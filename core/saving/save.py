@@ -24,16 +24,16 @@ from ..disk.reader import absolute
 from ..disk.staging import Staging, staging, write_file
 from ..model.encoded import benefits_from_gpu
 from ..model.plan import Goal
-from ..model.workers import Pool, Progress
+from ..model.workers import Pool, Progress, with_sound_backend
 from ..output.destination import Destination, output_kind_of
 from ..output.files import Output, place
 from ..output.layout import lay_out
 from ..output.replacing import check_output
 from . import resume
 from .findings import finished_report, report_of
-from .measurements import Measured
 from .report import Report
-from .stream import stream
+from .stats import EncodingStats
+from .stream import stream_with_origin
 
 Extra = tuple[Path, Callable[[Report], bytes]]
 """An extra file to write: its path, and a function that makes its bytes from the job's report."""
@@ -127,7 +127,7 @@ def write_output(output: Output, options: SaveOptions, extras: Sequence[Extra] =
     with ExitStack() as stack:
         # The extra files are opened first, so that a bad path fails before a long conversion.
         sinks = [(stack.enter_context(write_file(path)), make) for path, make in extras]
-        report = report_of(output, {}) if options.dry_run else _write_model(output, options)
+        report = report_of(output) if options.dry_run else _write_model(output, options)
         for sink, make in sinks:
             sink.write(0, make(report))
     return report
@@ -150,10 +150,15 @@ def _write_model(output: Output, options: SaveOptions) -> Report:
     started = time.perf_counter()
     with staging_for(output) as area:
         check_output(output, options.overwrite)
-        pool = pool_for(output, options.backend, options.progress)
-        measured = _write_weights(output, area, pool)
-        commit(output, area, pool, options.overwrite)
-    return finished_report(output, measured, pool, started)
+
+        def attempt(pool: Pool) -> Report:
+            stats = _write_weights(output, area, pool)
+            commit(output, area, pool, options.overwrite)
+            return finished_report(output, stats, pool, started)
+
+        searching = benefits_from_gpu(output.layout.plan.weights.values())
+        total = output.tensor_bytes
+        return with_sound_backend(attempt, options.backend, total, options.progress, searching)
 
 
 def staging_for(output: Output) -> AbstractContextManager[Staging]:
@@ -177,24 +182,24 @@ def pool_for(output: Output, backend: str, progress: Progress | None) -> Pool:
     return Pool(backend, output.tensor_bytes, progress, searching)
 
 
-def _write_weights(output: Output, area: Staging, pool: Pool) -> dict[str, Measured]:
+def _write_weights(output: Output, area: Staging, pool: Pool) -> EncodingStats:
     """Write the files of weights and scales, skipping the shards that a killed run finished."""
     resumable = output.all_files if len(output.files) > 1 else []
-    keys = resume.fingerprints(resumable, output.layout.plan.container, pool.backend.name)
+    keys = resume.fingerprints(resumable, output.layout.plan, pool.backend.name)
     finished = area.resume(keys)
-    measured: dict[str, Measured] = {}
+    measured = EncodingStats()
     area.make_room(sum(f.header.file_size for f in output.all_files if f.path not in finished))
     for file in output.all_files:
         if file.path in finished:
-            measured |= resume.restored(finished[file.path])
+            measured.update(resume.restored(finished[file.path]))
             pool.skip(sum(entry.nbytes for entry in file.entries))
             continue
         with area.create(file.path) as sink:
-            figures = stream(file, sink, pool)
+            (figures,) = stream_with_origin([file], [output.layout.plan], [sink], pool)
         output.layout.destination.kind.verify(area.path_of(file.path), file.path, file.header)
         if file.path in keys:
             area.finish(file.path, keys[file.path], resume.recorded(figures))
-        measured |= figures
+        measured.update(figures)
     if finished:
         cause = f"It resumed from {counted(len(finished), 'shard')} of a run that was killed."
         pool.notes.append(Message(cause, advice=True))

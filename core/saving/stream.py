@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import heapq
 import math
-import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from operator import attrgetter
 from typing import NamedTuple, TypeGuard
 
+import numpy as np
+
 from ...kernels.numbers import Loss
+from ..base.dtypes import NUMPY
 from ..containers.safetensors import ALIGNMENT
 from ..conventions.writer import Entry
 from ..disk.read_ahead import ReadAhead
 from ..disk.sink import Writable
 from ..disk.tensors import BytesTensor, Tensor
-from ..formats.base import Arrays
+from ..formats.base import Arrays, narrowed
+from ..formats.ggml import Ggml
 from ..formats.gptq import forget_plans
-from ..model.computed import is_patched, unpatched
-from ..model.encoded import Encoded, distance
+from ..model.checks import check_chunk
+from ..model.computed import is_patched
+from ..model.encoded import Encoded
+from ..model.plan import Plan
 from ..model.weights import Stored, Weight
 from ..model.workers import Pool, Task, Worker
 from ..output.files import WeightFile
-from .measurements import LoraSurvival, Measured
+from ..output.origin import content_of, options_digest, origin_span
+from .stats import EncodingStats, LayerStats
 
 _COPY_BYTES = 1 << 20
 _HELD_BYTES = 4096
@@ -34,15 +40,23 @@ _MOST_GPTQ_THREADS = 4
 """Each holds up to 35 MB while it rounds a calibrated layer, so more would exceed 400 MB in all."""
 
 
-def stream(file: WeightFile, sink: Writable, pool: Pool) -> dict[str, Measured]:
-    """Write ``file`` to ``sink``, and return the measurements of each weight that was encoded."""
-    return stream_together([file], [sink], pool)[0]
+def stream_with_origin(
+    files: Sequence[WeightFile], plans: Sequence[Plan], sinks: Sequence[Writable], pool: Pool
+) -> list[EncodingStats]:
+    """Call ``stream``, and then write each file's origin into its header."""
+    contents = [list(content_of(file, plan)) for file, plan in zip(files, plans, strict=True)]
+    pool.digests.track(chain(*contents))
+    stats = stream(files, sinks, pool)
+    for file, plan, sink, content in zip(files, plans, sinks, contents, strict=True):
+        origin = f"{options_digest(file, plan)}:{pool.digest_of(content)}"
+        sink.write(origin_span(file.header).start, origin.encode())
+    return stats
 
 
-def stream_together(
+def stream(
     files: Sequence[WeightFile], sinks: Sequence[Writable], pool: Pool
-) -> list[dict[str, Measured]]:
-    """Write several files of one model, a layer of each in turn.
+) -> list[EncodingStats]:
+    """Write files of one model to their sinks, a layer of each in turn.
 
     The first to need a layer reads it from the disk, and the others find it in the page cache.
     """
@@ -66,6 +80,23 @@ def stream_together(
     finally:
         forget_plans()
     return [one.finish() for one in streams]
+
+
+def copied_tensors(entry: Entry) -> Iterator[tuple[str, str | None, Tensor]]:
+    """Each tensor of an entry that is written as it is, after its name and its role, if any."""
+    for name, tensor in entry.extras.items():
+        yield name, None, tensor
+    if isinstance(entry.weight, Stored):
+        for role, name in entry.names.items():
+            yield name, role, entry.weight.tensors[role]
+
+
+def pieces_of(weight: Weight, tensor: Tensor) -> Iterator[range]:
+    """Divide the bytes of a copied tensor, without cutting one of GGUF's blocks."""
+    block = weight.format.block_bytes if isinstance(weight.format, Ggml) else 1
+    step = _COPY_BYTES - _COPY_BYTES % block
+    for start in range(0, tensor.nbytes, step):
+        yield range(start, min(start + step, tensor.nbytes))
 
 
 class _Layer(NamedTuple):
@@ -109,8 +140,7 @@ class _Stream:
         self._entries = sorted(file.entries, key=self._offset_of)
         large = (entry.weight for entry in self._entries if _is_read_ahead(entry))
         self.ahead = ReadAhead([extent for weight in large for extent in weight.extents])
-        self._measured: dict[str, Measured] = {}
-        self._lock = threading.Lock()
+        self._stats = EncodingStats()
         # Scales and declarations lie at the end of the file. Writing them early would make Windows
         # fill the gap before them with zeros, so they are held here, by offset, until the end.
         self._held: dict[int, bytes] = {}
@@ -122,24 +152,23 @@ class _Stream:
             yield _Layer(position, entry.weight, self._tasks(entry))
             position += math.prod(entry.weight.shape)
 
-    def finish(self) -> dict[str, Measured]:
+    def finish(self) -> EncodingStats:
         if padding := self._file.header.padding:
             self._held[self._file.header.file_size - padding] = bytes(padding)
         for offset in sorted(self._held):
             self._sink.write(offset, self._held[offset])
-        return self._measured
+        return self._stats
 
     def _offset_of(self, entry: Entry) -> int:
         return self._offsets[next(iter(entry.names.values()))]
 
     def _tasks(self, entry: Entry) -> Iterator[Task]:
         weight = entry.weight
-        copied = dict(entry.extras)
         if isinstance(weight, Encoded) and "weight" not in entry.names:
             # This file holds only the layer's per-tensor scales, which any one chunk gives.
             yield Task(entry.nbytes, partial(self._write, entry, weight, weight.chunks(1)[0]))
         elif isinstance(weight, Encoded):
-            self._measured[entry.name] = Measured()
+            self._stats.layers[entry.name] = LayerStats()
             height, small = weight.matrix[0], _is_small(weight)
             output_bytes = sum(weight.layout[role].nbytes for role in entry.names)
             input_bytes = 0 if small else sum(extent.size for extent in weight.extents)
@@ -148,25 +177,31 @@ class _Stream:
                 yield Task(_share(output_bytes, rows, height), encode, small)
                 if input_bytes:
                     self.ahead.advance(_share(input_bytes, rows, height))
-        elif isinstance(weight, Stored):
-            copied |= {name: weight.tensors[role] for role, name in entry.names.items()}
-        for name, tensor in copied.items():
-            size = tensor.nbytes
-            if isinstance(tensor, BytesTensor) and _is_held(size):  # It needs no worker.
-                self._held[self._offsets[name]] = tensor.data
-                self._pool.skip(size)
+        for name, role, tensor in copied_tensors(entry):
+            if role is None and isinstance(tensor, BytesTensor) and _is_held(tensor.nbytes):
+                self._held[self._offsets[name]] = tensor.data  # It needs no worker.
+                self._pool.skip(tensor.nbytes)
                 continue
-            for start in range(0, size, _COPY_BYTES):
-                stop = min(start + _COPY_BYTES, size)
-                copy = partial(self._copy, name, tensor, start, stop)
-                yield Task(stop - start, copy, small=size <= _SMALL_VALUES)
+            for piece in pieces_of(weight, tensor):
+                copy = partial(self._copy, entry, name, role, tensor, piece)
+                yield Task(len(piece), copy, small=tensor.nbytes <= _SMALL_VALUES)
 
-    def _copy(self, name: str, tensor: Tensor, start: int, stop: int, worker: Worker) -> None:
-        data = tensor.read(start, stop, worker)
+    def _copy(
+        self,
+        entry: Entry,
+        name: str,
+        role: str | None,
+        tensor: Tensor,
+        piece: range,
+        worker: Worker,
+    ) -> None:
+        data = worker.read_source(tensor, piece.start, piece.stop)
+        if role:
+            self._stats.look_at(entry, role, piece.start, data)
         if _is_held(tensor.nbytes):
             self._held[self._offsets[name]] = data.tobytes()
         else:
-            self._sink.write(self._offsets[name] + start, data)
+            self._sink.write(self._offsets[name] + piece.start, data)
 
     def _write(
         self, entry: Entry, weight: Encoded, rows: range, worker: Worker
@@ -183,19 +218,17 @@ class _Stream:
 
     def _encode(self, entry: Entry, weight: Encoded, rows: range, worker: Worker) -> None:
         parts, loss = self._write(entry, weight, rows, worker)
-        survival = None
-        patched = is_patched(weight)
-        if patched or weight.source is not weight.original:
-            result = worker.empty((len(rows), weight.matrix[1]), "f4")
-            weight.format.decode(parts, result, worker.backend)
-            exact = weight.original.float32(rows, worker)
-            loss = distance(exact, result, worker)  # This is the error of all steps together.
-            if patched:
-                survival = LoraSurvival.of(unpatched(weight, rows, worker), exact, result)
-        measured = self._measured[entry.name]
-        with self._lock:
-            measured.loss += loss
-            if survival:
-                measured.survival += survival
-        if weight.amax and rows.start == 0:
-            measured.amax = weight.measured_amax(worker)
+        height = weight.matrix[0]
+
+        def written(wanted: range) -> Arrays:
+            arrays = narrowed(parts, weight.layout, height, rows, wanted)
+            for role, name in entry.names.items():
+                if (part := weight.layout[role]).stripe:  # The others are written at the end.
+                    start, stop, stripes = part.span(wanted, height)
+                    data = self._sink.read(self._offsets[name] + start, stop - start)
+                    arrays[role] = np.frombuffer(data, NUMPY[part.dtype]).reshape(stripes, -1)
+            return arrays
+
+        check_chunk(weight, weight.source, rows, loss, written, worker)
+        is_one_step = weight.source is weight.original and not is_patched(weight)
+        self._stats.add(entry, rows, parts, loss if is_one_step else None, worker)

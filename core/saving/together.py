@@ -13,7 +13,7 @@ from ..output.replacing import check_output
 from .findings import finished_report
 from .report import Report
 from .save import SaveOptions, commit, staging_for
-from .stream import stream_together
+from .stream import stream_with_origin
 
 
 def write_together(outputs: Sequence[Output], options: SaveOptions) -> list[Report]:
@@ -30,7 +30,9 @@ def write_together(outputs: Sequence[Output], options: SaveOptions) -> list[Repo
                 check_output(output, options.overwrite)
                 area.make_room(output.size)
                 sinks.append(open_files.enter_context(area.create(output.files[0].path)))
-            measured = stream_together([output.files[0] for output in outputs], sinks, pool)
+            measured = stream_with_origin(
+                [o.files[0] for o in outputs], [o.layout.plan for o in outputs], sinks, pool
+            )
         for output, area in zip(outputs, areas, strict=True):
             (file,) = output.files
             output.layout.destination.kind.verify(area.path_of(file.path), file.path, file.header)

@@ -14,7 +14,7 @@ from ..model.plan import Plan
 from ..model.workers import Progress
 from ..output.destination import Destination
 from ..output.files import WeightFile, place
-from ..output.layout import lay_out
+from ..output.layout import ORIGIN_KEY, lay_out
 from ..saving.findings import finished_report
 from ..saving.report import Report
 from ..saving.save import pool_for
@@ -36,10 +36,12 @@ def in_memory(plan: Plan, destination: Destination, progress: Progress | None = 
     plan.container.check_unchanged()
     pool = pool_for(output, "auto", progress)
     sink = _Tensors(file)
-    measured = stream(file, sink, pool)
+    (measured,) = stream([file], [sink], pool)
     plan.container.check_unchanged()
     report = finished_report(output, measured, pool, started)
-    return InMemory(sink.tensors, dict(file.metadata), report)
+    return InMemory(
+        sink.tensors, {k: v for k, v in file.metadata.items() if k != ORIGIN_KEY}, report
+    )
 
 
 class _Tensors:
@@ -64,6 +66,13 @@ class _Tensors:
     def write(self, offset: int, data: Array | bytes) -> None:
         if offset == 0:  # The header is not needed.
             return
-        start = self._starts[bisect_right(self._starts, offset) - 1]
         flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.reshape(-1)
-        self._bytes[start][offset - start :][: flat.nbytes] = flat.view(np.uint8)
+        self._from(offset)[: flat.nbytes] = flat.view(np.uint8)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._from(offset)[:size].tobytes()
+
+    def _from(self, offset: int) -> Array:
+        """The bytes from an offset in the file to the end of the tensor that it lies in."""
+        start = self._starts[bisect_right(self._starts, offset) - 1]
+        return self._bytes[start][offset - start :]

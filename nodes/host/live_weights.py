@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -168,7 +168,7 @@ class _Values:
 
 _LOCK = threading.Lock()
 _READY: WeakValueDictionary[Weight, _Values] = WeakValueDictionary()
-_IN_USE: WeakKeyDictionary[Worker, _Values] = WeakKeyDictionary()
+_IN_USE: WeakKeyDictionary[Reader, _Values] = WeakKeyDictionary()
 """The layer that each worker read last.
 
 ComfyUI can only patch whole layers. This keeps a layer in ``_READY`` until every worker that read
@@ -192,13 +192,28 @@ class _LiveWeight(Computed):
     def patched(self) -> bool:
         return bool(self.patches)
 
+    @cached_property
+    def source_tensors(self) -> Sequence[Tensor]:
+        """ComfyUI's patches can be of any kind, so the patched values stand for them."""
+        return [_PatchedValues("F32", self.shape, self)]
+
+    @property
+    def fingerprint(self) -> object:
+        return self.shape
+
     def float32(self, rows: range, worker: Worker) -> Array:
-        return _copied(self._values(worker).after, rows, worker)
+        out = worker.empty((len(rows), self.matrix[1]), "f4")
+        start = rows.start * out[0].nbytes
+        values = worker.read_source(self.source_tensors[0], start, start + out.nbytes)
+        out.ravel()[:] = values.view(np.float32)
+        return out
 
     def unpatched(self, rows: range, worker: Worker) -> Array:
-        return _copied(self._values(worker).before, rows, worker)
+        out = worker.empty((len(rows), self.matrix[1]), "f4")
+        out[:] = self.whole(worker).before[rows.start : rows.stop]
+        return out
 
-    def _values(self, worker: Worker) -> _Values:
+    def whole(self, worker: Reader) -> _Values:
         if (values := _READY.get(self)) is None:
             _IN_USE.pop(worker, None)
             with _LOCK, torch.inference_mode():
@@ -220,13 +235,19 @@ class _LiveWeight(Computed):
                 raise WeightpressError(cause, remedy, self.origin, self.name)
             if before.shape != after.shape:
                 before = comfy.lora.pad_tensor_to_shape(before, after.shape)
-        return _Values(*(t.detach().reshape(self.matrix).numpy() for t in (before, after)))
+        return _Values(
+            *(t.detach().reshape(self.matrix).contiguous().numpy() for t in (before, after))
+        )
 
 
-def _copied(values: Array, rows: range, worker: Worker) -> Array:
-    out = worker.empty((len(rows), values.shape[1]), "f4")
-    out[:] = values[rows.start : rows.stop]
-    return out
+@dataclass(frozen=True, eq=False)
+class _PatchedValues(Tensor):
+    """The bytes of a live weight in float32."""
+
+    weight: _LiveWeight
+
+    def read(self, start: int, stop: int, reader: Reader) -> Array:
+        return self.weight.whole(reader).after.reshape(-1).view(np.uint8)[start:stop]
 
 
 def _decode(convert: Any, tensor: Any, inplace: bool = True) -> Any:

@@ -7,7 +7,17 @@ import tracemalloc
 
 import pytest
 import torch
-from helpers import block_model, metadata_of, noise, raw, read, relative_error, write, write_json
+from helpers import (
+    block_model,
+    metadata_of,
+    noise,
+    raw,
+    read,
+    relative_error,
+    without_origin,
+    write,
+    write_json,
+)
 
 import weightpress as wp
 from weightpress import kernels
@@ -62,7 +72,7 @@ def test_chained_steps_equal_saved_steps_and_report_the_whole_error(model, small
     planned = wp.quantize(wp.load(model), "nvfp4")
     stepwise = wp.save(wp.dequantize(wp.load(wp.save(planned).output)))
     chained = wp.save(wp.dequantize(planned))
-    assert chained.output.read_bytes() == stepwise.output.read_bytes()
+    assert without_origin(chained.output) == without_origin(stepwise.output)
     name = chained.worst.name
     error = relative_error(read(chained.output)[name], read(model)[name])
     assert chained.worst.error == pytest.approx(error, rel=1e-4)

@@ -1,6 +1,7 @@
 """Inputs are written, and outputs read, by the safetensors library and torch, not by our code."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -88,8 +89,14 @@ def write_gguf(path, architecture, tensors, add_fields=lambda writer: None):
 
 
 def metadata_of(path):
+    """The metadata, apart from the origin that every output has."""
     with safe_open(path, "numpy") as file:
-        return file.metadata() or {}
+        return {k: v for k, v in (file.metadata() or {}).items() if k != "weightpress_origin"}
+
+
+def without_origin(path):
+    """A file's bytes, apart from the hash of what it was made from."""
+    return re.sub(rb"[0-9a-f]{32}:[0-9a-f]{32}", b"", Path(path).read_bytes(), count=1)
 
 
 def raw(tensor):
