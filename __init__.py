@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .core.calibration.statistics import Calibration as Calibration
     from .core.calibration.statistics import load_calibration as load_calibration
     from .core.checkpoint import Checkpoint as Checkpoint
+    from .core.job import save as save
     from .core.opening import load as load
     from .core.planning.amax import apply_amax as apply_amax
     from .core.planning.convert import apply_lora as apply_lora
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from .core.planning.quantize import quantize as quantize
     from .core.planning.recipes import save_recipe as save_recipe
     from .core.saving.report import Report as Report
-    from .core.saving.save import save as save
     from .core.torch_api.io import load_safetensors as load_safetensors
     from .core.torch_api.io import open_safetensors as open_safetensors
     from .core.torch_api.io import save_safetensors as save_safetensors
@@ -54,7 +54,7 @@ _PUBLIC = {
     "load": ".core.opening",
     "load_calibration": ".core.calibration.statistics",
     "quantize": ".core.planning.quantize",
-    "save": ".core.saving.save",
+    "save": ".core.job",
     "save_recipe": ".core.planning.recipes",
     # These need torch.
     "Recorder": ".core.calibration.recorder",

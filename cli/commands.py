@@ -45,14 +45,10 @@ def apply_amax(flags: Namespace) -> None:
 
 
 def convert(flags: Namespace) -> None:
-    from ..core.analysis.repairs import with_repair_notes
     from ..core.planning.convert import convert
     from ..core.planning.options import ConvertOptions
 
-    options = _given(flags, ConvertOptions)
-    is_repair = options.get("target") != "any" and flags.convention in (None, "comfy", "legacy")
-    noted = with_repair_notes if is_repair else lambda checkpoint: checkpoint
-    _write(flags, {"": lambda checkpoint: convert(noted(checkpoint), **options)})
+    _write(flags, {"": partial(convert, **_given(flags, ConvertOptions))})
 
 
 def inspect(flags: Namespace) -> None:
@@ -79,9 +75,9 @@ def compare(flags: Namespace) -> None:
 def demo(flags: Namespace) -> None:
     import tempfile
 
+    from ..core.job import save
     from ..core.opening import load
     from ..core.planning.quantize import quantize
-    from ..core.saving.save import save
     from .demo import write_demo_model
 
     with ExitStack() as stack:
@@ -115,7 +111,7 @@ def _json(document: dict[str, Any]) -> str:
 
 
 def _write(flags: Namespace, steps: Steps) -> None:
-    from ..core.saving.save import SaveOptions
+    from ..core.saving.options import SaveOptions
     from .writing import write
 
     write(flags, steps, SaveOptions(**_given(flags, SaveOptions)), _surrounding_comfyui())

@@ -15,7 +15,7 @@ from ..core.comfyui.host_options import HostOptions
 from ..core.disk.reader import absolute
 from ..core.opening import LoadOptions
 from ..core.planning.options import ConvertOptions, DequantizeOptions, QuantizeOptions
-from ..core.saving.save import SaveOptions
+from ..core.saving.options import SaveOptions
 
 Parser = argparse.ArgumentParser
 _INPUT = "A model file, any one of its shards, an index or a folder."
@@ -138,11 +138,6 @@ def _add_writing(parser: Parser, *output_aliases: str) -> None:
     )
     group.add_argument(
         "--report-each", action="store_true", help="Write an HTML report beside each output."
-    )
-    group.add_argument(
-        "--skip-existing",
-        action="store_true",
-        help="Skip the outputs that an earlier run finished.",
     )
     group.add_argument(
         "--save-recipe", type=absolute, metavar="FILE", help="Write the plan, as .yaml or .json."

@@ -22,6 +22,8 @@ from ..core.planning.convert import apply_lora
 class Input(NamedTuple):
     path: Path
     part: str | None
+    is_named: bool
+    """False if only a wildcard matched it."""
 
     @property
     def label(self) -> str:
@@ -44,7 +46,12 @@ def is_wildcard(text: str) -> bool:
 def inputs_of(flags: Namespace) -> list[Input]:
     """Wildcards are expanded here, because Windows' shell leaves that to the program."""
     paths = [absolute(path) for text in flags.input for path in _expanded(text)]
-    inputs = [Input(path, part) for path in _distinct(paths) for part in _parts(path, flags.part)]
+    named = {absolute(text) for text in flags.input}
+    inputs = [
+        Input(path, part, path in named)
+        for path in _distinct(paths)
+        for part in _parts(path, flags.part)
+    ]
     for part, path, _ in flags.lora:
         if part and part not in [one.part for one in inputs]:
             cause = f"it is for the part {brief(part)}, which is not among the inputs."

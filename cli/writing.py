@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from ..core.analysis.batch_report import batch_document, batch_table
-from ..core.analysis.html_page import document_bytes, report_bytes
+from ..core.analysis.extras import recipe_extra, report_extra
+from ..core.analysis.html_page import document_bytes, is_report
 from ..core.base.errors import WeightpressError
 from ..core.base.text import counted, some
+from ..core.batch import BatchItem, check_batch, run_batch, with_distinct_names, without_own_outputs
 from ..core.checkpoint import Checkpoint
 from ..core.comfyui.loader import StockLoader
 from ..core.disk.reader import absolute
 from ..core.disk.staging import write_file
-from ..core.model.workers import Progress
+from ..core.job import Extra, Job, check_extra, prepare, run
 from ..core.output.destination import output_kind_of
-from ..core.output.files import Output, default_path, place
-from ..core.output.layout import lay_out
-from ..core.planning.recipes import recipe_text
-from ..core.saving.batch import Job, check_batch, is_finished, without_own_outputs, write_batch
-from ..core.saving.save import Extra, SaveOptions, write_output
+from ..core.output.files import default_path
+from ..core.output.layout import ORIGIN_KEY
+from ..core.saving.options import SaveOptions
 from .inputs import Input, inputs_of, is_wildcard
 from .terminal import answer, progress_bar, say, show_note, show_report
 
@@ -45,10 +45,9 @@ def write(flags: Namespace, steps: Steps, options: SaveOptions, comfyui: Path | 
     if flags.save_recipe:
         raise WeightpressError("A recipe is for one output.", "Leave --save-recipe out.")
     with options.loader(comfyui) as loader, progress_bar(flags.quiet) as progress:
-        jobs = [
-            job for one in inputs for job in _planned(flags, one, steps, options, loader, progress)
-        ]
-    _write_jobs(flags, without_own_outputs(jobs), options)
+        planning = replace(options, progress=progress)
+        items = [item for one in inputs for item in _planned(flags, one, steps, planning, loader)]
+    _write_batch(flags, without_own_outputs(items), options)
 
 
 def _write_one(
@@ -57,20 +56,15 @@ def _write_one(
     (step,) = steps.values()
     checkpoint = step(given.opened(flags))
     with options.loader(comfyui) as loader, progress_bar(flags.quiet) as progress:
-        destination = options.destination(checkpoint, flags.output, loader)
-        plan = checkpoint.plan(destination, progress)
-        output = place(lay_out(plan, destination), flags.output, checkpoint.reads)
-    if flags.skip_existing and is_finished(output):
-        say(f"{output.path} is finished already.", sys.stdout)
-        return
-    extras = _own_report(flags, output)
+        job = prepare(checkpoint, replace(options, progress=progress), loader, flags.output)
+    job.extras += _own_report(flags, job)
     if flags.report:
-        extras.append((flags.report, partial(report_bytes, flags.report)))
+        job.extras.append(report_extra(flags.report))
     if flags.save_recipe:
-        recipe = recipe_text(plan, flags.save_recipe).encode()
-        extras.append((flags.save_recipe, lambda report: recipe))
+        job.extras.append(recipe_extra(flags.save_recipe, job.plan))
     with progress_bar(flags.quiet or options.dry_run) as progress:
-        report = write_output(output, replace(options, progress=progress), extras)
+        job.options = replace(options, progress=progress)
+        (report,) = run([job])
     show_report(report, flags.quiet)
     if options.dry_run:
         answer(f"\n{report.listing()}")
@@ -78,62 +72,68 @@ def _write_one(
         say(f"\n{report.listing()}", sys.stdout)
 
 
-def _own_report(flags: Namespace, output: Output) -> list[Extra]:
-    name = output.path.name if output.layout.destination.folder else output.path.stem
-    path = output.path.with_name(f"{name}.html")
-    return [(path, partial(report_bytes, path))] if flags.report_each else []
+def _own_report(flags: Namespace, job: Job) -> list[Extra]:
+    path = job.output.path
+    name = path.name if job.layout.destination.folder else path.stem
+    return [report_extra(path.with_name(f"{name}.html"))] if flags.report_each else []
 
 
 def _planned(
-    flags: Namespace,
-    given: Input,
-    steps: Steps,
-    options: SaveOptions,
-    loader: StockLoader,
-    progress: Progress | None,
-) -> list[Job]:
-    jobs, opened = [], None
+    flags: Namespace, given: Input, steps: Steps, options: SaveOptions, loader: StockLoader
+) -> list[BatchItem]:
+    items, opened = [], None
     for format, step in steps.items():
-        jobs.append(job := Job(given.label, format, given.path))
+        items.append(item := BatchItem(given.label, format, given.path))
         try:
-            checkpoint = step(opened := opened or given.opened(flags))
-            destination = options.destination(checkpoint, None, loader)
-            layout = lay_out(checkpoint.plan(destination, progress), destination)
-            path = flags.output and Path(flags.output) / default_path(layout).name
-            job.output = place(layout, path, checkpoint.reads)
-            job.extras = _own_report(flags, job.output)
+            opened = opened or given.opened(flags)
+            item.may_be_own_output = not given.is_named and ORIGIN_KEY in opened.metadata
+            job = prepare(step(opened), options, loader)
+            if flags.output:
+                job = job.at(Path(flags.output) / default_path(job.layout).name)
+            _ = job.output  # Placing the files can fail too.
+            item.job = job
         except WeightpressError as error:
-            job.fail(error)
-    return jobs
+            item.failure = error.message
+    items = with_distinct_names(items)
+    for item in items:
+        if item.job:
+            item.job.extras += _own_report(flags, item.job)
+    return items
 
 
-def _write_jobs(flags: Namespace, jobs: Sequence[Job], options: SaveOptions) -> None:
-    check_batch(jobs, options, flags.skip_existing, flags.report)
-    early = [job for job in jobs if job.failure]
-    _show_failures(early)
+def _write_batch(flags: Namespace, items: Sequence[BatchItem], options: SaveOptions) -> None:
+    if flags.report:
+        check_extra(flags.report, is_report, (), options)
+    check_batch(items, options, flags.report)
+    early = {item for item in items if item.failure}
+    _show_failures([item for item in items if item in early])
     with progress_bar(flags.quiet or options.dry_run) as progress:
-        write_batch(jobs, replace(options, progress=progress))
-    _show_failures([job for job in jobs if job not in early])
-    _show_notes(jobs, flags.quiet)
+        run_batch(items, replace(options, progress=progress))
+    _show_failures([item for item in items if item not in early])
+    _show_notes(items, flags.quiet)
     if not flags.quiet:
-        say(batch_table(jobs), sys.stdout)
+        say(batch_table(items), sys.stdout)
     if flags.report:
         with write_file(flags.report) as sink:
-            sink.write(0, document_bytes(batch_document(jobs), flags.report, flags.report.stem))
-    if failed := sum(job.status == "failed" for job in jobs):
+            sink.write(0, document_bytes(batch_document(items), flags.report, flags.report.stem))
+    if failed := sum(bool(item.failure) for item in items):
         remedy = "After mending the cause, run it again with --skip-existing."
-        raise WeightpressError(f"{failed} of {counted(len(jobs), 'output')} failed.", remedy)
+        raise WeightpressError(f"{failed} of {counted(len(items), 'output')} failed.", remedy)
 
 
-def _show_failures(jobs: Sequence[Job]) -> None:
-    for text in dict.fromkeys(job.failure.text("cli") for job in jobs if job.failure):
+def _show_failures(items: Sequence[BatchItem]) -> None:
+    for text in dict.fromkeys(item.failure.text("cli") for item in items if item.failure):
         say(f"Failed: {text}", sys.stderr)
 
 
-def _show_notes(jobs: Sequence[Job], quiet: bool) -> None:
+def _show_notes(items: Sequence[BatchItem], quiet: bool) -> None:
     """A note that several outputs share is shown once."""
-    reports = [job.report for job in jobs if job.report]
-    for note in dict.fromkeys(note for report in reports for note in report.notes):
-        owners = [report.output.name for report in reports if note in report.notes]
-        whose = "" if len(owners) == len(reports) or note.file else f"{some(owners)}: "
-        show_note(note, quiet, whose)
+    reports = [item.report for item in items if item.report]
+    owners = defaultdict(list)
+    for report in reports:
+        for note in dict.fromkeys(report.notes):
+            owners[note].append(report.output.name)
+    for note, names in owners.items():
+        show_note(
+            note, quiet, "" if len(names) == len(reports) or note.file else f"{some(names)}: "
+        )

@@ -31,6 +31,7 @@ class Step(ABC, Generic[T]):
     """``comfy`` for ComfyUI, ``any`` for any reader, or None to keep the earlier steps' target."""
     goal: Goal | None = None
     """What the step asks for. It is None if the step chooses no formats."""
+    changes_values = True
     reads: tuple[Path, ...] = ()
     """The files that the step depends on."""
     _matched: tuple[Mapping[str, Weight], T] | None = None
@@ -85,6 +86,13 @@ class Checkpoint:
     def goal(self) -> Goal | None:
         """What the last step that changes formats asks for."""
         return next((step.goal for step in reversed(self.steps) if step.goal), None)
+
+    @property
+    def is_conversion(self) -> bool:
+        """Whether it is a whole file or folder that is to be converted with no value changed."""
+        source = self.opened.container
+        is_whole_file = not source.loaded and not (source.part and not source.pipeline)
+        return is_whole_file and bool(self.steps) and not any(s.changes_values for s in self.steps)
 
     @property
     def is_gguf(self) -> bool:

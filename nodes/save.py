@@ -6,24 +6,21 @@ import logging
 import os
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..core.analysis.html_page import report_bytes
-from ..core.analysis.repairs import with_repair_notes
+from ..core.analysis.extras import recipe_extra, report_extra
 from ..core.base.errors import Message, WeightpressError, check_choice, explained
 from ..core.checkpoint import Checkpoint
 from ..core.comfyui.verdict import TITLES
 from ..core.containers import shards
-from ..core.model.plan import Plan
-from ..core.output.destination import Destination, output_kind_of
-from ..core.output.files import default_name, place
-from ..core.output.layout import lay_out
+from ..core.job import Job, first_finished, prepare, run
+from ..core.model.not_finite import find_not_finite, not_finite_warning
+from ..core.output.destination import output_kind_of
+from ..core.output.files import default_name
 from ..core.planning.convert import convert
-from ..core.planning.recipes import recipe_text
+from ..core.saving.options import SaveOptions
 from ..core.saving.report import Report
-from ..core.saving.save import Extra, SaveOptions, write_output
 from .base import (
     CHECKPOINT_INPUT,
     InputTypes,
@@ -39,6 +36,7 @@ from .host import capabilities, folders
 from .host.node_cache import clear_cache_if_replacing
 from .host.saved_files import SavedFiles, check_name, document_paths, numbered_names
 from .inputs import folded, inputs_for, keywords
+from .viewers import inspected
 
 _AUTO = "auto"
 _GGUF_KIND = "diffusion_models"
@@ -101,31 +99,22 @@ class SaveSafetensors(SavedFiles, Node):
     ) -> dict[str, Any]:
         with graph_errors():
             options = SaveOptions(**keywords(SaveOptions, values), progress=progress_bar())
-            if not checkpoint.steps:
-                repair = convert(with_repair_notes(checkpoint))
-                checkpoint = replace(repair, measured=checkpoint.measured)
+            is_repair = not checkpoint.steps
+            if is_repair:
+                checkpoint = replace(convert(checkpoint), measured=checkpoint.measured)
             loader = capabilities.loader(checkpoint.opened.container)
-            destination = options.destination(checkpoint, _typed_path(filename, options), loader)
-            plan = checkpoint.plan(destination, options.progress)
-            path, notes = _output_path(plan, filename, folder, options.overwrite, destination)
-            if options.convention == "comfy":
-                notes += capabilities.unloadable(plan.formats)
-            if destination.is_gguf:
-                notes += capabilities.gguf_pack_notes()
-            extras: list[Extra] = []
-            if save_recipe:
-                (recipe_path,) = document_paths(path.stem, [".yaml"])
-                recipe = recipe_text(plan, recipe_path).encode()
-                extras.append((recipe_path, lambda report: recipe))
-                notes.append(_written("recipe", recipe_path))
-            if save_report:
-                (page_path,) = document_paths(path.stem, [".html"])
-                extras.append((page_path, partial(report_bytes, page_path)))
-                notes.append(_written("report", page_path))
-            output = place(lay_out(plan, destination), path, checkpoint.reads)
-            capabilities.make_room(plan, options.backend)
-            notes += clear_cache_if_replacing(path)
-            report = write_output(output, options, extras)
+            job = prepare(checkpoint, options, loader, _typed_path(filename, options))
+            stays = folder == _AUTO and not filename.strip()
+            if is_repair and stays and job.is_mere_copy and _is_in_its_folder(job):
+                return _nothing_to_mend(checkpoint, job)
+            job, notes = _named(job, filename, folder)
+            formats = job.plan.formats if options.convention == "comfy" else ()
+            notes += capabilities.notes_on(formats, job.layout.destination.is_gguf)
+            notes += _add_extras(job, save_recipe, save_report)
+            if job.report is None:
+                capabilities.make_room(job.plan, options.backend)
+                notes += clear_cache_if_replacing(job.output.path)
+            (report,) = run([job])
         self.remember(report.files, unique_id, filename, folder)
         report = replace(report, notes=list(dict.fromkeys([*notes, *report.notes])))
         logging.info("weightpress:\n%s", report.text("graph"))
@@ -160,46 +149,99 @@ def _typed_path(filename: str, options: SaveOptions) -> str | None:
     return filename.strip() if filename.strip().lower().endswith(endings) else None
 
 
-def _written(what: str, path: Path) -> Message:
-    return Message(f"The {what} is output/weightpress/{path.name}.", advice=True)
+def _is_in_its_folder(job: Job) -> bool:
+    """Whether the source lies where its loader looks, unlike a part of a pipeline."""
+    source = job.plan.container
+    return any(map(source.path.is_relative_to, folders.paths_of(folders.kind_for(source))))
 
 
-def _output_path(
-    plan: Plan, filename: str, folder: str, overwrite: bool, destination: Destination
-) -> tuple[Path, list[Message]]:
-    """The path to save to, and a warning for each file that would hide it from the loader."""
-    places = folders.save_folders()
-    check_choice("folder", folder, [_AUTO, *places])
-    if folder == _AUTO:
-        source = plan.container
-        kind = source.loaded.model_kind if source.loaded else folders.kind_for(source)
-        kind = _GGUF_KIND if destination.is_gguf else kind
-        kind, base = places.get(kind) or (kind, folders.paths_of(kind)[0])
-    else:
-        kind, base = places[folder]
-    if destination.is_gguf and kind != _GGUF_KIND:
-        cause = f"ComfyUI-GGUF looks for diffusion models only in {_GGUF_KIND}."
-        raise WeightpressError(cause, "Set the folder input to auto.")
+def _nothing_to_mend(checkpoint: Checkpoint, job: Job) -> dict[str, Any]:
+    """The diagnosis of a file that saving would only copy. Its values are read for it too."""
+    inspection = inspected(checkpoint)
+    found = find_not_finite(job.plan.weights, job.options.backend, job.options.progress)
+    notes = [not_finite_warning(found, inspection.path)] if found else []
+    cause = "There is nothing in it that saving would mend, so no file was written."
+    notes.append(Message(cause, "To copy it even so, give a filename.", advice=True))
+    inspection = replace(
+        inspection,
+        notes=[*inspection.notes, *notes],
+        is_clean=inspection.is_clean and not found,
+        has_read_values=True,
+    )
+    return with_panel(inspection.view("graph"), inspection.text("graph"))
+
+
+def _add_extras(job: Job, with_recipe: bool, with_report: bool) -> list[Message]:
+    """Add the recipe and the report to the job, and return a note on where each one goes."""
+    notes, stem = [], job.output.path.stem
+    for what, suffix, is_wanted in (
+        ("recipe", ".yaml", with_recipe),
+        ("report", ".html", with_report),
+    ):
+        if not is_wanted:
+            continue
+        (path,) = document_paths(stem, [suffix], overwrite=True)
+        if not (job.report and path.exists()):  # A model that is already saved keeps its files.
+            (path,) = document_paths(stem, [suffix])
+            job.extras.append(
+                recipe_extra(path, job.plan) if what == "recipe" else report_extra(path)
+            )
+        notes.append(Message(f"The {what} is output/weightpress/{path.name}.", advice=True))
+    return notes
+
+
+def _named(job: Job, filename: str, folder: str) -> tuple[Job, list[Message]]:
+    """The job with its path, and a warning for each file that would hide it from the loader.
+
+    If an earlier run has saved the same output, the job has that path and its report already.
+    """
+    destination = job.layout.destination
+    kind, base = _folder_for(job, folder)
     ending = destination.kind.suffixes[0]
-    stem = re.sub(f"{re.escape(ending)}$", "", filename.strip(), flags=re.I) or default_name(plan)
+    stem = re.sub(f"{re.escape(ending)}$", "", filename.strip(), flags=re.I)
+    stem = stem or default_name(job.plan)
     suffix = "" if destination.folder else ending
     check_name(stem)
     output_kind_of(Path(stem))  # This refuses a name such as x.ckpt.
     # The loader lists all folders of a kind together. If two files share a name, it uses the first.
     roots = folders.paths_of(kind)
-    if overwrite:
-        name = stem + suffix
-        hiding = (folders.below(root, name) for root in roots[: roots.index(base)])
+    path = folders.below(base, stem + suffix)
+    if job.options.overwrite:
+        hiding = (folders.below(root, stem + suffix) for root in roots[: roots.index(base)])
         cause = "it has the same name, and hides the new file from the loader."
-        notes = [Message(cause, "Rename one of them.", path) for path in hiding if path.exists()]
-        return folders.below(base, name), notes
-    taken = {name for root in roots for name in _names_in(folders.below(root, stem).parent)}
+        notes = [Message(cause, "Rename one of them.", other) for other in hiding if other.exists()]
+        return first_finished([job.at(path)]) or job.at(path), notes
+    numbered = re.compile(re.escape(path.name.removesuffix(suffix)) + rf"(_\d{{5}})?{suffix}", re.I)
+    earlier = (
+        job.at(path.with_name(n)) for n in sorted(_names_in(path.parent)) if numbered.fullmatch(n)
+    )
+    if finished := first_finished(earlier):
+        return finished, []
+    taken = {n.casefold() for root in roots for n in _names_in(folders.below(root, stem).parent)}
     paths = (folders.below(base, name + suffix) for name in numbered_names(stem))
-    return next(path for path in paths if path.name.casefold() not in taken), []
+    return job.at(next(path for path in paths if path.name.casefold() not in taken)), []
+
+
+def _folder_for(job: Job, label: str) -> tuple[str, Path]:
+    """The kind and the path of the folder that the ``folder`` input stands for."""
+    places, source, is_gguf = (
+        folders.save_folders(),
+        job.plan.container,
+        job.layout.destination.is_gguf,
+    )
+    check_choice("folder", label, [_AUTO, *places])
+    if label == _AUTO:
+        kind = source.loaded.model_kind if source.loaded else folders.kind_for(source)
+        kind = _GGUF_KIND if is_gguf else kind
+        return places.get(kind) or (kind, folders.paths_of(kind)[0])
+    if is_gguf and places[label][0] != _GGUF_KIND:
+        cause = f"ComfyUI-GGUF looks for diffusion models only in {_GGUF_KIND}."
+        raise WeightpressError(cause, "Set the folder input to auto.")
+    return places[label]
 
 
 def _names_in(folder: Path) -> set[str]:
-    """The case-folded names in a folder, and the name of each set of shards there."""
+    """The names in a folder, and the name of each set of shards there."""
     with explained("read", folder):
         names = os.listdir(folder) if folder.is_dir() else []
-    return {form.casefold() for name in names for form in (name, shards.unsharded_name(name))}
+    return {form for name in names for form in (name, shards.unsharded_name(name))}

@@ -6,12 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.analysis.compare import compare_plans
-from ..core.analysis.inspection import inspect_with
+from ..core.analysis.inspection import Inspection, inspect_with
 from ..core.checkpoint import Checkpoint
+from ..core.job import prepare
 from ..core.opening import LoadOptions
-from ..core.output.files import place
-from ..core.output.layout import lay_out
-from ..core.saving.findings import report_of
+from ..core.saving.options import SaveOptions
 from .base import CHECKPOINT, InputTypes, Node, graph_errors, progress_bar, with_panel
 from .host import capabilities
 
@@ -37,25 +36,31 @@ class WeightpressInspect(_Viewer):
     def run(self, checkpoint: Checkpoint) -> dict[str, Any]:
         source = checkpoint.opened.container
         with graph_errors():
-            loader = capabilities.loader(source)
-            destination = checkpoint.usual_destination(loader)
-            plan = checkpoint.plan(destination, progress_bar())
-            unloadable = capabilities.unloadable(plan.formats)
-            if destination.is_gguf:
-                unloadable += capabilities.gguf_pack_notes()
             if source.loaded or checkpoint.steps or (source.part and not source.pipeline):
-                report = report_of(place(lay_out(plan, destination), None, ()))
-                report = replace(report, notes=list(dict.fromkeys([*report.notes, *unloadable])))
+                options = SaveOptions(progress=progress_bar())
+                job = prepare(checkpoint, options, capabilities.loader(source))
+                report = job.report_with()
+                notes = [
+                    *report.notes,
+                    *capabilities.notes_on(job.plan.formats, checkpoint.is_gguf),
+                ]
+                report = replace(report, notes=list(dict.fromkeys(notes)))
                 return with_panel(report.to_dict("graph"), report.text("graph"))
-            options = LoadOptions(
-                source_layout=source.source_layout,
-                weights_key=source.weights_key,
-                part=source.part or None,
-            )
-            inspection = inspect_with(loader, source.whole, options, capabilities.gpu())
-        unsaid = [note for note in unloadable if note not in inspection.messages]
-        inspection = replace(inspection, notes=[*inspection.notes, *unsaid])
+            inspection = inspected(checkpoint)
         return with_panel(inspection.view("graph"), inspection.text("graph"))
+
+
+def inspected(checkpoint: Checkpoint) -> Inspection:
+    """What this ComfyUI makes of the file that a checkpoint was opened from."""
+    source = checkpoint.opened.container
+    options = LoadOptions(
+        source_layout=source.source_layout, weights_key=source.weights_key, part=source.part or None
+    )
+    loader = capabilities.loader(source)
+    inspection = inspect_with(loader, source.whole, options, capabilities.gpu())
+    notes = capabilities.notes_on(checkpoint.opened.formats, checkpoint.is_gguf)
+    unsaid = [note for note in notes if note not in inspection.messages]
+    return replace(inspection, notes=[*inspection.notes, *unsaid])
 
 
 class WeightpressCompare(_Viewer):

@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[1]
 ORDER = """
     kernels, core.probe < core.base < core.disk < core.containers, core.formats < core.model
     < core.renaming < core.comfyui < core.conventions < core.lora, core.calibration < core.output
-    < core.checkpoint < core.opening < core.planning, core.saving < core.analysis < core.torch_api
-    < cli, nodes
+    < core.checkpoint < core.opening < core.planning, core.saving, core.diagnosis < core.job
+    < core.batch < core.analysis < core.torch_api < cli, nodes
 """
 """A package imports only those before it. Two that a comma joins do not import each other."""
 LEVELS = {

@@ -9,12 +9,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ...kernels.numbers import Loss
-from ..base.errors import WeightpressError
+from ..base.errors import Message, WeightpressError
 from ..base.text import counted, some, table
 from ..checkpoint import Checkpoint
 from ..comfyui.prefixes import align
 from ..model.encoded import distance
+from ..model.not_finite import not_finite_value, not_finite_warning
 from ..model.plan import Plan
 from ..model.weights import Stored, Weight
 from ..model.workers import Pool, Progress, Task, Worker
@@ -35,6 +38,8 @@ class Comparison:
     only_in_b: Sequence[str]
     mismatched: Sequence[str]
     """Tensors that cannot be compared: shapes or integers differ, or one has NaN or infinity."""
+    notes: Sequence[Message]
+    """For each side that holds NaN or infinity, a warning that names the tensors."""
 
     @property
     def error(self) -> float:
@@ -55,6 +60,7 @@ class Comparison:
             "only_in_a": list(self.only_in_a),
             "only_in_b": list(self.only_in_b),
             "mismatched": list(self.mismatched),
+            "notes": [note.to_dict("cli") for note in self.notes],
         }
 
     def _tensor(self, name: str) -> dict[str, Any]:
@@ -85,7 +91,8 @@ class Comparison:
             "Only in B": self.only_in_b,
             "Mismatched": self.mismatched,
         }
-        return table(rows + [(label, some(names)) for label, names in lists.items() if names])
+        rows += [(label, some(names)) for label, names in lists.items() if names]
+        return table(rows + [("Warning", note.without_folder().text()) for note in self.notes])
 
 
 def compare(
@@ -125,6 +132,11 @@ def compare_plans(a: Plan, b: Plan, backend: str, progress: Progress | None) -> 
         [name for name in a.weights if name not in names],
         [name for name in b.weights if name not in matched],
         [name for name in pairs if name not in losses],
+        [
+            not_finite_warning(found, plan.container.path)
+            for found, plan in zip(sums.not_finite, (a, b), strict=True)
+            if found
+        ],
     )
 
 
@@ -143,6 +155,7 @@ class _Sums:
     def __init__(self, pairs: Mapping[str, tuple[Weight, Weight]]) -> None:
         self.pairs = pairs
         self.losses = dict.fromkeys(pairs, Loss())
+        self.not_finite: tuple[dict[str, str], dict[str, str]] = {}, {}
         self._lock = threading.Lock()
 
     def tasks(self, elements: int) -> Iterator[Task]:
@@ -159,8 +172,13 @@ class _Sums:
     def _add_values(self, name: str, rows: range, worker: Worker) -> None:
         a, b = (weight.float32(rows, worker) for weight in self.pairs[name])
         loss = distance(a, b, worker)
-        if not loss.finite and a.tobytes() == b.tobytes():
-            loss = Loss()  # An attention mask holds -inf, but is still equal to its copy.
+        if not loss.finite:
+            for side, weight, values in zip(self.not_finite, self.pairs[name], (a, b), strict=True):
+                if found := not_finite_value(weight, rows, values):
+                    side.setdefault(name, found)
+            masked = np.isinf(a) & (a == b)  # An attention mask is still equal to its copy.
+            a[masked] = b[masked] = 0
+            loss = distance(a, b, worker)
         self._add(name, loss)
 
     def _add_bytes(self, name: str, start: int, stop: int, worker: Worker) -> None:

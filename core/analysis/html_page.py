@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ..base.text import printable
-from ..saving.report import Report
 
 _MODULES = (
     "text",
@@ -30,6 +29,9 @@ _FOLDER = Path(__file__).parents[2] / "web" / "report"
 _START = """
 showReport(document.querySelector("main"), JSON.parse(document.getElementById("data").textContent));
 """
+_OPENING = re.compile(
+    rb'<noscript>This weightpress report|\A{\s*"version": \d+,\s*"kind": "(conversion|batch)",'
+)
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -46,8 +48,13 @@ _PAGE = """<!doctype html>
 """
 
 
-def report_bytes(path: Path, report: Report) -> bytes:
-    return document_bytes(report.to_dict(), path, report.output.name)
+def is_report(path: Path) -> bool:
+    """Whether the file is a report that weightpress wrote, as HTML or as JSON."""
+    try:
+        with path.open("rb") as file:
+            return bool(_OPENING.search(file.read(1024)))
+    except OSError:
+        return False
 
 
 def document_bytes(document: dict[str, Any], path: Path, title: str) -> bytes:

@@ -22,11 +22,11 @@ from ..comfyui.releases import oldest_release, releases_from
 from ..comfyui.verdict import Verdict
 from ..conventions.claims import TensorClaims
 from ..conventions.comfy import HEADER_KEY
+from ..diagnosis import Problem, diagnose
 from ..model.plan import Plan
 from ..model.weights import Weight
 from ..opening import LoadOptions, part_sizes
 from ..renaming.schemes import scheme_of
-from .diagnosis import Problem, diagnose
 from .format_sizes import choice_lines, format_choices
 
 _SHOWN = 10
@@ -42,10 +42,21 @@ class Inspection:
     notes: Sequence[Message]
     weights: Mapping[str, Weight]
     loader: Verdict
+    is_clean: bool
+    has_read_values: bool = False
 
     @property
     def messages(self) -> list[Message]:
         return [*(problem.message for problem in self.problems), *self.notes]
+
+    @property
+    def without_problems(self) -> str:
+        """What to say if the list of problems is empty."""
+        if not self.is_clean:
+            return "none for certain, but see the loader's verdict and the notes"
+        if self.has_read_values:
+            return "none found"
+        return "none found in the header; the values were not read"
 
     def to_dict(self) -> dict[str, Any]:
         problems = [
@@ -79,6 +90,7 @@ class Inspection:
             "loader": self.loader.to_dict(audience),
             "problems": [{"kind": problem.kind} for problem in self.problems],
             "notes": [replace(message, file=None).to_dict(audience) for message in self.messages],
+            "without_problems": self.without_problems,
             "layers": layers,
         }
 
@@ -120,7 +132,7 @@ class Inspection:
             commands = dict.fromkeys(message.command for message in messages if message.command)
             rows += [("Repair", command_line(command)) for command in commands]
         if not messages:
-            rows.append(("Problems", "none found"))
+            rows.append(("Problems", self.without_problems))
         return table(rows)
 
     def __str__(self) -> str:
@@ -167,7 +179,8 @@ def inspect_with(
         sizes[weight.format.name] += weight.nbytes
         counts[weight.format.name] += 1
     loader = loader.for_model(plan)
-    problems, verdict = diagnose(claims, plan, loader)
+    diagnosis = diagnose(claims, plan, loader)
+    problems = diagnosis.problems
     family = scheme_of(claims.stored) or family_of(claims.stored)
     facts = {
         "container": container.kind,
@@ -191,9 +204,10 @@ def inspect_with(
         "metadata": dict(plan.metadata),
         "parts": [{"name": name, "bytes": size} for name, size in part_sizes(plan).items()],
     }
-    shown = {problem.message for problem in problems} | {verdict.reason}
-    notes = [*claims.notes, *(note for note in verdict.notes if note not in shown)]
-    return Inspection(container.path, facts, problems, notes, plan.weights, verdict)
+    notes, verdict = diagnosis.notes, diagnosis.verdict
+    return Inspection(
+        container.path, facts, problems, notes, plan.weights, verdict, diagnosis.is_clean
+    )
 
 
 def _oldest(claims: TensorClaims, plan: Plan) -> str | None:

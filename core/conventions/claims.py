@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..base.dtypes import BYTE_VALUES, FLOATS, Shape
+from ..base.dtypes import BYTE_VALUES, FLOATS, FP8_VALUES, Shape
 from ..base.errors import DOWNLOAD_AGAIN, FROM_ORIGINAL, Message, WeightpressError
 from ..containers.base import Container
 from ..disk.reader import Reader
@@ -22,6 +22,8 @@ from ..formats.base import Format
 from ..model.plan import Plan
 from ..model.weights import Inputs, Stored, Weight
 from .methods import quantization_configs, unknown_method
+
+_PIECE = 1 << 20
 
 
 class TensorClaims:
@@ -160,11 +162,13 @@ class TensorClaims:
         """
         for role, part in layer.layout.items():
             if part.shape or part.stripe:  # Not a scale of the whole layer.
+                self._check_first_scales(layer, role)
                 continue
             scale = self.numbers(layer.name, layer.tensors[role])[0]
             if not math.isfinite(scale):
                 raise self.error(layer.name, f"its {role} is {scale}.", DOWNLOAD_AGAIN)
             if scale == 0:
+                self._check_no_values(layer, role, layer.tensors["weight"].nbytes)
                 self.quirks["zero_scale"].append(layer.name)
                 zeros: dict[str, Tensor] = {
                     other: FilledTensor(part.dtype, part.shape, b"\0", layer.path)
@@ -172,6 +176,29 @@ class TensorClaims:
                 }
                 return replace(layer, tensors=zeros | {role: scalar(1)})
         return layer
+
+    def _check_first_scales(self, layer: Stored, role: str) -> None:
+        """Raise an error if the first row has codes, but all its scales are 0."""
+        part, codes, height = layer.layout[role], layer.layout["weight"], layer.matrix[0]
+        if role == "weight" or part.dtype != "F32" or not (part.stripe and part.nbytes):
+            return
+        with self.reader.borrowing():
+            if not layer.tensors[role].read(0, part.span(range(1), height)[1], self.reader).any():
+                self._check_no_values(layer, role, codes.span(range(1), height)[1])
+
+    def _check_no_values(self, layer: Stored, role: str, size: int) -> None:
+        """Raise an error if the first ``size`` bytes of codes hold more than 0 / 0 can give."""
+        tensor, seen = layer.tensors["weight"], np.zeros(256, bool)
+        for start in range(0, size, _PIECE):
+            with self.reader.borrowing():
+                seen[tensor.read(start, min(start + _PIECE, size), self.reader)] = True
+        if (values := FP8_VALUES.get(layer.layout["weight"].dtype)) is not None:
+            has_values = np.nan_to_num(values[seen]).any()
+        else:  # NaN becomes the same integer everywhere, apart from its sign.
+            has_values = len(set(np.flatnonzero(seen) & 0x77)) > 1
+        if has_values:
+            cause = f"its {role} is 0, but its codes are not, so the scale is lost."
+            raise self.error(layer.name, cause, DOWNLOAD_AGAIN)
 
 
 def describe(tensor: Tensor) -> str:

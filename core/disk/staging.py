@@ -7,6 +7,7 @@ files to delete.
 
 from __future__ import annotations
 
+import fnmatch
 import io
 import os
 import re
@@ -24,7 +25,7 @@ from . import journal, locks
 from .documents import read_json
 from .sink import Sink
 
-_WORK_FOLDER = re.compile(r"\.weightpress-[0-9a-f]{8}")
+_WORK_FOLDERS = ".weightpress-" + "[0-9a-f]" * 8
 _WORK_FILE = re.compile(r"\d+\.(partial|done|old|new)|journal\.new")
 _LONGEST_NAME = 255
 # Locking is retried, since another run may hold the lock briefly to clean up the folder.
@@ -51,7 +52,7 @@ class Staging:
 
     def resume(self, keys: Mapping[Path, str]) -> dict[Path, Any]:
         """Keep the files that an earlier run finished under the same key. Return their results."""
-        results = {}
+        results, self.kept = {}, set()
         for final, key in keys.items():
             staged = self._staged[final]
             with suppress(WeightpressError, OSError, KeyError):
@@ -120,7 +121,7 @@ def staging(finals: Sequence[Path], name: str | None = None) -> Iterator[Staging
         try:
             with explained("written", folder):
                 journal.recover(work)
-            _sweep(folder, work)
+            clear_dead_work(folder, work)
             yield area
         finally:
             _clear(work, area.kept)
@@ -160,20 +161,24 @@ def _lock_work_folder(folder: Path, name: str) -> tuple[Path, io.FileIO]:
     raise WeightpressError("another run is writing it.", remedy, folder / name)
 
 
-def _sweep(folder: Path, current: Path) -> None:
-    """Clean the work folders of dead runs to other outputs, but keep shards that can be resumed."""
-    for work in folder.glob(".weightpress-*"):
-        if work == current or not _WORK_FOLDER.fullmatch(work.name) or work.is_symlink():
-            continue
-        with suppress(OSError):
-            if lock := locks.acquire(work):
-                try:
-                    notes = list(work.glob("*.done"))
-                    shards = [note.with_suffix(".partial") for note in notes]
-                    resumable = any(shard.exists() for shard in shards)
-                    _clear(work, {*notes, *shards} if resumable else ())
-                finally:
-                    locks.release(work, lock)
+def clear_dead_work(folder: Path, current: Path | None = None) -> int:
+    """Clean the work folders of dead runs. Return the bytes of the shards that stay, to resume."""
+    kept = 0
+    with suppress(OSError):
+        for name in fnmatch.filter(os.listdir(folder), _WORK_FOLDERS):
+            if (work := folder / name) == current or work.is_symlink():
+                continue
+            with suppress(OSError):
+                if lock := locks.acquire(work):
+                    try:
+                        notes = list(work.glob("*.done"))
+                        shards = [note.with_suffix(".partial") for note in notes]
+                        sizes = [shard.stat().st_size for shard in shards if shard.exists()]
+                        _clear(work, {*notes, *shards} if sizes else ())
+                        kept += sum(sizes)
+                    finally:
+                        locks.release(work, lock)
+    return kept
 
 
 def _clear(work: Path, kept: Collection[Path]) -> None:

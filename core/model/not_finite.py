@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from ..base.errors import Message
 from ..base.text import some
 from ..formats.ggml import Ggml
 from ..formats.ggml_blocks import BLOCK_TYPES
-from .weights import Weight
+from .weights import Stored, Weight, pieces_of
+from .workers import Pool, Progress, Task, Worker
 
 _FIRST_NOT_FINITE = {
     "F8_E4M3": 0x7F, "F8_E5M2": 0x7C, "F16": 0x7C00, "BF16": 0x7F80, "F32": 0x7F80 << 16,
@@ -44,6 +46,27 @@ def not_finite_value(weight: Weight, rows: range, values: Array) -> str | None:
     """The same for rows of a weight in float32."""
     found = _first(values.ravel().view(np.uint8), "F32")
     return found and _at(found[0], rows.start * weight.matrix[1] + found[1], weight.shape)
+
+
+def find_not_finite(
+    weights: Mapping[str, Weight], backend: str, progress: Progress | None
+) -> dict[str, str]:
+    """Read every stored weight, and return the result of ``not_finite_in`` for those with one."""
+    found: dict[str, str] = {}
+
+    def look(name: str, weight: Stored, role: str, piece: range, worker: Worker) -> None:
+        data = weight.tensors[role].read(piece.start, piece.stop, worker)
+        if what := not_finite_in(weight, role, piece.start, data):
+            found.setdefault(name, what)
+
+    stored = {name: weight for name, weight in weights.items() if isinstance(weight, Stored)}
+    Pool(backend, sum(weight.nbytes for weight in stored.values()), progress).run(
+        Task(len(piece), partial(look, name, weight, role, piece))
+        for name, weight in stored.items()
+        for role, tensor in weight.tensors.items()
+        for piece in pieces_of(weight, tensor)
+    )
+    return found
 
 
 def not_finite_warning(found: Mapping[str, str], file: Path) -> Message:

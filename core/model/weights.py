@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
@@ -15,8 +15,11 @@ from ..base.dtypes import COMPUTE, FLOATS, NUMPY, Shape
 from ..disk.reader import Extent
 from ..disk.tensors import Tensor
 from ..formats.base import Arrays, Format, Part, is_bank, matrix_shape, row_multiple_of
+from ..formats.ggml import Ggml
 from ..formats.plain import Plain
 from .workers import Worker
+
+_PIECE_BYTES = 1 << 20
 
 
 @lru_cache(maxsize=1024)
@@ -173,3 +176,11 @@ class Stored(Weight):
             stored = worker.read_source(self.tensors[role], start, stop)
             arrays[role] = stored.view(NUMPY[part.dtype]).reshape(stripes, -1)
         return arrays
+
+
+def pieces_of(weight: Weight, tensor: Tensor) -> Iterator[range]:
+    """Divide the bytes of one of a weight's tensors, without cutting one of GGUF's blocks."""
+    block = weight.format.block_bytes if isinstance(weight.format, Ggml) else 1
+    step = _PIECE_BYTES - _PIECE_BYTES % block
+    for start in range(0, tensor.nbytes, step):
+        yield range(start, min(start + step, tensor.nbytes))

@@ -228,14 +228,16 @@ class Pool:
         for file in self.opened:
             file.check_unchanged()
 
-    def digest_of(self, tensors: Sequence[Tensor]) -> str:
+    def digest_of(self, content: Iterable[Tensor]) -> str:
         """One digest of these tensors. Whatever no task has read of them yet is read now."""
+        tensors = list(content)
         self.digests.track(tensors)
 
         def read(tensor: Tensor, start: int, stop: int, worker: Worker) -> None:
             worker.read_source(tensor, start, stop)
 
-        self.run(Task(0, partial(read, *unread)) for unread in self.digests.unread(tensors))
+        if unread := list(self.digests.unread(tensors)):
+            self.run(Task(0, partial(read, *piece)) for piece in unread)
         return self.digests.of(tensors)
 
     def leave_gpu(self) -> None:

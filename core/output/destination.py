@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..base.errors import PathLike, WeightpressError
-from ..base.sizes import parse_size
+from ..base.errors import WeightpressError
 from ..comfyui.gguf_loader import GgufLoader
 from ..comfyui.gpus import Gpu
 from ..comfyui.loader import Loader, StockLoader
@@ -21,7 +20,6 @@ from ..containers.kinds import (
 from ..conventions import CONVENTIONS
 from ..conventions.ggml import Gguf
 from ..conventions.writer import Convention
-from ..disk.reader import absolute
 from ..model.plan import Plan
 from ..renaming.heads import for_makers_folder
 
@@ -44,34 +42,6 @@ class Destination:
     gpu: Gpu | None = None
     stock: StockLoader = field(default_factory=StockLoader)
     """Gives the verdict on an output for another program, if ComfyUI could open that too."""
-
-    @classmethod
-    def of(
-        cls,
-        path: PathLike | None,
-        convention: str,
-        shard_size: str | int | None,
-        stock: StockLoader,
-    ) -> Destination:
-        """The destination for an output path.
-
-        With no path, the convention decides whether the output is a file or a folder.
-        """
-        chosen = CONVENTIONS[convention]
-        kind = None if path is None else output_kind_of(absolute(path))
-        loader = Loader(takes_banks=False)
-        if chosen.for_comfyui:
-            is_legacy = convention == "legacy"
-            loader = replace(stock, legacy=is_legacy, takes_banks=not is_legacy)
-        is_folder = (not chosen.for_comfyui) if path is None else (kind is None)
-        return cls(
-            kind or SAFETENSORS,
-            chosen,
-            loader,
-            folder=is_folder,
-            shard_size=None if shard_size is None else parse_size(shard_size),
-            stock=stock,
-        )
 
     @classmethod
     def for_gguf(cls, stock: StockLoader, architecture: str | None = None) -> Destination:

@@ -70,6 +70,14 @@ class Layout:
         return _mirrors_source(self.plan, self.destination)
 
     @property
+    def is_in_form_of_source(self) -> bool:
+        """Whether both are single files of one kind, and the default convention is written."""
+        source, destination = self.plan.container, self.destination
+        is_one_file = not (source.sharded or source.part or destination.folder or self.has_index)
+        is_usual = destination.convention.name in ("comfy", "gguf")
+        return is_one_file and is_usual and destination.kind.suffixes[0] == f".{source.kind}"
+
+    @property
     def has_index(self) -> bool:
         return len(self.files) > 1 or self.mirrors_source
 

@@ -30,7 +30,8 @@ def check_output(output: Output, overwrite: bool, extras: Collection[Path] = ())
         if output.folder.is_dir():
             old = _old_models(output)
             job = job._replace(removes=_leftovers(output, old, job))
-            _check_neighbours(output, old, job.removes)
+            _check_descriptions(output, old, job.removes)
+            _check_no_confusion(output, old)
         job.check(overwrite)
     replaced = [*filter(os.path.lexists, output.paths), *job.removes]
     return sorted(replaced, key=lambda path: (not shards.is_index(path.name), path))
@@ -40,6 +41,10 @@ def _old_models(output: Output) -> list[Path]:
     """The checkpoints in the output's folder that have the output's name, sharded or not."""
     ours = [*(file.path for file in output.files), *output.documents]
     names = {os.path.normcase(shards.unsharded_name(path.name)) for path in ours}
+    # A batch asks this for each output, so the folder's other files get only a glance.
+    stems = tuple(name.partition(".")[0] for name in names)
+    if not any(name.startswith(stems) for name in map(os.path.normcase, os.listdir(output.folder))):
+        return []
     present = folders.checkpoints_in(output.folder)
     return [path for path in present if os.path.normcase(shards.unsharded_name(path.name)) in names]
 
@@ -48,9 +53,8 @@ def _leftovers(output: Output, old: Sequence[Path], job: JobFiles) -> list[Path]
     """The files to remove: those of the replaced models that the output does not overwrite."""
     names = {shards.unsharded_name(path.name) for path in old}
     listed = {path for main in old for path in folders.files_of(main) if kind_of(path.name)}
-    candidates = [
-        p for p in output.folder.iterdir() if shards.unsharded_name(p.name) in names or p in listed
-    ]
+    present = output.folder.iterdir() if old else ()
+    candidates = [p for p in present if shards.unsharded_name(p.name) in names or p in listed]
     if output.path == output.folder or any(map(folders.is_described, old)):
         candidates += [output.folder / name for name in folders.QUANTIZATION_CONFIGS]
     candidates += [path for path in _sidecars(output) if _scales_old_model(path, output, names)]
@@ -83,37 +87,44 @@ def _scales_old_model(sidecar: Path, output: Output, old_names: set[str]) -> boo
     return alone and folders.stem_of(output.files[0].path) in folders.STANDARD_STEMS
 
 
-def _check_neighbours(output: Output, old: Sequence[Path], removes: Sequence[Path]) -> None:
-    """Raise an error if saving would change how another model in the folder is read."""
-    others = [path for path in folders.checkpoints_in(output.folder) if path not in old]
+def _check_descriptions(output: Output, old: Sequence[Path], removes: Sequence[Path]) -> None:
+    """Raise an error if saving would change the config or tokenizer of another model."""
+    changed = [path for path, content in output.documents.items() if not has_content(path, content)]
+    # _leftovers has dealt with weights, indexes and scales.
+    if not (touched := [path for path in (*changed, *removes) if not kind_of(path.name)]):
+        return
+    others = _other_models(output, old)
     rivals = [path for path in others if folders.owns_folder(path)]
     rivals += [p for p in output.folder.iterdir() if p.suffix.lower() in OTHER_MODEL_SUFFIXES]
-    changed = [
-        path for path, content in output.documents.items() if not _has_content(path, content)
-    ]
-    for path in (*changed, *removes):
-        if kind_of(path.name):  # _leftovers has dealt with weights, indexes and scales.
-            continue
+    for path in touched:
         if rivals or (others and path.exists() and not any(map(folders.owns_folder, old))):
             names = some(other.name for other in rivals or others)
             cause = f"it would change what describes {names}, another model in that folder."
             raise WeightpressError(cause, _ANOTHER_FOLDER, path)
-    for other in others:
-        if folders.is_described(other) and _takes_description_from(other, output):
+
+
+def _check_no_confusion(output: Output, old: Sequence[Path]) -> None:
+    """Raise an error if the folder's config or scales could be read as the output's."""
+    if not folders.describes_quantization(output.folder):
+        return
+    tensors = (t for file in output.files for entry in file.entries for t in entry.tensors())
+    dtypes = {name: dtype for name, dtype, _ in tensors}
+    if not folders.needs_description(dtypes, list(output.files[0].metadata)):
+        return
+    for other in _other_models(output, old):
+        stem = folders.stem_of(other)
+        is_clear = stem in folders.STANDARD_STEMS or output.files[0].path.name.startswith(
+            f"{stem}_"
+        )
+        if not is_clear and folders.is_described(other):
             cause = f"beside it, it would be unclear that the folder describes {other.name}."
             raise WeightpressError(cause, _ANOTHER_FOLDER, output.path)
 
 
-def _has_content(path: Path, content: bytes | Path) -> bool:
+def _other_models(output: Output, old: Sequence[Path]) -> list[Path]:
+    return [path for path in folders.checkpoints_in(output.folder) if path not in old]
+
+
+def has_content(path: Path, content: bytes | Path) -> bool:
     wanted = content if isinstance(content, bytes) else content.read_bytes()
     return path.is_file() and path.read_bytes() == wanted
-
-
-def _takes_description_from(rival: Path, output: Output) -> bool:
-    """Whether the folder's config or scales could be read as the output's and not the rival's."""
-    stem = folders.stem_of(rival)
-    if stem in folders.STANDARD_STEMS or output.files[0].path.name.startswith(f"{stem}_"):
-        return False
-    tensors = (t for file in output.files for entry in file.entries for t in entry.tensors())
-    dtypes = {name: dtype for name, dtype, _ in tensors}
-    return folders.needs_description(dtypes, list(output.files[0].metadata))

@@ -56,6 +56,8 @@ def apply_lora(
 
 
 class _Convert(Step[None]):
+    changes_values = False
+
     def __init__(self, options: ConvertOptions) -> None:
         self._fp8_matmul = options.fp8_matmul
         self.target = options.target

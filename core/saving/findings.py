@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
-from dataclasses import replace
 
 from ...kernels.numbers import Loss
 from ..base.errors import Message
@@ -18,7 +16,6 @@ from ..model.computed import Decoded, is_patched
 from ..model.encoded import Encoded
 from ..model.not_finite import not_finite_warning
 from ..model.plan import Plan
-from ..model.workers import Pool
 from ..output.files import Output
 from .report import LoraReport, Report, TensorReport
 from .stats import EncodingStats, LayerStats, LoraSurvival
@@ -27,17 +24,6 @@ _AMAX_TOLERANCE = 1 + 2**-7
 """An amax that was measured before the model was rounded to BF16 can be one BF16 step too low."""
 _LEAST_LORA_SURVIVAL = 0.8
 """The report warns if a smaller share of a LoRA than this survives rounding."""
-
-
-def finished_report(output: Output, stats: EncodingStats, pool: Pool, started: float) -> Report:
-    """The report of a finished job. ``started`` is ``time.perf_counter()`` at its start."""
-    report = report_of(output, stats)
-    return replace(
-        report,
-        notes=[*report.notes, *pool.notes],
-        seconds=time.perf_counter() - started,
-        backend=pool.backend.label,
-    )
 
 
 def report_of(output: Output, stats: EncodingStats | None = None) -> Report:

@@ -78,6 +78,8 @@ class Report:
     """The error of the model's prediction, if it was measured."""
     typical_errors: Mapping[str, float] = field(default_factory=dict)
     """For each format in the output, the error that its weights usually have."""
+    skipped: bool = False
+    """Whether the output was there already, so that it was only measured."""
 
     @property
     def worst(self) -> TensorReport | None:
@@ -99,6 +101,7 @@ class Report:
             "output_bytes": self.output_bytes,
             "seconds": self.seconds,
             "backend": self.backend,
+            "skipped": self.skipped,
             "error": self.error,
             "typical_errors": dict(self.typical_errors),
             "worst": {"name": worst.name, "error": worst.error} if worst else None,
@@ -119,8 +122,9 @@ class Report:
         if not self.backend:
             sizes += f", exactly {self.output_bytes:,} bytes"
         several = f" ({len(self.files)} files)" if len(self.files) > 1 else ""
+        done = "Already saved" if self.skipped else "Wrote"
         rows = [
-            ("Wrote" if self.backend else "Would write", f"{self.output}{several}"),
+            (done if self.backend else "Would write", f"{self.output}{several}"),
             ("Size", f"{sizes} ({self.output_bytes / max(self.input_bytes, 1):.1%})"),
         ]
         if self.architecture:

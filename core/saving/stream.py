@@ -6,7 +6,7 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple, TypeGuard
 
@@ -20,37 +20,20 @@ from ..disk.read_ahead import ReadAhead
 from ..disk.sink import Writable
 from ..disk.tensors import BytesTensor, Tensor
 from ..formats.base import Arrays, narrowed
-from ..formats.ggml import Ggml
 from ..formats.gptq import forget_plans
 from ..model.checks import check_chunk
 from ..model.computed import is_patched
 from ..model.encoded import Encoded
-from ..model.plan import Plan
-from ..model.weights import Stored, Weight
+from ..model.weights import Stored, Weight, pieces_of
 from ..model.workers import Pool, Task, Worker
 from ..output.files import WeightFile
-from ..output.origin import content_of, options_digest, origin_span
 from .stats import EncodingStats, LayerStats
 
-_COPY_BYTES = 1 << 20
 _HELD_BYTES = 4096
 _SMALL_VALUES = 1 << 14
 """Up to this many values or bytes, a tensor takes more time in Python than in the kernels."""
 _MOST_GPTQ_THREADS = 4
 """Each holds up to 35 MB while it rounds a calibrated layer, so more would exceed 400 MB in all."""
-
-
-def stream_with_origin(
-    files: Sequence[WeightFile], plans: Sequence[Plan], sinks: Sequence[Writable], pool: Pool
-) -> list[EncodingStats]:
-    """Call ``stream``, and then write each file's origin into its header."""
-    contents = [list(content_of(file, plan)) for file, plan in zip(files, plans, strict=True)]
-    pool.digests.track(chain(*contents))
-    stats = stream(files, sinks, pool)
-    for file, plan, sink, content in zip(files, plans, sinks, contents, strict=True):
-        origin = f"{options_digest(file, plan)}:{pool.digest_of(content)}"
-        sink.write(origin_span(file.header).start, origin.encode())
-    return stats
 
 
 def stream(
@@ -89,14 +72,6 @@ def copied_tensors(entry: Entry) -> Iterator[tuple[str, str | None, Tensor]]:
     if isinstance(entry.weight, Stored):
         for role, name in entry.names.items():
             yield name, role, entry.weight.tensors[role]
-
-
-def pieces_of(weight: Weight, tensor: Tensor) -> Iterator[range]:
-    """Divide the bytes of a copied tensor, without cutting one of GGUF's blocks."""
-    block = weight.format.block_bytes if isinstance(weight.format, Ggml) else 1
-    step = _COPY_BYTES - _COPY_BYTES % block
-    for start in range(0, tensor.nbytes, step):
-        yield range(start, min(start + step, tensor.nbytes))
 
 
 class _Layer(NamedTuple):

@@ -10,14 +10,11 @@ import numpy as np
 import torch
 
 from ...kernels.numbers import Array
-from ..model.plan import Plan
-from ..model.workers import Progress
-from ..output.destination import Destination
-from ..output.files import WeightFile, place
-from ..output.layout import ORIGIN_KEY, lay_out
-from ..saving.findings import finished_report
+from ..job import Job, finished_report
+from ..model.workers import Pool, with_sound_backend
+from ..output.files import WeightFile
+from ..output.layout import ORIGIN_KEY
 from ..saving.report import Report
-from ..saving.save import pool_for
 from ..saving.stream import stream
 from .tensors import empty_tensor
 
@@ -28,20 +25,23 @@ class InMemory(NamedTuple):
     report: Report
 
 
-def in_memory(plan: Plan, destination: Destination, progress: Progress | None = None) -> InMemory:
-    """Return the tensors and metadata that ``save`` would write. The same code produces them."""
-    started = time.perf_counter()
-    output = place(lay_out(plan, destination), None, ())
-    (file,) = output.files
-    plan.container.check_unchanged()
-    pool = pool_for(output, "auto", progress)
+def run_in_memory(job: Job) -> InMemory:
+    """Return the tensors and metadata that ``run`` would write. The same code produces them."""
+    started, (file,) = time.perf_counter(), job.output.files
     sink = _Tensors(file)
-    (measured,) = stream([file], [sink], pool)
-    plan.container.check_unchanged()
-    report = finished_report(output, measured, pool, started)
-    return InMemory(
-        sink.tensors, {k: v for k, v in file.metadata.items() if k != ORIGIN_KEY}, report
+
+    def fill(pool: Pool) -> Report:
+        job.plan.container.check_unchanged()
+        (stats,) = stream([file], [sink], pool)
+        job.plan.container.check_unchanged()
+        return finished_report(job, stats, pool, started)
+
+    size, options = job.output.tensor_bytes, job.options
+    report = with_sound_backend(
+        fill, options.backend, size, options.progress, job.benefits_from_gpu
     )
+    metadata = {key: value for key, value in file.metadata.items() if key != ORIGIN_KEY}
+    return InMemory(sink.tensors, metadata, report)
 
 
 class _Tensors:

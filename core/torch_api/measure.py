@@ -21,13 +21,15 @@ from ..calibration.prompts import Call
 from ..checkpoint import Checkpoint
 from ..comfyui.gpus import Gpu, named_gpu
 from ..comfyui.host_options import HostOptions
+from ..comfyui.loader import StockLoader
 from ..comfyui.prefixes import align
+from ..job import prepare
 from ..model.encoded import unquantized
 from ..model.workers import Progress
 from ..opening import load
-from ..output.destination import Destination
+from ..saving.options import SaveOptions
 from .candidates import Candidate, other_model, rounded_inputs
-from .in_memory import in_memory
+from .in_memory import run_in_memory
 from .module_names import Place
 from .replay import Prediction, measure_candidates, predict
 
@@ -122,7 +124,8 @@ def _decoded(candidate: Candidate, module: Module, progress: Progress | None) ->
         dtype = _DECODED.get(state[key].dtype, "fp32") if weight.format.quantized else None
         weights[name] = unquantized(weight, dtype)
     plan = replace(candidate.plan, weights=weights, target="any", goal=None)
-    tensors = in_memory(plan, Destination(), progress).tensors
+    job = prepare(Checkpoint(plan), SaveOptions(progress=progress), StockLoader())
+    tensors = run_in_memory(job).tensors
     decoded = {
         key: _taken(tensors[name], rows).reshape(state[key].shape).to(state[key])
         for key, (name, rows, _) in places.items()

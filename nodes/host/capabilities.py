@@ -62,6 +62,11 @@ def unloadable(formats: Iterable[Format]) -> list[Message]:
     return missing_formats(formats, known)
 
 
+def notes_on(formats: Iterable[Format], is_gguf: bool) -> list[Message]:
+    """Warnings about what this ComfyUI lacks to open a file with these formats."""
+    return [*unloadable(formats), *(gguf_pack_notes() if is_gguf else ())]
+
+
 def loader(source: Container) -> HostLoader:
     """This ComfyUI's stock loaders, to be asked about a model from ``source``."""
     folder = None if source.loaded else folders.kind_for(source)

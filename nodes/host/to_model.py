@@ -14,12 +14,13 @@ import folder_paths
 from ...core.base.errors import Message, WeightpressError
 from ...core.checkpoint import Checkpoint
 from ...core.comfyui.prefixes import BUNDLED_ENCODERS, LOADER_PREFIXES
+from ...core.job import prepare
 from ...core.lora.apply import refuse_lora
 from ...core.model.encoded import unquantized
 from ...core.model.plan import Plan
-from ...core.output.destination import Destination
+from ...core.saving.options import SaveOptions
 from ...core.saving.report import Report
-from ...core.torch_api.in_memory import InMemory, in_memory
+from ...core.torch_api.in_memory import InMemory, run_in_memory
 from ..base import progress_bar
 from . import capabilities
 
@@ -92,7 +93,8 @@ def _converted(checkpoint: Checkpoint) -> InMemory:
         remedy = "Update it, or choose another format."
         raise WeightpressError.of(replace(unloadable[0], remedy=remedy))
     capabilities.make_room(plan, "auto")
-    return in_memory(replace(plan, target="comfy"), Destination(loader=loader), progress_bar())
+    planned = Checkpoint(replace(plan, target="comfy"))
+    return run_in_memory(prepare(planned, SaveOptions(progress=progress_bar()), loader))
 
 
 def _without_gguf(plan: Plan) -> Plan:

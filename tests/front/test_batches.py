@@ -1,6 +1,7 @@
 """Several inputs and several formats in one command."""
 
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 from helpers import block_model, noise, write
 
 import weightpress as wp
+from weightpress.core.containers import shards
 from weightpress.core.disk.reader import Reader
 
 FORMATS = {
@@ -111,3 +113,80 @@ def test_each_output_has_its_report_and_one_page_compares_them(run, models, tmp_
     ]
     assert page.locator(".point").count() == 6 and page.locator("svg").count() == 2
     page.close()
+
+
+def test_a_named_input_is_never_replaced(run, refused, models):
+    download = models[1].with_name("b_fp8_scaled.safetensors")
+    wp.save(wp.quantize(wp.load(models[0])), download)
+    assert "is the input" in refused("quantize", models[1], download, "--overwrite")
+    write(download, block_model())  # A wildcard leaves out only what weightpress wrote.
+    assert "is the input" in refused("quantize", models[1].with_name("b*"), "--overwrite")
+
+
+@pytest.mark.parametrize("name", ["index.html", "figures.json"])
+@pytest.mark.parametrize("formats", ["fp8", "fp8,q8_0"])
+def test_skipping_replaces_only_our_own_report(run, refused, models, tmp_path, name, formats):
+    page = tmp_path / name
+    command = "quantize", models[1], "--format", formats, "--report", page, "--skip-existing"
+    page.write_text('{"version": 1}')
+    assert "exists already" in refused(*command)
+    page.unlink()
+    assert run(*command)[0] == run(*command)[0] == 0
+    assert '"skipped":true' in page.read_text("utf-8").replace(": ", ":")
+    assert '"error":0.02' in page.read_text("utf-8").replace(": ", ":")
+
+
+def test_second_runs_work(run, models, tmp_path):
+    command = "quantize", models[0].with_name("*.safetensors"), "--shard-size", "200kB"
+    assert statuses(run(*command)[1]) == ["written"] * 2
+    assert statuses(run(*command, "--skip-existing")[1]) == ["skipped"] * 2
+    command = "quantize", models[1], "--format", "fp8,q8_0", "-o", tmp_path / "out", "--report-each"
+    assert statuses(run(*command, "--dry-run")[1]) == ["planned"] * 2
+    assert statuses(run(*command, "--skip-existing")[1]) == ["written"] * 2
+
+
+def test_formats_that_lead_to_one_name(run, models):
+    out = run("quantize", models[1], "--format", "recommended,int8-convrot", "--gpu", "3060")[1]
+    assert statuses(out) == ["written"]
+    assert run("quantize", models[1], "--format", "int8-convrot,w4a8", "--size", "450kB")[0] == 0
+    names = sorted(path.stem for path in models[1].parent.glob("b_*"))
+    assert names == ["b_int8_convrot", "b_mixed_int8_convrot", "b_mixed_w4a8"]
+
+
+def test_a_failed_commit_does_not_taint_the_output_before_it(run, models, monkeypatch):
+    rename = os.replace
+
+    def refuse_int8(source, target):
+        if "int8" in str(target):
+            raise PermissionError(13, "Access is denied")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "replace", refuse_int8)
+    code, out, _ = run("quantize", models[1], "--format", "fp8,int8,nvfp4")
+    assert code == 1 and statuses(out) == ["written", "failed", "written"]
+
+
+def test_a_killed_batch_does_not_count_its_own_leftovers(run, models, monkeypatch):
+    (work := models[0].with_name(".weightpress-0123abcd")).mkdir()
+    (work / "0.partial").write_bytes(b"left by a killed run")
+    usage = shutil.disk_usage
+
+    def tight(path):
+        return SimpleNamespace(free=0) if (work / "0.partial").exists() else usage(path)
+
+    monkeypatch.setattr(shutil, "disk_usage", tight)
+    assert statuses(run("quantize", *models)[1]) == ["written"] * 2
+
+
+def test_a_batch_examines_its_folders_files_in_proportion(run, tmp_path, monkeypatch):
+    sound, calls, counts = shards.unsharded_name, [], []
+    monkeypatch.setattr(shards, "unsharded_name", lambda name: calls.append(name) or sound(name))
+    for count in (4, 40):
+        for number in range(count):
+            write(
+                tmp_path / f"in{count}" / f"m{number}.sft", {"blocks.0.a.weight": noise(256, 256)}
+            )
+        calls.clear()
+        assert run("quantize", tmp_path / f"in{count}" / "*.sft", "--format", "fp8,int8")[0] == 0
+        counts.append(len(calls))
+    assert counts[1] < 11 * counts[0]

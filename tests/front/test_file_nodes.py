@@ -31,7 +31,8 @@ def source(host):
 )
 def test_the_auto_folder_is_of_the_sources_kind(host, source_folder, expected):
     source = write(host.models / source_folder / "m.safetensors", block_model())
-    host.run("SaveSafetensors", checkpoint=host.load(source))
+    name = "" if source_folder.startswith("diffusers") else "m_converted"
+    host.run("SaveSafetensors", checkpoint=host.load(source), filename=name)
     assert (host.models / expected / "m_converted.safetensors").exists()
 
 
@@ -78,8 +79,8 @@ def test_quantize_save_and_dequantize(host, source):
 
 def test_save_takes_the_next_free_name_and_runs_again_when_its_file_is_gone(host, source):
     node = wp.NODE_CLASS_MAPPINGS["SaveSafetensors"]
-    for _ in range(2):
-        host.run("SaveSafetensors", checkpoint=host.load(source), filename="twice")
+    source.with_name("twice.safetensors").write_bytes(source.read_bytes())
+    host.run("SaveSafetensors", checkpoint=host.load(source), filename="twice")
     before = node.IS_CHANGED(filename="twice")
     assert node.IS_CHANGED(filename="twice") == before
     source.with_name("twice_00001.safetensors").unlink()

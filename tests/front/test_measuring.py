@@ -86,7 +86,9 @@ def test_bad_input_gets_a_message_and_leaves_no_hook(source, monkeypatch):
         wp.measure(model, [], source)
     with pytest.raises(wp.WeightpressError, match="reference model gives"):
         wp.measure(model, x * torch.nan, source)
-    monkeypatch.setattr(measuring, "in_memory", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        measuring, "run_in_memory", lambda *_: torch.empty(1 << 60, dtype=torch.uint8)
+    )
     with pytest.raises(wp.WeightpressError, match=r"m_nvfp4 .* does not fit"):
         wp.measure(model, x, plan(source, "nvfp4"))
     assert not has_hooks(model)

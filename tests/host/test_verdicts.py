@@ -13,9 +13,9 @@ from weightpress.cli.demo import write_demo_model
 from weightpress.core.analysis.inspection import inspect_with
 from weightpress.core.comfyui.host_loader import HostLoader
 from weightpress.core.comfyui.host_process import host_in
+from weightpress.core.job import prepare
 from weightpress.core.opening import LoadOptions
-from weightpress.core.output.destination import Destination
-from weightpress.core.output.layout import lay_out
+from weightpress.core.saving.options import SaveOptions
 
 ROOT, PYTHON = os.environ.get("COMFYUI_ROOT"), os.environ.get("COMFYUI_PYTHON", sys.executable)
 pytestmark = pytest.mark.skipif(not ROOT, reason="set COMFYUI_ROOT to run the host tests")
@@ -41,8 +41,7 @@ def without(name, pattern):
 
 
 def verdict_on(checkpoint, convention, loader):
-    destination = Destination.of(None, convention, None, loader)
-    return lay_out(checkpoint.plan(destination), destination).verdict
+    return prepare(checkpoint, SaveOptions(convention=convention), loader).layout.verdict
 
 
 @pytest.mark.parametrize(

@@ -19,13 +19,13 @@ export function errorInWords({ tensors, typical_errors: typical, calibrated_runs
 }
 
 /** Only the Save node's reports have `saved`. `actions` is missing outside the graph. */
-export function drawOutcome({ saved, loader }, actions) {
+export function drawOutcome({ saved, loader, skipped }, actions) {
   if (!saved) return null;
   const canAdd = saved.node && actions?.hasNode(saved.node);
   const add = canAdd ? button("use", "Add that loader", () => actions.addLoader(saved.node, saved.name)) : null;
   const next = saved.node ? `${loader.verdict === "loads" ? "Open" : "Try"} it with ${saved.title}. ` : null;
   return element(
     loader?.verdict === "wrong" ? "p.note.warning.outcome" : "p.note.outcome",
-    element("strong", `Saved in ${saved.folder}. `), next, add,
+    element("strong", `${skipped ? "Already saved" : "Saved"} in ${saved.folder}. `), next, add,
   );
 }

@@ -40,7 +40,7 @@ function conversion(data) {
       measured && ["Output error", percent(measured.error), `${counted(measured.calls, "call")}, ${measured.run_on}`],
       worst && ["Weight error", percent(data.error), `worst layer ${percent(worst.error)}`],
       data.backend
-        ? ["Time", `${data.seconds.toFixed(1)} s`, data.backend]
+        ? [data.skipped ? "Checked in" : "Time", `${data.seconds.toFixed(1)} s`, data.backend]
         : ["Plan only", "not written", "saving measures the error"],
     ],
     facts: [
@@ -61,7 +61,7 @@ function inspection(data) {
     figures: [
       ["Size", sizeText(data.bytes), counted(data.files.length, "file")],
       ["Weights", LARGE.format(data.parameters), counted(data.tensors, "tensor")],
-      ["Problems", problems ? String(problems) : "none", problems ? "see below" : "found"],
+      ["Problems", problems ? String(problems) : "none", problems ? "see below" : data.without_problems?.replace(/^none /, "")],
     ],
     facts: [
       ...whereItLoads(data),

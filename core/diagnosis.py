@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..base.errors import Message
-from ..base.text import counted
-from ..comfyui.families import family_of
-from ..comfyui.faults import Fault, faults_in, nearest_format, wrong_because
-from ..comfyui.gguf_loader import GgufLoader
-from ..comfyui.host import header_of
-from ..comfyui.loader import StockLoader, has_unsupported_rotation
-from ..comfyui.matmul import would_clip
-from ..comfyui.releases import Release, needed_for_legacy, needed_release
-from ..comfyui.verdict import Verdict
-from ..conventions.claims import TensorClaims
-from ..conventions.comfy import HEADER_KEY
-from ..lora.keys import is_lora
-from ..model.plan import Plan
-from ..probe.messages import Header
-from ..renaming.schemes import LOADED_AS_THEY_ARE, scheme_of
+from .base.errors import Message
+from .base.text import counted
+from .comfyui.families import family_of
+from .comfyui.faults import Fault, faults_in, nearest_format, wrong_because
+from .comfyui.gguf_loader import GgufLoader
+from .comfyui.host import header_of
+from .comfyui.loader import StockLoader, has_unsupported_rotation
+from .comfyui.matmul import would_clip
+from .comfyui.releases import Release, needed_for_legacy, needed_release
+from .comfyui.verdict import Verdict
+from .conventions import read_layers
+from .conventions.claims import TensorClaims
+from .conventions.comfy import HEADER_KEY
+from .lora.keys import is_lora
+from .model.plan import Plan
+from .probe.messages import Header
+from .renaming.schemes import LOADED_AS_THEY_ARE, scheme_of
 
 _QUIRKS = {
     "undeclared": "it has a scale but no declaration that ComfyUI reads, so it loads unscaled",
@@ -42,10 +43,51 @@ class Problem(NamedTuple):
     """Whether the model may load correctly despite this problem."""
 
 
-def diagnose(
+@dataclass(frozen=True)
+class Diagnosis:
+    """All that a file's header shows to be wrong. Inspecting and converting both go by it."""
+
+    problems: Sequence[Problem]
+    verdict: Verdict
+    notes: Sequence[Message]
+    is_in_doubt: bool
+    """Whether the verdict has a definite doubt, such as a tensor that the model usually has."""
+
+    @property
+    def is_clean(self) -> bool:
+        """Whether nothing contradicts saying that the file is in order."""
+        has_warnings = not all(note.advice for note in self.notes)
+        return not (self.problems or has_warnings or self.is_in_doubt)
+
+    @property
+    def mendable(self) -> list[str]:
+        """The causes of the problems that converting mends."""
+        messages = (problem.message for problem in self.problems)
+        return [message.cause for message in messages if message.command[:1] == ("convert",)]
+
+    @property
+    def lost_data(self) -> Message | None:
+        """A problem that no loader notices and no conversion mends."""
+        return next((p.message for p in self.problems if p.kind == "zero_filled"), None)
+
+
+def diagnose_opened(plan: Plan, loader: StockLoader) -> Diagnosis:
+    return diagnose(read_layers(plan.container), plan, loader.for_model(plan))
+
+
+def diagnose(claims: TensorClaims, plan: Plan, loader: StockLoader) -> Diagnosis:
+    """The problems of a file, each with its repair if there is one, and the verdict on it."""
+    problems, verdict = _problems_and_verdict(claims, plan, loader)
+    shown = {problem.message for problem in problems} | {verdict.reason}
+    notes = [*claims.notes, *(note for note in verdict.notes if note not in shown)]
+    lacks_tensors = bool(loader.survey and loader.survey.lacking) and verdict.verdict != "loads"
+    is_in_doubt = lacks_tensors or verdict.reason in verdict.notes
+    return Diagnosis(problems, verdict, notes, is_in_doubt)
+
+
+def _problems_and_verdict(
     claims: TensorClaims, plan: Plan, loader: StockLoader
 ) -> tuple[list[Problem], Verdict]:
-    """The problems of a file, each with its repair if there is one, and the verdict on it."""
     if _is_for_gguf_loader(claims, plan):
         return _diagnose_gguf(claims, plan, loader)
     problems = _problems_of_the_file(claims, plan, loader)
