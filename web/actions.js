@@ -1,14 +1,9 @@
 // What the panels' buttons do to the graph.
 import { app } from "../../scripts/app.js";
+import { requestRefresh } from "./refresh.js";
+import { setWidget } from "./widgets.js";
 
 const GAP = 40;
-
-function setWidget(node, widget, value) {
-  widget.value = value;
-  widget.callback?.(value);
-  node.graph.setDirtyCanvas(true, true);
-  app.extensionManager.workflow.activeWorkflow?.changeTracker?.checkState();
-}
 
 function overlaps(node, other) {
   return [0, 1].every((axis) => {
@@ -40,6 +35,7 @@ export function actionsFor(node) {
     },
     addSave() {
       node.connect(0, addNode("SaveSafetensors", node), 0);
+      requestRefresh();
     },
     hasNode: (type) => type in LiteGraph.registered_node_types,
     async addLoader(type, name) {

@@ -1,6 +1,7 @@
 // Asks the server for a Quantize node's table of formats whenever its file or its settings change.
 import { api } from "../../scripts/api.js";
 import { slotNamed, sourceOf, valuesOf } from "./graph.js";
+import { requestRefresh } from "./refresh.js";
 
 const LOAD = "LoadCheckpointFP8";
 
@@ -27,9 +28,13 @@ async function fetchAdvice(request) {
 async function ask(state, request) {
   const isNewFile = state.file !== request.load.ckpt_name;
   Object.assign(state, { request: JSON.stringify(request), file: request.load.ckpt_name, awaited: true });
-  if (isNewFile) state.answer = await fetchAdvice({ ...request, brief: true });
+  if (isNewFile) {
+    state.answer = await fetchAdvice({ ...request, brief: true });
+    requestRefresh();
+  }
   state.answer = await fetchAdvice(request);
   state.awaited = false;
+  requestRefresh();
 }
 
 /** The latest advice for the node, if its checkpoint comes straight from a Load node. */

@@ -1,6 +1,6 @@
 // Connects a report's keep buttons to the keep inputs of the quantize nodes on its wire.
-import { app } from "../../scripts/app.js";
 import { executionId, slotNamed, sourceOf } from "./graph.js";
+import { setWidget } from "./widgets.js";
 
 const QUANTIZERS = ["QuantizeFP8Scaled", "WeightpressQuantize"];
 const ON_THE_WAY = [...QUANTIZERS, "DequantizeToBF16"];
@@ -55,13 +55,8 @@ function addLayer(place, name, allNames) {
   const pattern = name.replace(/[,\s\p{Cc}]/gu, "*");
   for (const { node, widget } of keepLists(place).lists ?? []) {
     if (isListed(name, textOf(widget), allNames)) continue;
-    widget.value = [textOf(widget).trimEnd(), pattern].filter(Boolean).join("\n");
-    widget.callback?.(widget.value);
-    node.setDirtyCanvas(true, true);
+    setWidget(node, widget, [textOf(widget).trimEnd(), pattern].filter(Boolean).join("\n"));
   }
-  // This records the edit for Undo. Older frontends call the method `checkState`.
-  const tracker = app.extensionManager.workflow.activeWorkflow?.changeTracker;
-  (tracker?.captureCanvasState ?? tracker?.checkState)?.call(tracker);
 }
 
 function textOf(widget) {

@@ -2,6 +2,7 @@
 //
 // A workflow is named by the path of its tab, because two tabs can hold graphs with the same id.
 // A node is named by a string that is unique within a workflow.
+import { requestRefresh } from "./refresh.js";
 import { recall, remember, renameKeys } from "./store.js";
 
 /** An entry has a `result`, whether it is `restored` from storage, and whether the last run `failed`. */
@@ -20,7 +21,9 @@ function entryOf(workflow, node) {
 async function restore(entry, key, legacyKey) {
   entry.recalled = true;
   const result = (await recall(key)) ?? (await recall(legacyKey));
-  if (result && !entry.result) Object.assign(entry, { result, restored: true });
+  if (!result || entry.result) return;
+  Object.assign(entry, { result, restored: true });
+  requestRefresh();
 }
 
 /**

@@ -4,6 +4,7 @@
 // result arrives before the reply to POST /prompt, and after a change of tabs it is skipped or is
 // called on the other workflow's node.
 import { api } from "../../scripts/api.js";
+import { requestRefresh } from "./refresh.js";
 import { markCached, markFailed, setResult } from "./results.js";
 
 const SAVED_RUNS = "weightpress.runs";
@@ -19,7 +20,7 @@ let lastTask = Promise.resolve();
 
 /** Runs the tasks one at a time, so that a message is handled only after its prompt's id is known. */
 function inOrder(task) {
-  lastTask = lastTask.then(task).then(saveRuns).catch(console.error);
+  lastTask = lastTask.then(task).then(saveRuns).catch(console.error).finally(requestRefresh);
 }
 
 function saveRuns() {

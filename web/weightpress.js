@@ -4,9 +4,11 @@ import { api } from "../../scripts/api.js";
 import { adviceAt } from "./advice.js";
 import { executionId, placesIn, signatureOf } from "./graph.js";
 import { keepingAt } from "./keep.js";
+import { requestRefresh, startRefreshing } from "./refresh.js";
 import { lookUp, moveResults } from "./results.js";
 import { isAwaited, moveRuns, watchRuns } from "./runs.js";
 import { addView } from "./view.js";
+import { watchWidgets } from "./widgets.js";
 
 const PANELS = ["SaveSafetensors", "WeightpressInspect", "WeightpressCompare", "WeightpressMeasure"];
 const TEXTS = [
@@ -14,8 +16,7 @@ const TEXTS = [
   "WeightpressToClip",
 ];
 const QUANTIZE = "WeightpressQuantize";
-// The views are polled, because no event covers typing, rewiring, tabs and renaming in every frontend.
-const REFRESH_MS = 200;
+const OPENING_CHECK_MS = 100;
 const LONGEST_OPENING_MS = 5000;
 
 const views = new WeakMap();
@@ -34,10 +35,10 @@ function activePath() {
  */
 async function pathOfGraph() {
   const [graphId, path] = [app.graph.id, activePath()];
-  for (let waited = 0; waited < LONGEST_OPENING_MS; waited += REFRESH_MS) {
+  for (let waited = 0; waited < LONGEST_OPENING_MS; waited += OPENING_CHECK_MS) {
     const tab = app.extensionManager.workflow.activeWorkflow;
     if (tab?.activeState?.id === graphId) return tab.path;
-    await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+    await new Promise((resolve) => setTimeout(resolve, OPENING_CHECK_MS));
   }
   return path;
 }
@@ -51,6 +52,7 @@ function nodeName(place) {
 }
 
 function describeWorkflow() {
+  followRenames(); // Otherwise the results from before a rename could replace those of this run.
   const signatures = new Map();
   const nodes = placesWithViews().map((place) => {
     return [executionId(place), { node: nodeName(place), signature: signatureOf(place, signatures) }];
@@ -115,13 +117,21 @@ app.registerExtension({
     watchRuns(describeWorkflow);
     app.canvas.canvas.addEventListener("subgraph-opened", ({ detail }) => {
       openedFrom.set(detail.subgraph, detail.fromNode);
+      requestRefresh();
     });
     api.addEventListener("reconnected", () => {
       reconnectedAt = Date.now();
+      requestRefresh();
     });
-    setInterval(refresh, REFRESH_MS);
+    api.addEventListener("graphChanged", requestRefresh);
+    startRefreshing(refresh);
+  },
+  afterConfigureGraph() {
+    // This is not awaited, because the workflow's tab becomes active only after the hook returns.
+    pathOfGraph().then(requestRefresh);
   },
   nodeCreated(node) {
+    if (node.constructor.nodeData?.category === "weightpress") watchWidgets(node);
     if (PANELS.includes(node.comfyClass)) views.set(node, addView(node, "panel"));
     else if (TEXTS.includes(node.comfyClass)) views.set(node, addView(node, "text"));
     else if (node.comfyClass === QUANTIZE) views.set(node, addView(node, "advice"));

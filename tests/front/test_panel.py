@@ -277,6 +277,52 @@ def test_an_old_report_says_why_it_is_old(host, page, titled):
     page.keyboard.press("Escape")
 
 
+@pytest.fixture
+def set_hidden(page):
+    """Tells the page that it is hidden or visible. A headless browser never hides one itself."""
+    script = """value => {
+      Object.defineProperty(document, "hidden", { value, configurable: true });
+      document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    yield lambda hidden: page.evaluate(script, hidden)
+    page.evaluate(script, False)
+
+
+def test_events_update_the_panel_without_the_timer(host, page, titled, set_hidden):
+    set_hidden(True)
+    open_workflow(page, SHRINK)
+    host.finish(host.queue(), {SAVE: titled("saved")})
+    expect_report(page, "saved")
+    page.locator("textarea").filter(visible=True).press_sequentially("mlp")
+    expect_keep_button(page, "kept", "blocks.1.mlp.weight")
+    expect_report(page, "saved", old="has changed")
+    page.locator("textarea").filter(visible=True).fill("")
+    expect_report(page, "saved")
+    keep_button(page).click()
+    expect_keep_button(page, "kept")
+    page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+    expect_keep_button(page, "keep")
+    expect_report(page, "saved")
+    page.evaluate(f"app.canvas.selectItems([node({QUANTIZE})])")
+    page.evaluate("app.extensionManager.command.execute('Comfy.Canvas.DeleteSelectedItems')")
+    expect_report(page, "saved", old="has changed")
+
+
+def test_the_timer_finds_a_scripts_change_only_while_visible(host, page, titled, set_hidden):
+    open_workflow(page, SHRINK)
+    host.finish(host.queue(), {SAVE: titled("saved")})
+    expect_report(page, "saved")
+    set_hidden(True)
+    page.wait_for_timeout(700)  # The run's last events arrive within this time.
+    set_widget(page, LOAD, "ckpt_name", FILES[0])
+    page.wait_for_timeout(2500)  # The timer would fire twice within this time.
+    assert not page.locator(".weightpress-view .old").filter(visible=True).count()
+    set_hidden(False)
+    expect_report(page, "saved", old="has changed")
+    set_widget(page, LOAD, "ckpt_name", FILES[1])
+    expect_report(page, "saved")
+
+
 def test_a_run_leaves_the_nodes_that_it_does_not_run(host, page, titled):
     open_workflow(page, REPAIR)
     host.finish(host.queue(), {INSPECT: titled("inspected"), SAVE: titled("saved")})
@@ -446,7 +492,7 @@ def test_reports_and_runs_survive_a_new_name_and_a_reload(host, page, titled):
     host.finish(host.queue(), {SAVE: titled("before")})
     prompt = host.queue(targets=[str(SAVE)])
     page.evaluate(rename)
-    page.wait_for_timeout(1500)  # The frontend stores its tabs a moment after they change.
+    page.wait_for_timeout(2500)  # The timer must find the name, and the frontend store its tabs.
     page.reload()
     wait_for_frontend(page)
     expect_texts(page, "h1:text-is('before')", ["before"])
