@@ -12,6 +12,7 @@ import torch
 from comfy_server import WorkflowFailed, conversion
 from headers import headers, write_header
 from helpers import block_model, noise, read, relative_error, write
+from host_marks import comfyui_release
 
 import weightpress as wp
 
@@ -31,12 +32,13 @@ def inspected(comfy, name, *steps):
     return shown(comfy.run(**nodes), "save")
 
 
+@pytest.mark.ci
 def test_a_model_class_that_only_this_host_has(comfy):
     source = comfy.make("new")
     report = shown(comfy.run(**conversion(source.name, FP8, filename="new_fp8")), "save")
     assert report["loader"] | {"text": ""} == {
         "verdict": "loads", "checked_by": "host", "node": "UNETLoader", "model": "Tomorrow",
-        "comfyui": "0.33.0", "text": "",
+        "comfyui": comfyui_release(), "text": "",
     }  # fmt: skip
     tensors = {tensor["name"]: tensor for tensor in report["tensors"]}
     assert tensors["blocks.0.plain.weight"]["reason"] == "ComfyUI would ignore its scale"
@@ -50,6 +52,7 @@ def test_a_model_class_that_only_this_host_has(comfy):
     assert inspected(comfy, unasked.output.name)["loader"]["verdict"] == "wrong"
 
 
+@pytest.mark.needs_comfyui("0.33", "the models of the table")
 def test_the_check_does_not_disturb_the_server(comfy):
     def state(nonce):
         return comfy.run(state=("ProbeState", {"nonce": nonce}))["state"]["state"]
@@ -69,12 +72,14 @@ def test_the_check_does_not_disturb_the_server(comfy):
     assert torch.equal(comfy.sample("again.safetensors")[0], image)
 
 
+@pytest.mark.ci
 def test_a_model_whose_loader_ignores_scales_is_refused_in_the_graph(comfy):
     write_header(comfy.models / "dino.safetensors", headers()["vision DINOv2-L"])
     with pytest.raises(WorkflowFailed, match="Load CLIP Vision ignores its scales"):
         comfy.run(**conversion("dino.safetensors", FP8))
 
 
+@pytest.mark.ci
 def test_a_model_that_the_host_does_not_know_is_written_with_a_warning(comfy):
     write(comfy.models / "stranger.safetensors", block_model())
     report = shown(comfy.run(**conversion("stranger.safetensors", FP8)), "save")
@@ -84,6 +89,7 @@ def test_a_model_that_the_host_does_not_know_is_written_with_a_warning(comfy):
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])
+@pytest.mark.ci
 def test_inspect_finds_a_tensor_of_the_wrong_shape_or_name(comfy, is_quantized):
     tensors = read(comfy.make("wan"))
     tensors["blocks.0.self_attn.k.weight"] = noise(256, 512)
@@ -101,6 +107,7 @@ def test_inspect_finds_a_tensor_of_the_wrong_shape_or_name(comfy, is_quantized):
     assert view["loader"]["verdict"] == "wrong"
 
 
+@pytest.mark.needs_comfyui("0.31", "w4a8")
 def test_a_budget_uses_only_what_the_host_loads(comfy, old_comfy):
     step = "WeightpressQuantize", {"format": "auto", "effort": "fast", "bits": 9}
     report = inspected(old_comfy, old_comfy.make("wan").name, step)
@@ -146,6 +153,7 @@ def test_a_bank_that_the_host_would_misread_is_not_said_to_load(tmp_path):
     assert report.loader.verdict == "wrong" and "only in fp8 or nvfp4" in str(report)
 
 
+@pytest.mark.ci
 def test_the_check_neither_uses_nor_rewinds_the_global_generator(comfy):
     inspected(comfy, comfy.make("flux").name)  # This makes the server import the check.
     error, drawn, usual = comfy.run(p=("ProbeDrawWhileAsking", {"nonce": ""}))["p"]["draws"]

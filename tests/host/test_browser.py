@@ -11,6 +11,7 @@ from browser import SETTINGS, set_widget, wait_for_frontend, watched_page
 from comfy_server import PACK, serve
 from faulty_files import undeclared
 from helpers import clip_l, noise, read, relative_error, write
+from host_marks import is_older_than
 
 import weightpress as wp
 
@@ -19,6 +20,10 @@ SMALL = {"width": 64, "height": 64, "steps": 2, "size": "6MB"}
 SHRINK = """small => {
   for (const widget of app.graph.nodes.flatMap(node => node.widgets ?? []))
     if (widget.name in small && widget.value) widget.value = small[widget.name];
+}"""
+WITHOUT_W4A8 = """() => {
+  for (const widget of app.graph.nodes.flatMap(node => node.widgets ?? []))
+    if (widget.value === "w4a8") widget.value = "w4a4";
 }"""
 SAVED = """() => JSON.stringify(
   app.graph.serialize(), ["nodes", "links", "type", "pos", "size", "widgets_values"]
@@ -78,9 +83,12 @@ def open_template(page, name):
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+@pytest.mark.ci
 def test_template_runs_and_shows_its_panel(host, page, path):
     open_template(page, path.stem)
     page.evaluate(SHRINK, SMALL)
+    if is_older_than("0.31"):  # Two templates preview w4a8, which such a release cannot load.
+        page.evaluate(WITHOUT_W4A8)
     with page.expect_response("**/api/prompt") as queued:
         page.evaluate("app.queuePrompt(0)")
     host.wait(queued.value.json()["prompt_id"])

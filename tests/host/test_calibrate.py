@@ -8,6 +8,8 @@ from workflows import hooks, prompt, sampling
 
 import weightpress as wp
 
+pytestmark = pytest.mark.ci
+
 
 @pytest.mark.parametrize("family", ["flux", "wan"])
 def test_records_over_prompts_and_changes_no_image(comfy, family):

@@ -17,6 +17,8 @@ LABELS = {
     "w4a8": "asym_w4a8_int8",
     "w4a4": "convrot_w4a4",
 }
+MARKS = {"w4a8": pytest.mark.needs_comfyui("0.31", "w4a8")}
+FORMATS = [pytest.param(name, marks=MARKS.get(name, pytest.mark.ci)) for name in LABELS]
 LAYERS = {"flux": "single_blocks.0.linear1", "wan": "blocks.0.ffn.0"}
 
 
@@ -24,7 +26,7 @@ def quantizing(**inputs):
     return "WeightpressQuantize", {"format": "auto", "effort": "auto"} | inputs
 
 
-@pytest.mark.parametrize("format", LABELS)
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("family", LAYERS)
 def test_loads_samples_and_takes_a_lora(comfy, family, format):
     source, name, layer = comfy.make(family), f"{family}_{format}.safetensors", LAYERS[family]
@@ -68,6 +70,7 @@ def test_a_format_that_the_host_lacks_names_the_release(comfy, old_comfy):
         assert "native on RTX 50" in outputs["step0"]["text"][0]
 
 
+@pytest.mark.ci
 def test_like_and_recipes_in_the_graph(comfy):
     source, recipe = comfy.make("wan").name, "format: int8\nlayers: {ffn: nvfp4}"
     comfy.run(**conversion(source, quantizing(recipe_text=recipe), filename="a", save_recipe=True))

@@ -46,6 +46,7 @@ def saved(comfy, name, format):
     return panel(comfy.run(**conversion(name, step)), "save")["output"]
 
 
+@pytest.mark.needs_comfyui("0.31", "w4a8")
 def test_it_ranks_formats_as_sampling_does_and_a_file_as_its_plan(comfy):
     name = comfy.make("flux").name
     files = [saved(comfy, name, format) for format in FORMATS]
@@ -62,6 +63,7 @@ def test_it_ranks_formats_as_sampling_does_and_a_file_as_its_plan(comfy):
     assert all(candidate["seconds_per_step"] > 0 for candidate in plans["candidates"])
 
 
+@pytest.mark.needs_comfyui("0.31", "w4a8")
 def test_recording_changes_no_image_and_the_report_carries_the_figure(comfy):
     name = comfy.make("flux").name
     nodes = measuring(name, {"format": "fp8"}, {"format": "w4a8"}, steps=2)
@@ -75,6 +77,7 @@ def test_recording_changes_no_image_and_the_report_carries_the_figure(comfy):
 
 
 @pytest.mark.parametrize("family", ["flux", "wan"])
+@pytest.mark.ci
 def test_a_named_gpu_rounds_inputs_as_the_stock_kernels_do(comfy, family):
     """On the CPU, comfy-kitchen rounds the inputs of the integer formats only."""
     name = comfy.make(family).name
@@ -86,6 +89,7 @@ def test_a_named_gpu_rounds_inputs_as_the_stock_kernels_do(comfy, family):
     assert blackwell[1] < 0.8 * here[1] and blackwell[2] > 1.2 * here[2]
 
 
+@pytest.mark.needs_comfyui("0.31", "w4a8")
 def test_prompts_of_the_calibration_do_not_count(comfy):
     name = comfy.make("flux").name
     step = (
@@ -134,6 +138,7 @@ def test_bad_input_leaves_no_hook_or_model(comfy, trouble, message, gpu):
     assert models <= 1 and is_stock
 
 
+@pytest.mark.ci
 def test_a_file_that_had_to_be_repaired_gets_a_warning(comfy):
     source = comfy.make("flux")
     write(comfy.models / "faulty.safetensors", *undeclared(read(source), "single_blocks.0.linear1"))
@@ -150,6 +155,7 @@ def test_the_references_settings_apply_and_its_caches_are_emptied(comfy):
     assert result["candidates"][1]["error"] == 0 and not result["notes"]
 
 
+@pytest.mark.needs_comfyui("0.31", "w4a8")
 def test_a_quantized_reference_gets_a_warning_and_another_depth_is_refused(comfy):
     source = comfy.make("flux")
     (note,) = panel(comfy.run(**measuring(saved(comfy, source.name, "w4a8"), source.name)))["notes"]
@@ -167,6 +173,7 @@ def test_it_measures_in_the_old_release(old_comfy):
     assert errors(old_comfy, name, name) == [0]
 
 
+@pytest.mark.needs_comfyui("0.31", "w4a8")
 def test_rows_keep_the_number_of_their_input_when_one_is_muted(comfy):
     formats = ({"format": format} for format in ("fp8", "nvfp4", "w4a8"))
     nodes = measuring(comfy.make("flux").name, *formats)
@@ -182,6 +189,7 @@ def test_rows_keep_the_number_of_their_input_when_one_is_muted(comfy):
     assert "save" not in comfy.run(**nodes, save=empty)
 
 
+@pytest.mark.needs_comfyui("0.31", "w4a8")
 def test_a_new_negative_prompt_alone_gets_a_warning(comfy):
     name = comfy.make("flux").name
     inputs = {"format": "w4a8", "effort": "fast", "calibration": ["snapshot", 0]}
@@ -199,6 +207,7 @@ def test_a_new_negative_prompt_alone_gets_a_warning(comfy):
     assert not warnings(positive=2, negative=1)
 
 
+@pytest.mark.ci
 def test_the_memory_compiler_is_off_while_it_replays(comfy):
     nodes = measuring(comfy.make("flux").name, {"format": "fp8"})
     # Calibrate turns the compiler off for the sampler, but a replay skips its wrapper.

@@ -102,6 +102,7 @@ def assert_rounded_once(ours, exact):
 
 
 @pytest.mark.parametrize("style", LORAS)
+@pytest.mark.ci
 def test_a_baked_lora_is_comfyui_s_own(comfy, run, style):
     source, lora, name = comfy.make("flux"), put_lora(comfy, LORAS[style]), fresh()
     nodes = {"loader": unet(source), "lora": with_lora("loader", lora)}
@@ -138,6 +139,7 @@ def test_diffusers_names_of_a_unet(comfy, tmp_path, family):
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.ci
 def test_the_preview_samples_as_the_saved_file(comfy, format):
     source, name = comfy.make("flux"), fresh()
     nodes = {
@@ -161,7 +163,15 @@ def test_the_preview_samples_as_the_saved_file(comfy, format):
     assert layers and all(torch.equal(latent, saved) for latent in latents)
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8-convrot", "nvfp4", "w4a8"])
+@pytest.mark.parametrize(
+    "format",
+    [
+        "fp8",
+        "int8-convrot",
+        "nvfp4",
+        pytest.param("w4a8", marks=pytest.mark.needs_comfyui("0.31", "w4a8")),
+    ],
+)
 def test_a_quantized_model_with_a_lora_and_a_merge(comfy, format):
     plain, name = comfy.make("flux"), fresh()
     source = wp.save(wp.quantize(wp.load(plain), format), comfy.models / fresh()).output
@@ -190,6 +200,7 @@ def test_a_scale_on_the_inputs_is_folded_in(comfy):
 
 
 @pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.ci
 def test_a_clone_that_samples_in_between_changes_nothing(comfy, quantized):
     plain, name = comfy.make("flux"), fresh()
     checkpoint = wp.quantize(wp.load(plain)) if quantized else wp.load(plain)
@@ -224,6 +235,7 @@ def test_the_old_host_bakes_and_previews(old_comfy):
         assert all(relative_error(tensors[key], exact[key]) < 0.003 for key in exact)
 
 
+@pytest.mark.ci
 def test_metadata_name_and_folder(comfy):
     tensors = {f"model.diffusion_model.{k}": v for k, v in read(comfy.make("wan")).items()}
     metadata = {"config": '{"transformer": {}}', "modelspec.title": "Tiny"}
@@ -239,6 +251,7 @@ def test_metadata_name_and_folder(comfy):
     assert metadata_of(comfy.models / "bundle_baked_converted.safetensors") == metadata
 
 
+@pytest.mark.ci
 def test_what_cannot_be_baked_is_an_error(comfy):
     source, name = comfy.make("flux"), fresh()
     bypass = with_lora("loader", put_lora(comfy, LORAS["kohya"]), "LoraLoaderBypassModelOnly")
@@ -250,6 +263,7 @@ def test_what_cannot_be_baked_is_an_error(comfy):
     assert not (comfy.models / name).exists()
 
 
+@pytest.mark.ci
 def test_previews_of_the_wrong_kind(comfy):
     write(comfy.models / "unknown.safetensors", {"a.weight": noise(4, 4)})
     load = "LoadCheckpointFP8", {"ckpt_name": "diffusion_models/unknown.safetensors"}
@@ -261,6 +275,7 @@ def test_previews_of_the_wrong_kind(comfy):
         dumped(comfy, "ProbePatchedClip", {"clip": ["clip", 0]}, load=load, clip=clip)
 
 
+@pytest.mark.ci
 def test_clip_both_ways(comfy, run, tmp_path):
     folder = comfy.base / "models" / "text_encoders"
     source = write(folder / "tiny_clip_l.safetensors", clip_l(), {"note": "kept"})

@@ -8,6 +8,8 @@ import torch
 from comfy_server import WorkflowFailed, conversion, until
 from helpers import block_model, decoded, noise, read, relative_error, write, write_json
 
+pytestmark = pytest.mark.ci
+
 FP8 = "QuantizeFP8Scaled", {"format": "fp8"}
 BF16 = "DequantizeToBF16", {"dtype": "bf16"}
 
@@ -170,14 +172,3 @@ def test_every_input_has_a_tooltip(comfy):
     for node in nodes:
         inputs = node["input"]["required"] | node["input"].get("optional", {})
         assert node["description"] and all(options["tooltip"] for _, options in inputs.values())
-
-
-def test_the_nodes_run_in_the_old_host(old_comfy):
-    old_comfy.run(**conversion(old_comfy.make("wan").name, FP8, BF16, filename="back"))
-    latent = old_comfy.sample("back.safetensors")[0]
-    assert 0 < relative_error(latent, old_comfy.sample("tiny_wan.safetensors")[0]) < 0.1
-    amax = {"blocks.0.ffn.0.weight_quantizer": 0.4, "blocks.0.ffn.0.input_quantizer": 20}
-    write_json(old_comfy.base / "models" / "weightpress" / "wan.json", {"amax_values": amax})
-    step = "ApplyAmaxArtefact", {"artefact": "wan.json"}
-    old_comfy.run(**conversion("tiny_wan.safetensors", step, filename="amax", convention="legacy"))
-    assert relative_error(old_comfy.sample("amax.safetensors")[0], latent) < 0.1

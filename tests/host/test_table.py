@@ -66,6 +66,7 @@ def write_layout(path, layout):
 
 
 @pytest.mark.parametrize("name", headers())
+@pytest.mark.needs_comfyui("0.33", "the models of the table")
 def test_each_model_loads_with_every_scale_or_is_refused(tmp_path, monkeypatch, host, judge, name):
     path = write_header(tmp_path / "source.safetensors", headers()[name])
     source, number = wp.load(path), list(headers()).index(name)
@@ -92,6 +93,7 @@ def test_each_model_loads_with_every_scale_or_is_refused(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("name", ["clip_l", "all-in-one SAM3.1+text", "Cascade B"])
+@pytest.mark.needs_comfyui("0.33", "the models of the table")
 def test_the_judge_and_the_host_see_a_wrong_file(tmp_path, host, judge, name):
     path = write_header(tmp_path / "source.safetensors", headers()[name])
     source = wp.load(path)
@@ -103,10 +105,12 @@ def test_the_judge_and_the_host_see_a_wrong_file(tmp_path, host, judge, name):
     assert after | {"quantized": []} != before
 
 
+@pytest.mark.needs_comfyui("0.33", "the models of the table")
 def test_the_table_is_what_the_host_says(host):
     assert as_text(seen_in(host, headers())) == TABLE.read_text()
 
 
+@pytest.mark.needs_comfyui("0.33", "the models of the table")
 def test_the_table_has_every_model_class_and_encoder_type():
     code = """
 import comfy.cli_args; comfy.cli_args.args.cpu = True

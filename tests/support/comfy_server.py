@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from helpers import metadata_of, read
+from host_marks import NODE_RUNS
 
 PACK = "weight press.v1"
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -142,6 +143,8 @@ def serve(variable, base, frontend=None, arguments=()):
     finally:
         process.kill()
         process.wait()
+        if (runs := base / "node_runs.txt").exists():
+            NODE_RUNS.update(runs.read_text().split())
 
 
 def conversion(source, *steps, **save):
