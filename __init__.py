@@ -22,18 +22,18 @@ if TYPE_CHECKING:
     from .core.calibration.statistics import load_calibration as load_calibration
     from .core.checkpoint import Checkpoint as Checkpoint
     from .core.job import save as save
+    from .core.job import save_recipe as save_recipe
+    from .core.measuring.measure import measure as measure
     from .core.opening import load as load
     from .core.planning.amax import apply_amax as apply_amax
-    from .core.planning.convert import apply_lora as apply_lora
     from .core.planning.convert import convert as convert
     from .core.planning.convert import dequantize as dequantize
+    from .core.planning.merge_lora import apply_lora as apply_lora
     from .core.planning.quantize import quantize as quantize
-    from .core.planning.recipes import save_recipe as save_recipe
-    from .core.saving.report import Report as Report
+    from .core.reports.report import Report as Report
     from .core.torch_api.io import load_safetensors as load_safetensors
     from .core.torch_api.io import open_safetensors as open_safetensors
     from .core.torch_api.io import save_safetensors as save_safetensors
-    from .core.torch_api.measure import measure as measure
     from .core.torch_api.models import load_fp8_scales as load_fp8_scales
     from .core.torch_api.models import load_quantized_model as load_quantized_model
     from .core.torch_api.models import save_quantized_model as save_quantized_model
@@ -43,10 +43,10 @@ if TYPE_CHECKING:
 _PUBLIC = {
     "Calibration": ".core.calibration.statistics",
     "Checkpoint": ".core.checkpoint",
-    "Report": ".core.saving.report",
+    "Report": ".core.reports.report",
     "WeightpressError": ".core.base.errors",
     "apply_amax": ".core.planning.amax",
-    "apply_lora": ".core.planning.convert",
+    "apply_lora": ".core.planning.merge_lora",
     "compare": ".core.analysis.compare",
     "convert": ".core.planning.convert",
     "dequantize": ".core.planning.convert",
@@ -55,10 +55,10 @@ _PUBLIC = {
     "load_calibration": ".core.calibration.statistics",
     "quantize": ".core.planning.quantize",
     "save": ".core.job",
-    "save_recipe": ".core.planning.recipes",
+    "save_recipe": ".core.job",
     # These need torch.
     "Recorder": ".core.calibration.recorder",
-    "measure": ".core.torch_api.measure",
+    "measure": ".core.measuring.measure",
     "largest_float": ".core.torch_api.small_floats",
     "round_to_float": ".core.torch_api.small_floats",
     "load_safetensors": ".core.torch_api.io",

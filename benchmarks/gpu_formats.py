@@ -21,8 +21,8 @@ from gpu_kitchen import KitchenLayer, backends_in, logged
 from gpu_shared import Layers, Table, write_layers
 
 import weightpress as wp
-from weightpress.core.comfyui.gpus import nvidia_gpu
 from weightpress.core.formats import FORMATS, is_gguf
+from weightpress.core.hardware.gpus import nvidia_gpu
 
 LAYER = "blocks.0.fc."
 TOLERANCE = 0.03

@@ -75,7 +75,7 @@ def write_calibration(model: Path, path: Path) -> None:
     """Write random statistics for each layer of ``model``, of the size that Flux's have."""
     import weightpress as wp
     from weightpress.core.calibration import statistics
-    from weightpress.core.model.workers import Pool, Worker
+    from weightpress.core.weights.workers import Pool, Worker
 
     random, worker, layers = np.random.default_rng(0), Worker(Pool("numba")), {}
     for name, weight in wp.load(model).plan().weights.items():

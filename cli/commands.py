@@ -53,12 +53,12 @@ def convert(flags: Namespace) -> None:
 
 def inspect(flags: Namespace) -> None:
     from ..core.analysis.inspection import inspect_with
-    from ..core.comfyui.host_options import HostOptions
+    from ..core.loaders.options import HostOptions
     from ..core.opening import LoadOptions
 
     options = LoadOptions(**_given(flags, LoadOptions))
-    with HostOptions(**_given(flags, HostOptions)).loader(_surrounding_comfyui()) as loader:
-        inspection = inspect_with(loader, flags.input, options, flags.gpu)
+    with HostOptions(**_given(flags, HostOptions)).opened(_surrounding_comfyui()) as comfyui:
+        inspection = inspect_with(comfyui, flags.input, options, flags.gpu)
     answer(_json(inspection.to_dict()) if flags.json else inspection.text("cli"))
 
 

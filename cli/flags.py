@@ -11,8 +11,8 @@ from typing import Any
 from ..core.base.errors import WeightpressError
 from ..core.base.options import Kind, Option, Options
 from ..core.base.sizes import parse_size
-from ..core.comfyui.host_options import HostOptions
 from ..core.disk.reader import absolute
+from ..core.loaders.options import HostOptions
 from ..core.opening import LoadOptions
 from ..core.planning.options import ConvertOptions, DequantizeOptions, QuantizeOptions
 from ..core.saving.options import SaveOptions

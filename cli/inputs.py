@@ -16,7 +16,7 @@ from ..core.checkpoint import Checkpoint
 from ..core.containers import locate, pipelines
 from ..core.disk.reader import absolute
 from ..core.opening import is_whole_pipeline, load
-from ..core.planning.convert import apply_lora
+from ..core.planning.merge_lora import apply_lora
 
 
 class Input(NamedTuple):

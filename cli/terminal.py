@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, TextIO
 from ..core.base.errors import Message, WeightpressError
 
 if TYPE_CHECKING:
-    from ..core.model.workers import Progress
-    from ..core.saving.report import Report
+    from ..core.reports.report import Report
+    from ..core.weights.workers import Progress
 
 
 def prepare_streams() -> None:
@@ -62,7 +62,7 @@ def show_report(report: Report, quiet: bool) -> None:
 
 
 def show_note(note: Message, quiet: bool, prefix: str = "") -> None:
-    if not note.advice:
+    if not note.is_note:
         say(f"Warning: {prefix}{note.text('cli')}", sys.stderr)
     elif not quiet:
         say(f"Note: {prefix}{note.text('cli')}", sys.stdout)

@@ -9,21 +9,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.analysis.batch_report import batch_document, batch_table
-from ..core.analysis.extras import recipe_extra, report_extra
-from ..core.analysis.html_page import document_bytes, is_report
 from ..core.base.errors import WeightpressError
 from ..core.base.text import counted, some
 from ..core.batch import BatchItem, check_batch, run_batch, with_distinct_names, without_own_outputs
 from ..core.checkpoint import Checkpoint
-from ..core.comfyui.loader import StockLoader
 from ..core.disk.reader import absolute
 from ..core.disk.staging import write_file
-from ..core.job import Extra, Job, check_extra, prepare, run
+from ..core.job import Job, check_extra, prepare, run
+from ..core.loaders.comfyui import ComfyUI
 from ..core.output.destination import output_kind_of
 from ..core.output.files import default_path
 from ..core.output.layout import ORIGIN_KEY
+from ..core.reports.extras import Extra, recipe_extra, report_extra
+from ..core.reports.html import document_bytes, is_report
 from ..core.saving.options import SaveOptions
+from .batch_report import batch_document, batch_table
 from .inputs import Input, inputs_of, is_wildcard
 from .terminal import answer, progress_bar, say, show_note, show_report
 
@@ -31,12 +31,12 @@ Steps = Mapping[str, Callable[[Checkpoint], Checkpoint]]
 """What to do with each input, by the name of the format. A single step's name may be empty."""
 
 
-def write(flags: Namespace, steps: Steps, options: SaveOptions, comfyui: Path | None) -> None:
+def write(flags: Namespace, steps: Steps, options: SaveOptions, surrounding: Path | None) -> None:
     inputs = inputs_of(flags)
     is_batch = len(inputs) * len(steps) > 1 or len(flags.input) > 1 or is_wildcard(flags.input[0])
     names_a_file = flags.output and output_kind_of(absolute(flags.output))
     if len(inputs) * len(steps) == 1 and (names_a_file or not is_batch):
-        _write_one(flags, inputs[0], steps, options, comfyui)
+        _write_one(flags, inputs[0], steps, options, surrounding)
         return
     if names_a_file:
         cause = f"this run makes {len(inputs) * len(steps)} outputs, so they cannot have one name."
@@ -44,19 +44,19 @@ def write(flags: Namespace, steps: Steps, options: SaveOptions, comfyui: Path | 
         raise WeightpressError(cause, remedy, flags.output)
     if flags.save_recipe:
         raise WeightpressError("A recipe is for one output.", "Leave --save-recipe out.")
-    with options.loader(comfyui) as loader, progress_bar(flags.quiet) as progress:
+    with options.opened(surrounding) as comfyui, progress_bar(flags.quiet) as progress:
         planning = replace(options, progress=progress)
-        items = [item for one in inputs for item in _planned(flags, one, steps, planning, loader)]
+        items = [item for one in inputs for item in _planned(flags, one, steps, planning, comfyui)]
     _write_batch(flags, without_own_outputs(items), options)
 
 
 def _write_one(
-    flags: Namespace, given: Input, steps: Steps, options: SaveOptions, comfyui: Path | None
+    flags: Namespace, given: Input, steps: Steps, options: SaveOptions, surrounding: Path | None
 ) -> None:
     (step,) = steps.values()
     checkpoint = step(given.opened(flags))
-    with options.loader(comfyui) as loader, progress_bar(flags.quiet) as progress:
-        job = prepare(checkpoint, replace(options, progress=progress), loader, flags.output)
+    with options.opened(surrounding) as comfyui, progress_bar(flags.quiet) as progress:
+        job = prepare(checkpoint, replace(options, progress=progress), comfyui, flags.output)
     job.extras += _own_report(flags, job)
     if flags.report:
         job.extras.append(report_extra(flags.report))
@@ -79,7 +79,7 @@ def _own_report(flags: Namespace, job: Job) -> list[Extra]:
 
 
 def _planned(
-    flags: Namespace, given: Input, steps: Steps, options: SaveOptions, loader: StockLoader
+    flags: Namespace, given: Input, steps: Steps, options: SaveOptions, comfyui: ComfyUI
 ) -> list[BatchItem]:
     items, opened = [], None
     for format, step in steps.items():
@@ -87,7 +87,7 @@ def _planned(
         try:
             opened = opened or given.opened(flags)
             item.may_be_own_output = not given.is_named and ORIGIN_KEY in opened.metadata
-            job = prepare(step(opened), options, loader)
+            job = prepare(step(opened), options, comfyui)
             if flags.output:
                 job = job.at(Path(flags.output) / default_path(job.layout).name)
             _ = job.output  # Placing the files can fail too.

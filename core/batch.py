@@ -20,9 +20,9 @@ from .disk.staging import clear_dead_work
 from .job import Job, check, run
 from .output.files import Output
 from .output.origin import options_digest
+from .reports.report import Report
 from .saving.existing import has_same_options
 from .saving.options import SaveOptions
-from .saving.report import Report
 
 
 @dataclass(eq=False)

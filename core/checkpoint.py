@@ -7,17 +7,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from .comfyui.loader import StockLoader
 from .formats.ggml import Ggml
-from .model.plan import Goal, OutputError, Plan
-from .model.weights import Weight
-from .model.workers import Progress
+from .loaders.comfyui import ComfyUI
+from .loaders.profile import LoaderProfile, for_any
 from .output.destination import Destination
 from .renaming.rename import library_of
+from .weights.plan import MeasuredOutput, Plan, RequestedFormat
+from .weights.weights import Weight
+from .weights.workers import Progress
 
 T = TypeVar("T")
+
+
+class StepContext(NamedTuple):
+    """What a step is applied for."""
+
+    destination: Destination
+    profile: LoaderProfile
+    """It has the loader's limits only for a step that ``chooses_formats``."""
+    progress: Progress | None = None
 
 
 class Step(ABC, Generic[T]):
@@ -29,9 +39,10 @@ class Step(ABC, Generic[T]):
 
     target: str | None = None
     """``comfy`` for ComfyUI, ``any`` for any reader, or None to keep the earlier steps' target."""
-    goal: Goal | None = None
+    goal: RequestedFormat | None = None
     """What the step asks for. It is None if the step chooses no formats."""
     changes_values = True
+    chooses_formats = False
     reads: tuple[Path, ...] = ()
     """The files that the step depends on."""
     _matched: tuple[Mapping[str, Weight], T] | None = None
@@ -40,8 +51,15 @@ class Step(ABC, Generic[T]):
     def match(self, plan: Plan) -> T:
         """Find the tensors that the step's inputs refer to, such as those a pattern matches."""
 
+    def with_goal(self, plan: Plan) -> Plan:
+        return replace(plan, target=self.target or plan.target, goal=self.goal or plan.goal)
+
+    def renamed(self, plan: Plan, destination: Destination) -> Plan:
+        """The plan under the names that ``apply`` works with. By default, they stay as they are."""
+        return plan
+
     @abstractmethod
-    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+    def apply(self, plan: Plan, context: StepContext) -> Plan:
         """Return the plan with this step applied."""
 
     def matched(self, plan: Plan) -> T:
@@ -65,7 +83,7 @@ class Checkpoint:
     steps: tuple[Step[Any], ...] = ()
     other_inputs: tuple[Path, ...] = ()
     """For a model from ComfyUI's memory, the files that it was loaded from."""
-    measured: tuple[Plan, OutputError] | None = None
+    measured: tuple[Plan, MeasuredOutput] | None = None
     """The plan that was measured, and its result."""
 
     def __repr__(self) -> str:
@@ -83,7 +101,7 @@ class Checkpoint:
         return *self.opened.container.paths, *self.other_inputs, *by_steps
 
     @property
-    def goal(self) -> Goal | None:
+    def goal(self) -> RequestedFormat | None:
         """What the last step that changes formats asks for."""
         return next((step.goal for step in reversed(self.steps) if step.goal), None)
 
@@ -101,11 +119,9 @@ class Checkpoint:
             return self.goal.gguf or self.goal.prefers_gguf
         return any(isinstance(format, Ggml) for format in self.opened.formats)
 
-    def usual_destination(self, stock: StockLoader) -> Destination:
+    def usual_destination(self, comfyui: ComfyUI) -> Destination:
         """One file, for the stock loaders or for ComfyUI-GGUF, whichever its formats need."""
-        if self.is_gguf:
-            return Destination.for_gguf(stock)
-        return Destination(loader=stock, stock=stock)
+        return Destination.for_gguf(comfyui) if self.is_gguf else Destination(comfyui)
 
     def with_metadata(self, metadata: Mapping[str, str]) -> Checkpoint:
         return replace(self, opened=replace(self.opened, metadata=metadata))
@@ -124,15 +140,31 @@ class Checkpoint:
 
         ``progress`` is called only while a size budget reads its sample of the weights.
         """
-        destination = destination or self.usual_destination(StockLoader())
-        plan = self.opened
+        return self._applied(destination or self.usual_destination(ComfyUI()), progress)[0]
+
+    def plan_and_profile(
+        self, destination: Destination, progress: Progress | None = None
+    ) -> tuple[Plan, LoaderProfile]:
+        """The plan that is to be laid out, and the profile that it was made with."""
+        plan, profile = self._applied(destination, progress)
+        if destination.is_gguf:  # ComfyUI-GGUF renames nothing, whatever the steps were.
+            plan = destination.renamed(plan)
+        return plan, destination.profile(plan, profile)
+
+    def _applied(
+        self, destination: Destination, progress: Progress | None
+    ) -> tuple[Plan, LoaderProfile | None]:
+        plan, profile = self.opened, None
         for step in self.steps:
-            plan = replace(plan, target=step.target or plan.target, goal=step.goal or plan.goal)
-            plan = step.apply(plan, destination.for_target(plan.target), progress)
+            plan = step.renamed(step.with_goal(plan), destination)
+            if step.chooses_formats:
+                profile = destination.profile(plan, profile)
+            limits = profile if profile and step.chooses_formats else for_any(plan.weights)
+            plan = step.apply(plan, StepContext(destination, limits, progress))
         # Another destination may give other formats, and the measurement is not of those.
         if self.measured and _choices_in(self.measured[0]) == _choices_in(plan):
             plan = replace(plan, output_error=self.measured[1])
-        return plan
+        return plan, profile
 
 
 def _choices_in(plan: Plan) -> object:

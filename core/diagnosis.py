@@ -4,25 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from .base.errors import Message
+from .architectures.families import family_of
+from .base.errors import Finding, Message
 from .base.text import counted
-from .comfyui.families import family_of
-from .comfyui.faults import Fault, faults_in, nearest_format, wrong_because
-from .comfyui.gguf_loader import GgufLoader
-from .comfyui.host import header_of
-from .comfyui.loader import StockLoader, has_unsupported_rotation
-from .comfyui.matmul import would_clip
-from .comfyui.releases import Release, needed_for_legacy, needed_release
-from .comfyui.verdict import Verdict
 from .conventions import read_layers
 from .conventions.claims import TensorClaims
 from .conventions.comfy import HEADER_KEY
+from .hardware.matmul import would_clip
+from .loaders.checks import finding_about, findings_in, nearest_format, wrong_because
+from .loaders.comfyui import ComfyUI
+from .loaders.gguf import gguf_verdict
+from .loaders.host import header_of
+from .loaders.profile import LoaderProfile, for_gguf, has_unsupported_rotation
+from .loaders.releases import Release, needed_for_legacy, needed_release
+from .loaders.stock import stock_verdict
+from .loaders.verdict import Verdict
 from .lora.keys import is_lora
-from .model.plan import Plan
 from .probe.messages import Header
 from .renaming.schemes import LOADED_AS_THEY_ARE, scheme_of
+from .weights.plan import Plan
 
 _QUIRKS = {
     "undeclared": "it has a scale but no declaration that ComfyUI reads, so it loads unscaled",
@@ -36,18 +37,11 @@ _QUIRKS = {
 }
 
 
-class Problem(NamedTuple):
-    kind: str
-    message: Message
-    loads: bool = False
-    """Whether the model may load correctly despite this problem."""
-
-
 @dataclass(frozen=True)
 class Diagnosis:
     """All that a file's header shows to be wrong. Inspecting and converting both go by it."""
 
-    problems: Sequence[Problem]
+    findings: Sequence[Finding]
     verdict: Verdict
     notes: Sequence[Message]
     is_in_doubt: bool
@@ -56,73 +50,73 @@ class Diagnosis:
     @property
     def is_clean(self) -> bool:
         """Whether nothing contradicts saying that the file is in order."""
-        has_warnings = not all(note.advice for note in self.notes)
-        return not (self.problems or has_warnings or self.is_in_doubt)
+        has_warnings = not all(note.is_note for note in self.notes)
+        return not (self.findings or has_warnings or self.is_in_doubt)
 
     @property
     def mendable(self) -> list[str]:
         """The causes of the problems that converting mends."""
-        messages = (problem.message for problem in self.problems)
+        messages = (finding.message for finding in self.findings)
         return [message.cause for message in messages if message.command[:1] == ("convert",)]
 
     @property
     def lost_data(self) -> Message | None:
         """A problem that no loader notices and no conversion mends."""
-        return next((p.message for p in self.problems if p.kind == "zero_filled"), None)
+        return next((p.message for p in self.findings if p.kind == "zero_filled"), None)
 
 
-def diagnose_opened(plan: Plan, loader: StockLoader) -> Diagnosis:
-    return diagnose(read_layers(plan.container), plan, loader.for_model(plan))
+def diagnose_opened(plan: Plan, comfyui: ComfyUI) -> Diagnosis:
+    return diagnose(read_layers(plan.container), plan, comfyui.profile(plan))
 
 
-def diagnose(claims: TensorClaims, plan: Plan, loader: StockLoader) -> Diagnosis:
+def diagnose(claims: TensorClaims, plan: Plan, profile: LoaderProfile) -> Diagnosis:
     """The problems of a file, each with its repair if there is one, and the verdict on it."""
-    problems, verdict = _problems_and_verdict(claims, plan, loader)
-    shown = {problem.message for problem in problems} | {verdict.reason}
+    findings, verdict = _findings_and_verdict(claims, plan, profile)
+    shown = {finding.message for finding in findings} | {verdict.reason}
     notes = [*claims.notes, *(note for note in verdict.notes if note not in shown)]
-    lacks_tensors = bool(loader.survey and loader.survey.lacking) and verdict.verdict != "loads"
+    lacks_tensors = bool(profile.survey and profile.survey.lacking) and verdict.verdict != "loads"
     is_in_doubt = lacks_tensors or verdict.reason in verdict.notes
-    return Diagnosis(problems, verdict, notes, is_in_doubt)
+    return Diagnosis(findings, verdict, notes, is_in_doubt)
 
 
-def _problems_and_verdict(
-    claims: TensorClaims, plan: Plan, loader: StockLoader
-) -> tuple[list[Problem], Verdict]:
+def _findings_and_verdict(
+    claims: TensorClaims, plan: Plan, profile: LoaderProfile
+) -> tuple[list[Finding], Verdict]:
     if _is_for_gguf_loader(claims, plan):
-        return _diagnose_gguf(claims, plan, loader)
-    problems = _problems_of_the_file(claims, plan, loader)
+        return _diagnose_gguf(claims, plan, profile)
+    findings = _findings_of_the_file(claims, plan, profile)
     if is_lora(plan.weights):
         cause = "It is a LoRA, not a model. Whether it fits a model is not checked."
-        return problems, Verdict("unverified", Message(cause))
-    if not any(problem.kind == "diffusers_names" for problem in problems):
-        problems += _library_names(plan, loader)
+        return findings, Verdict("unverified", Message(cause))
+    if not any(finding.kind == "diffusers_names" for finding in findings):
+        findings += _library_names(plan, profile)
     if not (claims.problems or claims.unknown_method):
-        problems += [Problem(flaw.kind, flaw.message, flaw.uncertain) for flaw in loader.flaws()]
+        findings += profile.findings
     # The verdict is about the header. A loader cannot tell that some of the weights are zeros.
-    if fatal := [p.message for p in problems if not p.loads and p.kind != "zero_filled"]:
+    if fatal := [p.message for p in findings if p.blocks_loading and p.kind != "zero_filled"]:
         reason = Message(fatal[0].cause, tensor=fatal[0].tensor)
-        return problems, wrong_because(reason, loader)
+        return findings, wrong_because(reason, profile)
 
     def header() -> Header:
         (file,) = claims.container.members
         described = ((name, tensor.dtype, tensor.shape) for name, tensor in file.tensors.items())
         return header_of(described, file.tensors, file.metadata)
 
-    verdict = loader.verdict(plan.weights, header, _needed_release(claims, plan))
+    verdict = stock_verdict(profile, plan.weights, _needed_release(claims, plan), header)
     if verdict.verdict == "wrong" and verdict.reason:
-        problems.append(Problem("loader_error", verdict.reason))
-    return problems, verdict
+        findings.append(Finding("loader_error", verdict.reason))
+    return findings, verdict
 
 
-def _library_names(plan: Plan, loader: StockLoader) -> list[Problem]:
+def _library_names(plan: Plan, profile: LoaderProfile) -> list[Finding]:
     """The problem of a model that ComfyUI does not recognise under its library's names."""
     scheme = scheme_of(plan.weights)
-    if scheme is None or scheme.name in LOADED_AS_THEY_ARE or loader.identity():
+    if scheme is None or scheme.name in LOADED_AS_THEY_ARE or profile.identity:
         return []
     cause = f"it is {scheme.name} with the names of diffusers, which ComfyUI does not recognise."
     command = "convert", str(plan.container.path)
     message = Message(cause, "Put it through {convert}.", plan.container.path, command=command)
-    return [Problem("diffusers_names", message)]
+    return [Finding("diffusers_names", message)]
 
 
 def _is_for_gguf_loader(claims: TensorClaims, plan: Plan) -> bool:
@@ -134,25 +128,25 @@ def _is_for_gguf_loader(claims: TensorClaims, plan: Plan) -> bool:
 
 
 def _diagnose_gguf(
-    claims: TensorClaims, plan: Plan, stock: StockLoader
-) -> tuple[list[Problem], Verdict]:
-    loader = GgufLoader(stock=stock).for_model(plan)
-    verdict, source = loader.verdict(plan.metadata), claims.container.path
+    claims: TensorClaims, plan: Plan, stock: LoaderProfile
+) -> tuple[list[Finding], Verdict]:
+    source = claims.container.path
+    verdict = gguf_verdict(for_gguf(stock), plan.weights, plan.metadata)
     mended = source.with_name(f"{source.stem}_converted.gguf")
     repair = "convert", str(source), "-o", str(mended)
-    problems = []
-    for kind, message in claims.container.flaws:
+    findings = []
+    for kind, message, _ in claims.container.findings:
         command = () if kind == "zero_filled" else repair
-        problems.append(Problem(kind, replace(message, command=command)))
+        findings.append(Finding(kind, replace(message, command=command)))
         if command and verdict.verdict == "loads":
             verdict = replace(verdict, verdict="unverified", reason=replace(message, file=None))
-    problems += [Problem(flaw.kind, flaw.message, flaw.uncertain) for flaw in stock.flaws()]
-    if verdict.verdict == "wrong" and verdict.reason and not stock.flaws():
+    findings += stock.findings
+    if verdict.verdict == "wrong" and verdict.reason and not stock.findings:
         message = replace(verdict.reason, command=repair if verdict.reason.tensor else ())
-        problems.append(Problem("loader_error", message))
+        findings.append(Finding("loader_error", message))
     remedy = "For those, put it through {quantize} or {dequantize}."
-    note = Message("ComfyUI's stock loaders cannot open GGUF.", remedy, advice=True)
-    return problems, replace(verdict, notes=[*verdict.notes, note])
+    note = Message("ComfyUI's stock loaders cannot open GGUF.", remedy, is_note=True)
+    return findings, replace(verdict, notes=[*verdict.notes, note])
 
 
 def _needed_release(claims: TensorClaims, plan: Plan) -> Release | None:
@@ -161,40 +155,46 @@ def _needed_release(claims: TensorClaims, plan: Plan) -> Release | None:
     return needed_for_legacy(claims.layers)
 
 
-def _problems_of_the_file(claims: TensorClaims, plan: Plan, loader: StockLoader) -> list[Problem]:
+def _findings_of_the_file(
+    claims: TensorClaims, plan: Plan, profile: LoaderProfile
+) -> list[Finding]:
     container = claims.container
-    flaws = [Problem(kind, message) for kind, message in container.flaws]
-    problems = list(_unreadable(claims))
-    if problems:
-        return [*flaws, *problems]  # No conversion can repair these.
+    of_container = container.findings
+    findings = list(_unreadable(claims))
+    if findings:
+        return [*of_container, *findings]  # No conversion can repair these.
     source = container.path
     weights = plan.weights
-    faults = faults_in(weights, loader)
+    findings = findings_in(weights, profile, source)
     if foreign := [layer for layer in claims.layers.values() if not layer.format.declaration]:
         cause = f"ComfyUI's stock loaders have no {foreign[0].format.name}"
-        faults.append(Fault("foreign_format", cause, foreign, nearest_format(weights)))
-    problems += [Problem(fault.kind, fault.message(source)) for fault in faults]
+        findings.append(
+            finding_about("foreign_format", cause, foreign, nearest_format(weights), source)
+        )
     # All problems share one repair: the first fault's command, or with no fault a plain convert.
-    repair = problems[0].message if problems else _conversion(claims)
+    repair = findings[0].message if findings else _conversion(claims)
     for kind, names in _quirks(claims).items():
         more = f" ({counted(len(names), 'layer')})" if len(names) > 1 else ""
         message = Message(f"{_QUIRKS[kind]}{more}.", "", source, names[0])
-        problems.append(Problem(kind, message, loads=kind == "input_clips"))
+        findings.append(Finding(kind, message, blocks_loading=kind != "input_clips"))
     if len(container.members) > 1 or container.kind == "gguf":
         what = "GGUF" if container.kind == "gguf" else "shards"
-        problems.append(
-            Problem("container", Message(f"stock loaders cannot open {what}.", "", source))
+        findings.append(
+            Finding("container", Message(f"stock loaders cannot open {what}.", "", source))
         )
-    if any(flaw.kind == "zero_filled" for flaw in flaws):
-        return [*flaws, *(p._replace(message=replace(p.message, command=())) for p in problems)]
+    if any(found.kind == "zero_filled" for found in of_container):
+        return [
+            *of_container,
+            *(p._replace(message=replace(p.message, command=())) for p in findings),
+        ]
     command = repair.command
     if container.source_layout:
         command += ("--source-layout", container.source_layout)
     if container.weights_key:
         command += ("--weights-key", container.weights_key)
     return [
-        problem._replace(message=replace(problem.message, remedy=repair.remedy, command=command))
-        for problem in [*problems, *flaws]
+        finding._replace(message=replace(finding.message, remedy=repair.remedy, command=command))
+        for finding in [*findings, *of_container]
     ]
 
 
@@ -202,20 +202,20 @@ def _conversion(claims: TensorClaims) -> Message:
     return Message("", "Put it through {convert}.", command=("convert", str(claims.container.path)))
 
 
-def _unreadable(claims: TensorClaims) -> Iterator[Problem]:
+def _unreadable(claims: TensorClaims) -> Iterator[Finding]:
     """The problems that stop weightpress itself from decoding the file."""
     if claims.unknown_method:
-        yield Problem("unknown_method", claims.unknown_method)
+        yield Finding("unknown_method", claims.unknown_method)
         return
     unknown = claims.quirks.get("unknown_layout", [])
     for message in claims.problems:
         if message.tensor not in unknown:
-            yield Problem("unreadable", message)
+            yield Finding("unreadable", message)
         elif message.tensor == unknown[0]:
             command = *_conversion(claims).command, "--source-layout", "LAYOUT"
-            yield Problem("unknown_layout", replace(message, command=command))
+            yield Finding("unknown_layout", replace(message, command=command))
     for message in claims.unscaled.values():
-        yield Problem("missing_scale", message)
+        yield Finding("missing_scale", message)
 
 
 def _quirks(claims: TensorClaims) -> dict[str, list[str]]:

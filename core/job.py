@@ -8,37 +8,37 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from .base.errors import Message, PathLike, WeightpressError
 from .base.options import keywords_from
 from .checkpoint import Checkpoint
-from .comfyui.loader import StockLoader
 from .diagnosis import Diagnosis, diagnose_opened
 from .disk.job_files import JobFiles
+from .disk.reader import absolute
 from .disk.staging import write_file
-from .model.encoded import benefits_from_gpu
-from .model.plan import Plan
-from .model.workers import Pool, with_sound_backend
+from .loaders.comfyui import ComfyUI
+from .loaders.options import HostOptions
 from .output.files import Output, place
 from .output.layout import Layout, lay_out
+from .output.loading import check_loading
 from .output.replacing import check_output
+from .planning.recipes import recipe_text
+from .reports.assembling import report_of
+from .reports.extras import Extra
+from .reports.report import Report
 from .saving.destinations import choose_destination
 from .saving.existing import has_same_content, has_same_options, measure_existing
-from .saving.findings import report_of
 from .saving.options import SaveOptions
-from .saving.report import Report
 from .saving.stats import EncodingStats
 from .saving.writing import commit, stage, staging_for
+from .weights.encoded import benefits_from_gpu
+from .weights.plan import Plan
+from .weights.workers import Pool, with_sound_backend
 
-
-class Extra(NamedTuple):
-    """A small file that is written with a model, such as its report or its recipe."""
-
-    path: Path
-    make: Callable[[Report], bytes]
-    is_earlier_copy: Callable[[Path], bool]
-    """Whether an existing file is one that ``skip_existing`` may replace."""
+_SAVED_AS: WeakKeyDictionary[Checkpoint, Plan] = WeakKeyDictionary()
+"""The plan with which ``save`` last saved each checkpoint, for ``save_recipe``."""
 
 
 @dataclass(eq=False)
@@ -75,7 +75,7 @@ class Job:
     @property
     def is_mere_copy(self) -> bool:
         """Whether the job mends nothing, and gives the same kind of file with the same tensors."""
-        if not self.diagnosis or self.diagnosis.problems or not self.layout.is_in_form_of_source:
+        if not self.diagnosis or self.diagnosis.findings or not self.layout.is_in_form_of_source:
             return False
         return self.plan.weights == self.checkpoint.opened.weights
 
@@ -86,24 +86,24 @@ class Job:
     def report_with(self, stats: EncodingStats | None = None) -> Report:
         """The job's report. With no ``stats``, it has the plan and its exact size."""
         report = report_of(self.output, stats)
-        has_warnings = not all(note.advice for note in report.notes)
+        has_warnings = not all(note.is_note for note in report.notes)
         if not (self.diagnosis and self.diagnosis.is_clean) or has_warnings:
             return report
         where = "with the input" if stats else "in the input's header"
-        note = Message(f"Nothing was found wrong {where}, so this is a copy.", advice=True)
+        note = Message(f"Nothing was found wrong {where}, so this is a copy.", is_note=True)
         return replace(report, notes=[*report.notes, note])
 
 
 def prepare(
-    checkpoint: Checkpoint, options: SaveOptions, loader: StockLoader, path: PathLike | None = None
+    checkpoint: Checkpoint, options: SaveOptions, comfyui: ComfyUI, path: PathLike | None = None
 ) -> Job:
     """Choose the destination, plan, lay out, and get the loader's verdict. Nothing is written."""
-    destination = choose_destination(checkpoint, options, loader, path)
-    layout = lay_out(checkpoint.plan(destination, options.progress), destination)
+    destination = choose_destination(checkpoint, options, comfyui, path)
+    plan, profile = checkpoint.plan_and_profile(destination, options.progress)
+    layout = check_loading(lay_out(plan, destination, profile))
     diagnosis = None
-    is_for_comfyui = destination.convention.for_comfyui and layout.plan.target == "comfy"
-    if checkpoint.is_conversion and is_for_comfyui:
-        diagnosis = diagnose_opened(checkpoint.opened, loader)
+    if checkpoint.is_conversion and destination.is_for_comfyui(plan):
+        diagnosis = diagnose_opened(checkpoint.opened, comfyui)
         layout = _as_repair(layout, diagnosis)
     return Job(checkpoint, layout, options, path, diagnosis)
 
@@ -113,7 +113,7 @@ def _as_repair(layout: Layout, diagnosis: Diagnosis) -> Layout:
     verdict, source = layout.verdict, layout.plan.container
     lasting = diagnosis.lost_data or (verdict and verdict.verdict == "wrong" and verdict.reason)
     if not lasting:
-        notes = [Message(f"Mended: {cause}", advice=True) for cause in diagnosis.mendable]
+        notes = [Message(f"Mended: {cause}", is_note=True) for cause in diagnosis.mendable]
         return replace(layout, plan=layout.plan.with_notes(notes))
     if not layout.is_in_form_of_source:
         return layout  # The other container is a gain even so, and the report has the fault.
@@ -129,9 +129,28 @@ def save(checkpoint: Checkpoint, path: PathLike | None = None, **keywords: Any) 
     size, and writes nothing. ``progress`` is called with the bytes done and the total bytes.
     """
     options = SaveOptions(**keywords)
-    with options.loader() as loader:
-        job = prepare(checkpoint, options, loader, path)
-    return run([job])[0]
+    with options.opened() as comfyui:
+        job = prepare(checkpoint, options, comfyui, path)
+    (report,) = run([job])
+    _SAVED_AS[checkpoint] = job.plan
+    return report
+
+
+@keywords_from(HostOptions)
+def save_recipe(checkpoint: Checkpoint, path: PathLike, **keywords: Any) -> None:
+    """Write a checkpoint's layer plan for ``quantize(recipe=)``. An existing file is replaced.
+
+    The formats can depend on the output and on the ComfyUI that it is for. So this is the plan with
+    which the checkpoint was last saved, unless the keywords name a ComfyUI.
+    """
+    final = absolute(path)
+    JobFiles(checkpoint.reads, [final]).check(overwrite=True)
+    if keywords or (plan := _SAVED_AS.get(checkpoint)) is None:
+        with HostOptions(**keywords).opened() as comfyui:
+            plan = checkpoint.plan(checkpoint.usual_destination(comfyui))
+    text = recipe_text(plan, final).encode()
+    with write_file(final) as sink:
+        sink.write(0, text)
 
 
 def run(jobs: Sequence[Job]) -> list[Report]:

@@ -6,18 +6,18 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from .architectures.parts import DIFFUSION_MODEL, parts_in
 from .base.errors import PathLike, WeightpressError, explained
 from .base.options import Kind, Options, option
 from .base.text import brief, some
 from .checkpoint import Checkpoint
-from .comfyui.parts import DIFFUSION_MODEL, parts_in
 from .containers import locate, open_container, pipelines
 from .containers.folders import checkpoints_in, files_of
 from .conventions import read_layers
 from .conventions.claims import TensorClaims
 from .conventions.fp4 import LAYOUTS
 from .disk.reader import absolute
-from .model.plan import Plan
+from .weights.plan import Plan
 
 _DIFFUSION_MODEL_NAMES = (DIFFUSION_MODEL, "transformer", "unet")
 """Each of these also finds a part that has one of the others as its name."""

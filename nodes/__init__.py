@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from . import advice, calibrate, dequantize, load, measure, models, quantize, save, viewers
-from .host.routes import add_routes
+from . import advice, calibrate, files, measure, models, quantize, save
+from .comfy.routes import add_routes
 
 _TITLES = {
-    load.LoadCheckpointFP8: "Load Checkpoint (weightpress)",
-    dequantize.DequantizeToBF16: "Dequantize to BF16",
+    files.LoadCheckpointFP8: "Load Checkpoint (weightpress)",
+    files.DequantizeToBF16: "Dequantize to BF16",
     quantize.QuantizeFP8Scaled: "Quantize to Scaled FP8",
     quantize.ApplyAmaxArtefact: "Apply Amax Artefact",
     save.SaveSafetensors: "Save Safetensors",
@@ -20,8 +20,8 @@ _TITLES = {
     calibrate.WeightpressSnapshot: "Calibration Snapshot",
     calibrate.WeightpressSaveAmax: "Save Amax Artefact",
     calibrate.WeightpressLoadCalibration: "Load Calibration",
-    viewers.WeightpressInspect: "Inspect Checkpoint",
-    viewers.WeightpressCompare: "Compare Checkpoints",
+    files.WeightpressInspect: "Inspect Checkpoint",
+    files.WeightpressCompare: "Compare Checkpoints",
     measure.WeightpressRecordCalls: "Record Calls",
     measure.WeightpressMeasure: "Measure Checkpoints",
 }

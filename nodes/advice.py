@@ -6,10 +6,10 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..core.analysis.advice import advice_for
+from ..core.analysis.format_table import advice_for
 from .base import NodeError, graph_errors
-from .host import capabilities
-from .load import LoadCheckpointFP8
+from .comfy import this_comfyui
+from .files import LoadCheckpointFP8
 from .quantize import quantize_options
 
 ROUTE = "/weightpress/advice"
@@ -29,12 +29,10 @@ def advice(request: dict[str, Any]) -> dict[str, Any]:
             (values["like"],) = LoadCheckpointFP8().run(**request["like"])
         with graph_errors():
             options = quantize_options(**values)
-            loader = capabilities.quick_loader(checkpoint.opened.container)
-            gpu, brief = options["gpu"], bool(request.get("brief"))
-            result = advice_for(checkpoint, options, gpu, loader, capabilities.loads, brief)
+            comfyui = this_comfyui.asked_quickly(checkpoint.opened.container)
+            return advice_for(checkpoint, options, comfyui, bool(request.get("brief")))
     except NodeError as error:
         return {"error": str(error)}
-    return result | {"lacks_gguf_pack": bool(capabilities.gguf_pack_notes())}
 
 
 def _widget_values(given: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..core.base.errors import WeightpressError
-from ..core.model.workers import Progress
+from ..core.weights.workers import Progress
 
 CHECKPOINT = "WEIGHTPRESS_CHECKPOINT"
 CALIBRATION = "WEIGHTPRESS_CALIBRATION"

@@ -8,17 +8,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..core.architectures.families import family_of
 from ..core.base.errors import Message, WeightpressError
 from ..core.base.text import counted, some
 from ..core.calibration.statistics import load_calibration
-from ..core.comfyui.families import family_of
 from .base import CALIBRATION, InputTypes, Node, choice, graph_errors, switch, text
-from .host import folders
-from .host.compiler import without_memory_compiler
-from .host.fused_layers import observed, training_mode
-from .host.recordings import IDLE_HOURS, MOST_KEPT, Recordings, recording_key
-from .host.saved_files import SavedFiles, document_paths
-from .host.upstream import GRAPH_INPUTS
+from .comfy import folders
+from .comfy.compiler import without_memory_compiler
+from .comfy.fused_layers import observed, training_mode
+from .comfy.recordings import IDLE_HOURS, MOST_KEPT, Recordings, recording_key
+from .comfy.saved_files import SavedFiles, document_paths
+from .comfy.upstream import GRAPH_INPUTS
 
 if TYPE_CHECKING:
     from ..core.calibration.prompts import Call

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.base.errors import WeightpressError
 from ..core.checkpoint import Checkpoint
-from ..core.comfyui.gpus import named_gpu
+from ..core.hardware.gpus import named_gpu
 from .base import CHECKPOINT, InputTypes, Node, graph_errors, text, with_panel
 
 _SLOTS = ("checkpoint", *(f"checkpoint_{number}" for number in range(2, 7)))
@@ -39,7 +39,7 @@ class WeightpressRecordCalls(Node):
         }
 
     def run(self, model: Any, steps: int = 4, runs: int = 1) -> tuple[Any]:
-        from .host.sampling_calls import CallRecorder
+        from .comfy.sampling_calls import CallRecorder
 
         return (CallRecorder(steps, runs).attached_to(model),)
 
@@ -79,8 +79,8 @@ class WeightpressMeasure(Node):
     ) -> dict[str, Any]:
         from comfy_execution.graph import ExecutionBlocker
 
-        from .host.measuring import measure_in_host
-        from .host.sampling_calls import CallRecorder
+        from .comfy.measuring import measure_in_host
+        from .comfy.sampling_calls import CallRecorder
 
         given = {n: one for n, slot in enumerate(_SLOTS, 1) if (one := slots.get(slot))}
         with graph_errors():

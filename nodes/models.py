@@ -8,9 +8,9 @@ from typing import Any
 
 from ..core.base.errors import check_choice
 from ..core.checkpoint import Checkpoint
-from ..core.saving.report import Report
+from ..core.reports.report import Report
 from .base import CHECKPOINT, CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, text
-from .host.upstream import GRAPH_INPUTS, nodes_before
+from .comfy.upstream import GRAPH_INPUTS, nodes_before
 
 
 class WeightpressToModel(Node):
@@ -27,7 +27,7 @@ class WeightpressToModel(Node):
         return {"required": {"checkpoint": CHECKPOINT_INPUT}}
 
     def run(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        from .host.to_model import load_model
+        from .comfy.to_model import load_model
 
         with graph_errors():
             return _shown(*load_model(checkpoint))
@@ -54,7 +54,7 @@ class WeightpressToClip(Node):
     def run(
         self, checkpoint: Checkpoint, type: str = "stable_diffusion", **others: Checkpoint | None
     ) -> dict[str, Any]:
-        from .host.to_model import load_clip
+        from .comfy.to_model import load_clip
 
         with graph_errors():
             check_choice("type", type, _clip_types())
@@ -74,7 +74,7 @@ class WeightpressFromModel(Node):
         return {"required": {"model": ("MODEL", {"tooltip": tooltip})}, "hidden": GRAPH_INPUTS}
 
     def run(self, model: Any, graph: Any = None, unique_id: str | None = None) -> tuple[Checkpoint]:
-        from .host.from_model import from_model
+        from .comfy.from_model import from_model
 
         nodes = nodes_before(graph, unique_id, ignored_inputs=("clip", "checkpoint"))
         with graph_errors():
@@ -100,7 +100,7 @@ class WeightpressFromClip(Node):
     def run(
         self, clip: Any, encoder: str = "", graph: Any = None, unique_id: str | None = None
     ) -> tuple[Checkpoint]:
-        from .host.from_model import from_clip
+        from .comfy.from_model import from_clip
 
         nodes = nodes_before(graph, unique_id, ignored_inputs=("model", "checkpoint"))
         with graph_errors():

@@ -5,20 +5,19 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ..core.analysis.format_sizes import choice_lines, format_choices
+from ..core.analysis.format_table import choice_lines, format_choices
 from ..core.base.errors import WeightpressError
 from ..core.base.text import printable
 from ..core.checkpoint import Checkpoint
-from ..core.comfyui.gpus import named_gpu, runs_natively
-from ..core.comfyui.loader import StockLoader
 from ..core.formats import FORMATS
+from ..core.hardware.gpus import as_gpu, runs_natively
 from ..core.planning.amax import apply_amax, parse_config
 from ..core.planning.options import ConvertOptions, QuantizeOptions
 from ..core.planning.quantize import quantize
 from ..core.planning.recipes import Recipe, parse_recipe
-from ..core.planning.recommendation import RECOMMENDED
+from ..core.planning.recommend import RECOMMENDED
 from .base import CHECKPOINT, CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, text
-from .host import capabilities, folders
+from .comfy import folders, this_comfyui
 from .inputs import NONE, folded, inputs_for, keywords, other_inputs
 
 _DOCUMENTS = "from models/weightpress or output/weightpress"
@@ -52,7 +51,7 @@ class WeightpressQuantize(Node):
         optional |= other_inputs(QuantizeOptions, required | optional)
         required["format"][1]["default"] = RECOMMENDED
         optional["gpu"][1]["tooltip"] += " Empty is this machine's."
-        if gpu := capabilities.gpu():
+        if gpu := this_comfyui.gpu():
             native = [n for n, f in FORMATS.items() if f.support and runs_natively(f, gpu)]
             required["format"][1]["tooltip"] += (
                 f" Native on your {gpu.name}: {', '.join(native) or 'none'}."
@@ -67,13 +66,12 @@ class WeightpressQuantize(Node):
         with graph_errors():
             options = quantize_options(**values)
             gpu, result = options["gpu"], quantize(checkpoint, **options)
+        comfyui = this_comfyui.asked_quickly(checkpoint.opened.container)
         lines = choice_lines(
-            format_choices(checkpoint.opened, gpu, StockLoader()), gpu.name if gpu else None
+            format_choices(checkpoint, options, comfyui), gpu.name if gpu else None
         )
         asked = [FORMATS[options["format"]]] if options.get("format") in FORMATS else []
-        lines += [note.text("graph") for note in capabilities.unloadable(asked)]
-        if result.is_gguf:
-            lines += [note.text("graph") for note in capabilities.gguf_pack_notes()]
+        lines += [note.text("graph") for note in comfyui.notes_on(asked, result.is_gguf)]
         shown = "\n".join(map(printable, lines))
         return {"ui": {"text": [shown]}, "result": (result, shown)}
 
@@ -81,7 +79,7 @@ class WeightpressQuantize(Node):
 def quantize_options(recipe: str = NONE, recipe_text: str = "", **values: Any) -> dict[str, Any]:
     """The keywords for ``quantize`` that the node's inputs stand for."""
     options = keywords(QuantizeOptions, values)
-    gpu = named_gpu(options["gpu"]) if options.get("gpu") else capabilities.gpu()
+    gpu = as_gpu(options.get("gpu")) or this_comfyui.gpu()
     return options | {"gpu": gpu, "recipe": _recipe(recipe, recipe_text)}
 
 

@@ -9,18 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core.analysis.extras import recipe_extra, report_extra
 from ..core.base.errors import Message, WeightpressError, check_choice, explained
 from ..core.checkpoint import Checkpoint
-from ..core.comfyui.verdict import TITLES
 from ..core.containers import shards
 from ..core.job import Job, first_finished, prepare, run
-from ..core.model.not_finite import find_not_finite, not_finite_warning
+from ..core.loaders.verdict import TITLES
 from ..core.output.destination import output_kind_of
 from ..core.output.files import default_name
 from ..core.planning.convert import convert
+from ..core.reports.extras import recipe_extra, report_extra
+from ..core.reports.report import Report
 from ..core.saving.options import SaveOptions
-from ..core.saving.report import Report
+from ..core.weights.not_finite import find_not_finite, not_finite_warning
 from .base import (
     CHECKPOINT_INPUT,
     InputTypes,
@@ -32,11 +32,11 @@ from .base import (
     text,
     with_panel,
 )
-from .host import capabilities, folders
-from .host.node_cache import clear_cache_if_replacing
-from .host.saved_files import SavedFiles, check_name, document_paths, numbered_names
+from .comfy import folders, this_comfyui
+from .comfy.node_cache import clear_cache_if_replacing
+from .comfy.saved_files import SavedFiles, check_name, document_paths, numbered_names
+from .files import inspected
 from .inputs import folded, inputs_for, keywords
-from .viewers import inspected
 
 _AUTO = "auto"
 _GGUF_KIND = "diffusion_models"
@@ -102,17 +102,15 @@ class SaveSafetensors(SavedFiles, Node):
             is_repair = not checkpoint.steps
             if is_repair:
                 checkpoint = replace(convert(checkpoint), measured=checkpoint.measured)
-            loader = capabilities.loader(checkpoint.opened.container)
-            job = prepare(checkpoint, options, loader, _typed_path(filename, options))
+            comfyui = this_comfyui.asked_about(checkpoint.opened.container)
+            job = prepare(checkpoint, options, comfyui, _typed_path(filename, options))
             stays = folder == _AUTO and not filename.strip()
             if is_repair and stays and job.is_mere_copy and _is_in_its_folder(job):
                 return _nothing_to_mend(checkpoint, job)
             job, notes = _named(job, filename, folder)
-            formats = job.plan.formats if options.convention == "comfy" else ()
-            notes += capabilities.notes_on(formats, job.layout.destination.is_gguf)
             notes += _add_extras(job, save_recipe, save_report)
             if job.report is None:
-                capabilities.make_room(job.plan, options.backend)
+                this_comfyui.make_room(job.plan, options.backend)
                 notes += clear_cache_if_replacing(job.output.path)
             (report,) = run([job])
         self.remember(report.files, unique_id, filename, folder)
@@ -161,7 +159,7 @@ def _nothing_to_mend(checkpoint: Checkpoint, job: Job) -> dict[str, Any]:
     found = find_not_finite(job.plan.weights, job.options.backend, job.options.progress)
     notes = [not_finite_warning(found, inspection.path)] if found else []
     cause = "There is nothing in it that saving would mend, so no file was written."
-    notes.append(Message(cause, "To copy it even so, give a filename.", advice=True))
+    notes.append(Message(cause, "To copy it even so, give a filename.", is_note=True))
     inspection = replace(
         inspection,
         notes=[*inspection.notes, *notes],
@@ -186,7 +184,7 @@ def _add_extras(job: Job, with_recipe: bool, with_report: bool) -> list[Message]
             job.extras.append(
                 recipe_extra(path, job.plan) if what == "recipe" else report_extra(path)
             )
-        notes.append(Message(f"The {what} is output/weightpress/{path.name}.", advice=True))
+        notes.append(Message(f"The {what} is output/weightpress/{path.name}.", is_note=True))
     return notes
 
 

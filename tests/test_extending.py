@@ -9,16 +9,16 @@ import torch
 from helpers import declaration_of, decoded, noise, read, relative_error, scaled, write
 
 import weightpress as wp
+from weightpress.core.architectures import families
 from weightpress.core.base.dtypes import byte_count
-from weightpress.core.comfyui import families
 from weightpress.core.containers.base import Header
 from weightpress.core.containers.kinds import OUTPUT_KINDS, OutputKind
 from weightpress.core.conventions import READERS
 from weightpress.core.conventions.scales import claim_scaled
 from weightpress.core.formats import FORMATS
 from weightpress.core.formats.base import Format, Matmul, Part, Support
-from weightpress.core.model.weights import Inputs
 from weightpress.core.output import destination
+from weightpress.core.weights.weights import Inputs
 from weightpress.kernels.backend import Scales
 from weightpress.kernels.numbers import INT8, byte_table
 

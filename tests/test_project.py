@@ -11,10 +11,11 @@ import weightpress
 
 ROOT = Path(__file__).parents[1]
 ORDER = """
-    kernels, core.probe < core.base < core.disk < core.containers, core.formats < core.model
-    < core.renaming < core.comfyui < core.conventions < core.lora, core.calibration < core.output
-    < core.checkpoint < core.opening < core.planning, core.saving, core.diagnosis < core.job
-    < core.batch < core.analysis < core.torch_api < cli, nodes
+    kernels, core.probe < core.base < core.disk < core.containers, core.formats < core.weights
+    < core.renaming, core.architectures, core.hardware < core.loaders < core.conventions
+    < core.lora, core.calibration < core.output < core.checkpoint < core.opening
+    < core.planning, core.saving, core.diagnosis < core.reports < core.job
+    < core.batch, core.analysis, core.torch_api < core.measuring < cli, nodes
 """
 """A package imports only those before it. Two that a comma joins do not import each other."""
 LEVELS = {

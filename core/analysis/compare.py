@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from ...kernels.numbers import Loss
+from ..architectures.prefixes import align
 from ..base.errors import Message, WeightpressError
 from ..base.text import counted, some, table
 from ..checkpoint import Checkpoint
-from ..comfyui.prefixes import align
-from ..model.encoded import distance
-from ..model.not_finite import not_finite_value, not_finite_warning
-from ..model.plan import Plan
-from ..model.weights import Stored, Weight
-from ..model.workers import Pool, Progress, Task, Worker
 from ..renaming.rename import to_comfy_names
+from ..weights.encoded import distance
+from ..weights.not_finite import not_finite_value, not_finite_warning
+from ..weights.plan import Plan
+from ..weights.weights import Stored, Weight
+from ..weights.workers import Pool, Progress, Task, Worker
 
 _SHOWN = 20
 _BYTES = 1 << 20

@@ -9,25 +9,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import Audience, Message, PathLike, WeightpressError
+from ..architectures.families import family_of, is_text_encoder
+from ..base.errors import Audience, Finding, Message, PathLike, WeightpressError
 from ..base.options import keywords_from
 from ..base.sizes import format_size
 from ..base.text import command_line, counted, some, table
 from ..calibration.mark import calibrated_runs
-from ..comfyui.families import family_of, is_text_encoder
-from ..comfyui.gpus import Gpu, installed_gpu, named_gpu, native_gpus
-from ..comfyui.host_options import HostOptions
-from ..comfyui.loader import StockLoader
-from ..comfyui.releases import oldest_release, releases_from
-from ..comfyui.verdict import Verdict
+from ..checkpoint import Checkpoint
 from ..conventions.claims import TensorClaims
 from ..conventions.comfy import HEADER_KEY
-from ..diagnosis import Problem, diagnose
-from ..model.plan import Plan
-from ..model.weights import Weight
+from ..diagnosis import diagnose
+from ..hardware.gpus import Gpu, as_gpu, installed_gpu, native_gpus
+from ..loaders.comfyui import ComfyUI
+from ..loaders.options import HostOptions
+from ..loaders.releases import oldest_release, releases_from
+from ..loaders.verdict import Verdict
 from ..opening import LoadOptions, part_sizes
 from ..renaming.schemes import scheme_of
-from .format_sizes import choice_lines, format_choices
+from ..weights.plan import Plan
+from ..weights.weights import Weight
+from .format_table import choice_lines, format_choices
 
 _SHOWN = 10
 
@@ -38,7 +39,7 @@ class Inspection:
 
     path: Path
     facts: Mapping[str, Any]
-    problems: Sequence[Problem]
+    problems: Sequence[Finding]
     notes: Sequence[Message]
     weights: Mapping[str, Weight]
     loader: Verdict
@@ -155,19 +156,14 @@ def inspect(
     With ``comfyui``, that ComfyUI is asked whether the file loads.
     """
     options = LoadOptions(source_layout=source_layout, weights_key=weights_key, part=part)
-    with HostOptions(**keywords).loader() as loader:
-        return inspect_with(loader, path, options, gpu)
+    with HostOptions(**keywords).opened() as comfyui:
+        return inspect_with(comfyui, path, options, gpu)
 
 
 def inspect_with(
-    loader: StockLoader, path: PathLike, options: LoadOptions, gpu: Gpu | str | None
+    comfyui: ComfyUI, path: PathLike, options: LoadOptions, gpu: Gpu | str | None
 ) -> Inspection:
-    if not gpu:
-        card = installed_gpu()
-    elif isinstance(gpu, str):
-        card = named_gpu(gpu)
-    else:
-        card = gpu
+    card = as_gpu(gpu) or installed_gpu()
     claims = options.with_first_model(path).open(path)
     plan = claims.plan()
     if options.part and not claims.container.part:
@@ -178,9 +174,9 @@ def inspect_with(
     for weight in plan.weights.values():
         sizes[weight.format.name] += weight.nbytes
         counts[weight.format.name] += 1
-    loader = loader.for_model(plan)
-    diagnosis = diagnose(claims, plan, loader)
-    problems = diagnosis.problems
+    diagnosis = diagnose(claims, plan, comfyui.profile(plan))
+    problems = diagnosis.findings
+    loads = not any(problem.blocks_loading for problem in problems)
     family = scheme_of(claims.stored) or family_of(claims.stored)
     facts = {
         "container": container.kind,
@@ -194,17 +190,22 @@ def inspect_with(
             name: {"tensors": counts[name], "bytes": size, "share": size / (sizes.total() or 1)}
             for name, size in sizes.most_common()
         },
-        "oldest_comfyui": _oldest(claims, plan) if all(p.loads for p in problems) else None,
+        "oldest_comfyui": _oldest(claims, plan) if loads else None,
         "native_gpus": native_gpus(
             {layer.format for layer in claims.layers.values()}, is_text_encoder(claims.stored)
         ),
         "calibrated_runs": calibrated_runs(plan),
         "gpu": card.name if card else None,
-        "choices": [] if claims.problems else format_choices(plan, card, loader),
+        "choices": []
+        if claims.problems
+        else format_choices(Checkpoint(plan), {"gpu": card}, comfyui),
         "metadata": dict(plan.metadata),
         "parts": [{"name": name, "bytes": size} for name, size in part_sizes(plan).items()],
     }
-    notes, verdict = diagnosis.notes, diagnosis.verdict
+    notes, verdict = [*diagnosis.notes], diagnosis.verdict
+    said = [*notes, *(problem.message for problem in problems)]
+    lacking = comfyui.notes_on(plan.formats, container.kind == "gguf")
+    notes += [note for note in lacking if note not in said]
     return Inspection(
         container.path, facts, problems, notes, plan.weights, verdict, diagnosis.is_clean
     )

@@ -96,7 +96,7 @@ class Message:
     tensor: str | None = None
     command: tuple[str, ...] = ()
     """The arguments of a ``weightpress`` command that would fix the problem."""
-    advice: bool = False
+    is_note: bool = False
     """True if the message is shown as a note and not as a warning."""
 
     def without_folder(self) -> Message:
@@ -108,7 +108,7 @@ class Message:
     def to_dict(self, audience: Audience) -> dict[str, object]:
         """The message for a JSON report. It has no folder or command, so it can be shared."""
         cause, remedy = replace(self.without_folder(), command=())._sentences(audience)
-        return {"warning": not self.advice, "cause": cause, "remedy": remedy}
+        return {"warning": not self.is_note, "cause": cause, "remedy": remedy}
 
     def _sentences(self, audience: Audience) -> tuple[str, str]:
         """Return the cause, preceded by its file and tensor, and the remedy."""
@@ -120,6 +120,15 @@ class Message:
         remedy = self.remedy.format_map({key: getattr(t, audience) for key, t in TERMS.items()})
         run = f"Run: {command_line(self.command)}" if self.command and audience == "cli" else ""
         return printable(": ".join([*place, self.cause])), printable(f"{remedy} {run}".strip())
+
+
+class Finding(NamedTuple):
+    """One thing that is wrong with a file. ``kind`` is public, as ``inspect`` prints it in JSON."""
+
+    kind: str
+    message: Message
+    blocks_loading: bool = True
+    """False if the model may load correctly despite it."""
 
 
 class WeightpressError(Exception):

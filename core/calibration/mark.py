@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeGuard
 
 from ..base.errors import WeightpressError
 from ..disk.documents import parse_json
-from ..model.plan import Plan
+from ..weights.plan import Plan
 
 KEY = "weightpress_calibrated"
 _MOST_PROMPTS = 1024

@@ -17,9 +17,6 @@ from ..base.dtypes import NUMPY
 from ..base.errors import Message, PathLike, WeightpressError
 from ..base.sizes import format_size
 from ..base.text import counted
-from ..comfyui.families import family_of
-from ..comfyui.loader import Loader
-from ..comfyui.rule import model_rule
 from ..containers.kinds import read_file
 from ..containers.safetensors import write_tensors
 from ..disk.documents import parse_json
@@ -28,7 +25,9 @@ from ..disk.reader import Reader, absolute
 from ..disk.staging import write_file
 from ..disk.tensors import BytesTensor, FilledTensor, Tensor
 from ..formats.hessian import Hessian
-from ..model.weights import Stored
+from ..loaders.profile import for_any
+from ..loaders.rule import model_rule
+from ..weights.weights import Stored
 from .mark import is_list_of_text
 
 VERSION = 2
@@ -179,7 +178,7 @@ class Calibration:
             f"{name}.weight": Stored.plain(name, FilledTensor("F32", layer.shape, bytes(4)))
             for name, layer in self.layers.items()
         }
-        reasons = model_rule(Loader(weights=weights), family_of(weights))
+        reasons = model_rule(for_any(weights))
         layers = {n: layer for n, layer in self.layers.items() if not reasons[f"{n}.weight"]}
         values = {
             f"{name}.{kind}_quantizer": amax

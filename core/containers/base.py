@@ -7,16 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..base.errors import Message
+from ..base.errors import Finding, Message
 from ..disk.reader import InputFile
 from ..disk.tensors import Tensor
-
-
-class Flaw(NamedTuple):
-    """Something wrong with a file that does not stop it from being read."""
-
-    kind: str
-    message: Message
 
 
 class ContainerFile(NamedTuple):
@@ -26,7 +19,7 @@ class ContainerFile(NamedTuple):
     tensors: Mapping[str, Tensor]
     metadata: Mapping[str, str]
     notes: tuple[Message, ...] = ()
-    flaws: tuple[Flaw, ...] = ()
+    findings: tuple[Finding, ...] = ()
 
 
 class Header(NamedTuple):
@@ -98,8 +91,8 @@ class Container:
         return len(self.members) > 1 or self.index is not None
 
     @property
-    def flaws(self) -> list[Flaw]:
-        return [flaw for member in self.members for flaw in member.flaws]
+    def findings(self) -> list[Finding]:
+        return [finding for member in self.members for finding in member.findings]
 
     @property
     def files(self) -> list[InputFile]:

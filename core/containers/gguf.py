@@ -11,15 +11,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..base.dtypes import BITS, Shape
-from ..base.errors import DOWNLOAD_AGAIN, Message, WeightpressError
+from ..base.errors import DOWNLOAD_AGAIN, Finding, Message, WeightpressError
 from ..disk.documents import wrong_download
 from ..disk.reader import InputFile
 from ..disk.tensors import FileTensor, MappedTensor, Tensor
-from .base import ContainerFile, Flaw
-from .gguf_encoders import WITH_VISION_TOWER, encoder_of, unpaired_rows
+from .base import ContainerFile
 from .gguf_metadata import ARCHITECTURE, TRUE_SHAPE, read_metadata
 from .gguf_reader import BigEndianError, Field, TensorInfo, read_header
 from .gguf_shapes import lost_shapes
+from .gguf_text_encoders import WITH_VISION_TOWER, encoder_of, unpaired_rows
 
 SUFFIXES = (".gguf",)
 _ONLY_IN_SDXL = re.compile(r".*input_blocks\.\d+\.1\.transformer_blocks\.1\.")
@@ -99,7 +99,7 @@ def _with_true_shapes(
     """Undo what other tools do to the shapes of a diffusion model's tensors."""
     stored = {name: _shape_of(tensor) for name, tensor in tensors.items()}
     shapes = {n: s for n, s in lost_shapes(stored).items() if TRUE_SHAPE + n not in fields}
-    flaws: tuple[Flaw, ...] = ()
+    findings: tuple[Finding, ...] = ()
     if shapes:
         name = min(shapes)
         cause = (
@@ -107,14 +107,14 @@ def _with_true_shapes(
             "which some loaders refuse."
         )
         message = Message(cause, "A converted copy has the true shape.", member.file.path, name)
-        flaws = (Flaw("dropped_dimension", message),)
+        findings = (Finding("dropped_dimension", message),)
     # stable-diffusion.cpp names no architecture, and stores SDXL's projections as convolutions.
     if ARCHITECTURE not in member.metadata and any(map(_ONLY_IN_SDXL.match, tensors)):
         for name, shape in stored.items():
             if shape[2:] == (1, 1) and re.search(r"_blocks?\..*\.proj_(in|out)\.", name):
                 shapes[name] = shape[:2]
     mended = {name: _reshaped(tensors[name], shape) for name, shape in shapes.items()}
-    return member._replace(tensors={**tensors, **mended}, flaws=flaws)
+    return member._replace(tensors={**tensors, **mended}, findings=findings)
 
 
 def _reshaped(tensor: FileTensor, shape: Shape) -> FileTensor:
@@ -135,7 +135,7 @@ def _as_text_encoder(
     for name, heads in encoder.heads.items():
         renamed[encoder.names[name]] = _with_unpaired_rows(tensors[name], heads)
     cause = "The tensors that ComfyUI uses are read under its names, in place of llama.cpp's."
-    notes = [Message(cause, advice=True)]
+    notes = [Message(cause, is_note=True)]
     if architecture in WITH_VISION_TOWER:
         cause = "it has no vision tower, since llama.cpp keeps that in a separate mmproj file."
         remedy = "To give the encoder images, convert the model's safetensors file instead."

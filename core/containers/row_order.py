@@ -10,8 +10,8 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ..base.errors import Message
-from .base import Container, Flaw
+from ..base.errors import Finding, Message
+from .base import Container
 from .folders import standard_stem
 from .pipelines import class_of
 
@@ -36,7 +36,7 @@ def order_of(container: Container) -> str | None:
 
 
 def with_findings(container: Container) -> Container:
-    """The container with a flaw if it has the maker's order, or a warning if it may have."""
+    """The container with a finding if it has the maker's order, or a warning if it may have."""
     first, *others = container.members
     if not any(_MARKER in member.tensors for member in container.members):
         return container
@@ -44,8 +44,8 @@ def with_findings(container: Container) -> Container:
     if order == BY_HEAD:
         cause = "its q, k and v alternate by head, which is its maker's order and not ComfyUI's."
         remedy = "A converted file has ComfyUI's order."
-        flaw = Flaw("row_order", Message(cause, remedy, container.path))
-        first = first._replace(flaws=(*first.flaws, flaw))
+        finding = Finding("row_order", Message(cause, remedy, container.path))
+        first = first._replace(findings=(*first.findings, finding))
     elif not order and (class_of(container) == MAKERS_CLASS or _is_named_by_a_library(container)):
         cause = (
             "it may have the order of q, k and v that MiniMax H3's maker uses, but it is taken to "

@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 
 from ..base import limits
 from ..base.dtypes import BITS, Shape, byte_count
-from ..base.errors import DOWNLOAD_AGAIN, Message, WeightpressError, explained
+from ..base.errors import DOWNLOAD_AGAIN, Finding, Message, WeightpressError, explained
 from ..base.text import brief
 from ..disk.documents import parse_json, wrong_download
 from ..disk.reader import InputFile, Reader
 from ..disk.staging import staging
 from ..disk.tensors import FileTensor, Tensor
-from .base import ContainerFile, Flaw, Header
+from .base import ContainerFile, Header
 
 SUFFIXES = (".safetensors", ".sft")
 ALIGNMENT = 256
@@ -62,8 +62,8 @@ def read_member(path: Path) -> ContainerFile:
         return ContainerFile(file, dict(tensors), metadata)
     cause = f"{file.size - end:,} bytes follow the last tensor, which most loaders refuse."
     remedy = "A converted copy leaves them out. If that loads as noise, download it again."
-    flaw = Flaw("trailing_bytes", Message(cause, remedy, path))
-    return ContainerFile(file, dict(tensors), metadata, flaws=(flaw,))
+    finding = Finding("trailing_bytes", Message(cause, remedy, path))
+    return ContainerFile(file, dict(tensors), metadata, findings=(finding,))
 
 
 def _read_header(file: InputFile) -> tuple[int, dict[str, Any]]:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base.errors import Message
+from ..base.errors import Finding, Message
 from ..base.sizes import format_size
 from ..disk.reader import InputFile, Reader
 from ..disk.tensors import FileTensor
-from .base import ContainerFile, Flaw
+from .base import ContainerFile
 
 _PROBES = 64
 """How many evenly spaced places are read in a checkpoint. One is at the end of each file."""
@@ -36,16 +36,18 @@ class _Span(NamedTuple):
 
 
 def with_zero_runs(members: Sequence[ContainerFile]) -> tuple[ContainerFile, ...]:
-    """Return the files, with a flaw added to each one that looks like an unfinished download."""
+    """Return the files, with a finding added to each one that looks like an unfinished download."""
     checked = []
     with closing(Reader()) as reader:
         for member in members:
-            flaw = _find_flaw(member, max(_PROBES // len(members), 1), reader)
-            checked.append(member._replace(flaws=(*member.flaws, flaw)) if flaw else member)
+            finding = _find_gap(member, max(_PROBES // len(members), 1), reader)
+            checked.append(
+                member._replace(findings=(*member.findings, finding)) if finding else member
+            )
     return tuple(checked)
 
 
-def _find_flaw(member: ContainerFile, probes: int, reader: Reader) -> Flaw | None:
+def _find_gap(member: ContainerFile, probes: int, reader: Reader) -> Finding | None:
     spans = sorted(
         _Span(t.offset, t.offset + t.nbytes, name, t.row_bytes)
         for name, t in member.tensors.items()
@@ -70,7 +72,7 @@ def _find_flaw(member: ContainerFile, probes: int, reader: Reader) -> Flaw | Non
                 "download that was not finished."
             )
             message = Message(cause, "Download it again.", member.file.path, affected[0].name)
-            return Flaw("zero_filled", message)
+            return Finding("zero_filled", message)
     return None
 
 

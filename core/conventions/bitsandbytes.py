@@ -19,7 +19,7 @@ from ..disk.documents import parse_json
 from ..disk.reader import Reader
 from ..disk.tensors import MappedTensor, Tensor
 from ..formats.nibbles import Nibbles
-from ..model.weights import Inputs
+from ..weights.weights import Inputs
 from .claims import TensorClaims, describe
 
 _STATE = ".quant_state.bitsandbytes__"

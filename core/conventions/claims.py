@@ -19,8 +19,8 @@ from ..containers.base import Container
 from ..disk.reader import Reader
 from ..disk.tensors import FilledTensor, Tensor, as_float32, scalar
 from ..formats.base import Format
-from ..model.plan import Plan
-from ..model.weights import Inputs, Stored, Weight
+from ..weights.plan import Plan
+from ..weights.weights import Inputs, Stored, Weight
 from .methods import quantization_configs, unknown_method
 
 _PIECE = 1 << 20
@@ -88,7 +88,7 @@ class TensorClaims:
                 weights[name] = self.layers[name]
             elif name in self.tensors:
                 weights[name] = Stored.plain(name, tensor)
-        notes = *self.notes, *(flaw.message for flaw in self.container.flaws)
+        notes = *self.notes, *(finding.message for finding in self.container.findings)
         return Plan(self.container, weights, self.metadata, notes=notes, unscaled=self.unscaled)
 
     def error(self, name: str, cause: str, remedy: str = FROM_ORIGINAL) -> WeightpressError:

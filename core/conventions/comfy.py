@@ -7,22 +7,22 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ..architectures.prefixes import PREFIXES, stripped_prefix
 from ..base.errors import Message
 from ..base.text import brief
-from ..comfyui.matmul import full_precision, matmul_notes
-from ..comfyui.prefixes import PREFIXES, stripped_prefix
-from ..comfyui.releases import (
+from ..disk.documents import parse_json
+from ..disk.tensors import BytesTensor, Tensor, scalar
+from ..formats.base import Format, is_bank
+from ..hardware.matmul import full_precision, matmul_notes
+from ..loaders.releases import (
     NEWEST_TESTED,
     Release,
     needed_release,
     oldest_release,
     release_phrase,
 )
-from ..disk.documents import parse_json
-from ..disk.tensors import BytesTensor, Tensor, scalar
-from ..formats.base import Format, is_bank
-from ..model.plan import Plan
-from ..model.weights import Weight
+from ..weights.plan import Plan
+from ..weights.weights import Weight
 from .claims import TensorClaims, describe
 from .comfy_formats import FULL_PRECISION, read_layer
 from .writer import Convention, Entry, Layers
@@ -34,7 +34,7 @@ DIFFUSERS_CONFIG = {"quantization_config": {"quant_method": "comfy"}}
 HOW_TO_LOAD = Message(
     "diffusers 0.44 loads these layers with from_single_file, and not with from_pretrained.",
     "Give it the file of weights, config=FOLDER and quantization_config=ComfyQuantizationConfig().",
-    advice=True,
+    is_note=True,
 )
 _GGUF_PREFIX = "comfy.gguf.quant."
 _LARGEST_DECLARATION = 1 << 16
@@ -101,6 +101,7 @@ def _stored_layer(claims: TensorClaims, layer: str) -> str:
 
 class Comfy(Convention):
     name = "comfy"
+    takes_banks = True
     # Each has less error than the other formats of its size, and runs on at least as many GPUs.
     budget_formats = ("w3a8", "w4a4", "w4a8", "w5a8", "w6a8", "int8-convrot")
 

@@ -17,7 +17,7 @@ from ..formats.rotation import ROTATIONS, USUAL_ROTATION
 from ..formats.scaled import WHOLE, Scaled
 from ..formats.w4a4 import W4a4
 from ..formats.w4a8 import GROUPED_LABELS, Grouped
-from ..model.weights import Inputs
+from ..weights.weights import Inputs
 from .claims import TensorClaims, describe
 from .fp4 import claim_nvfp4
 from .scales import claim_scaled

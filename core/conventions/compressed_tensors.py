@@ -11,7 +11,7 @@ from ..base.dtypes import Shape
 from ..disk.tensors import MappedTensor, scalar
 from ..formats.mxfp8 import GROUP, Mxfp8
 from ..formats.nibbles import Nibbles
-from ..model.weights import Inputs
+from ..weights.weights import Inputs
 from .claims import TensorClaims, describe
 from .fp4 import MXFP4, claim_mxfp4, claim_nvfp4, swizzled, unpacked_shape
 from .scales import claim_scaled

@@ -22,8 +22,8 @@ from ..formats import FORMATS
 from ..formats.base import Format
 from ..formats.plain import Plain
 from ..formats.scaled import Scaled
-from ..model.encoded import unquantized
-from ..model.weights import Inputs, Stored, Weight
+from ..weights.encoded import unquantized
+from ..weights.weights import Inputs, Stored, Weight
 from .claims import TensorClaims
 from .fp4 import MXFP4, claim_mxfp4, unpacked_shape
 from .scales import USUAL_BLOCK, claim_scaled

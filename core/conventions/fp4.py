@@ -15,7 +15,7 @@ from ..formats.base import is_bank
 from ..formats.nibbles import Nibbles
 from ..formats.nvfp4 import GROUP, Nvfp4
 from ..formats.swizzle import TILE_ROWS, padded_shape, swizzle
-from ..model.weights import Inputs
+from ..weights.weights import Inputs
 from .claims import TensorClaims, describe
 
 MXFP4 = Nibbles("mxfp4", tuple(E2M1.values.tolist()), "low_first", 32)

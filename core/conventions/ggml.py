@@ -8,15 +8,15 @@ import numpy as np
 
 from ..base.dtypes import BITS, COMPUTE, NUMPY
 from ..base.errors import WeightpressError
-from ..comfyui.gguf_loader import label_for
 from ..containers.gguf import GgmlType
 from ..containers.gguf_metadata import ARCHITECTURE, FILE_TYPE
 from ..disk.tensors import MappedTensor
 from ..formats.base import Format
 from ..formats.ggml import Ggml
-from ..model.encoded import unquantized
-from ..model.plan import Plan
-from ..model.weights import Inputs, Stored, Weight
+from ..loaders.gguf import label_for
+from ..weights.encoded import unquantized
+from ..weights.plan import Plan
+from ..weights.weights import Inputs, Stored, Weight
 from .claims import TensorClaims
 from .writer import Convention, Entry
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 
+from ..architectures.prefixes import loader_prefix
 from ..base.errors import Message
-from ..comfyui.matmul import full_precision, matmul_notes
-from ..comfyui.prefixes import loader_prefix
-from ..comfyui.releases import Release, needed_for_legacy
 from ..disk.tensors import BytesTensor, scalar
 from ..formats import FORMATS
 from ..formats.base import Format
-from ..model.weights import Inputs, Stored, Weight
+from ..hardware.matmul import full_precision, matmul_notes
+from ..loaders.releases import Release, needed_for_legacy
+from ..weights.weights import Inputs, Stored, Weight
 from .claims import TensorClaims
 from .comfy import HEADER_KEY
 from .scales import claim_scaled
@@ -96,7 +96,7 @@ class Legacy(Convention):
         cause = (
             "ComfyUI 0.3.64 and older cast the linear layers that were kept to FP8 as they load."
         )
-        notes = [*matmul_notes(layers), Message(cause, advice=True)] if layers else []
+        notes = [*matmul_notes(layers), Message(cause, is_note=True)] if layers else []
         if len({full_precision(layer) for layer in layers.values()}) > 1:
             cause = (
                 "The legacy convention has one switch for FP8 matmul, so it is off in all layers."

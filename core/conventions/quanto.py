@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..model.weights import Inputs
+from ..weights.weights import Inputs
 from .claims import TensorClaims, describe
 from .scales import claim_scaled
 

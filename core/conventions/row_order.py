@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..containers.row_order import BY_HEAD, FUSED, ORDER_KEY, STACKED, order_of
-from ..model.weights import Stored
 from ..renaming.heads import head_rows, stacked_by_role
+from ..weights.weights import Stored
 from .claims import TensorClaims
 
 

@@ -10,7 +10,7 @@ from ...kernels.numbers import Block, grid_shape
 from ..base.dtypes import CODE_VALUES, FLOATS, Shape
 from ..disk.tensors import MappedTensor, Tensor, as_float32
 from ..formats.scaled import PER_ROW, PER_TENSOR, WHOLE, Scaled
-from ..model.weights import Inputs
+from ..weights.weights import Inputs
 from .claims import TensorClaims, describe
 
 USUAL_BLOCK = (128, 128)

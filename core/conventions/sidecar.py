@@ -15,7 +15,7 @@ from ..base.text import some
 from ..disk.tensors import Tensor
 from ..formats.base import Format
 from ..formats.scaled import WHOLE, Scaled
-from ..model.weights import Inputs, Weight
+from ..weights.weights import Inputs, Weight
 from .claims import TensorClaims
 from .scales import claim_scaled
 from .writer import Convention, Entry

@@ -7,8 +7,8 @@ import re
 import numpy as np
 
 from ...kernels.numbers import Array
+from ..architectures.layers import is_table
 from ..base.dtypes import FP8_VALUES
-from ..comfyui.layers import is_table
 from ..disk.reader import Reader
 from ..disk.tensors import Tensor
 from .claims import TensorClaims, describe

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..formats.smoothed import ROLE, Smoothed
-from ..model.weights import Inputs, Stored
+from ..weights.weights import Inputs, Stored
 from .claims import TensorClaims
 from .fp4 import SAY_WHICH, claim_nvfp4
 from .scales import claim_scaled

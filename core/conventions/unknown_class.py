@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..base.errors import Message
 from ..base.text import brief
-from ..comfyui.table import survey_from_table
 from ..containers.pipelines import class_of
 from ..containers.row_order import MAKERS_CLASS
+from ..loaders.known_models import survey_from_table
 from ..renaming.rename import library_of
 from .claims import TensorClaims
 

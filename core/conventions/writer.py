@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from ..base.dtypes import Shape
 from ..base.errors import Message
-from ..comfyui.releases import Release
 from ..disk.tensors import Tensor
 from ..formats.base import Format
-from ..model.plan import Plan
-from ..model.weights import Weight
+from ..loaders.releases import Release
+from ..weights.plan import Plan
+from ..weights.weights import Weight
 
 Layers = Mapping[str, Weight]
 """The quantized weights of a model, by name."""
@@ -56,6 +56,8 @@ class Convention(ABC):
     name: str
     for_comfyui = True
     """Whether ComfyUI reads it. If not, it has extra files, and the default output is a folder."""
+    takes_banks = False
+    """Whether it has a form for a quantized bank of experts."""
     takes_bare_parameters = False
     """Whether a quantized tensor's name may end in something other than ``.weight``."""
     usual_format = "fp8"

@@ -233,6 +233,11 @@ class Format(ABC):
         return out
 
 
+def supports_of(formats: Iterable[Format]) -> list[Support]:
+    """ComfyUI's support for each of these formats, leaving out those that it does not have."""
+    return [format.support for format in formats if format.support and format.declaration]
+
+
 def row_multiple_of(layout: Mapping[str, Part]) -> int:
     """A range of rows that is read must start at a multiple of this."""
     return math.lcm(*(part.stripe or 1 for part in layout.values()))

@@ -21,8 +21,8 @@ from ...kernels.numbers import Array, Element
 from ..disk.tensors import Tensor
 from .hessian import Hessian
 
-_KEPT_PLANS = 3
-"""Those of the layer that is being rounded, the one before it and the one after it."""
+_KEPT_LAYERS = 3
+"""Factors are kept for the layer that is being rounded, and for those before and after it."""
 
 
 class LayerInput(Hashable, Protocol):
@@ -58,7 +58,7 @@ class Gptq(NamedTuple):
 
         ``values`` must be rotated already. ``row_scales`` has one scale per row, or one for all.
         """
-        steps = _plan(self, rotation, candidates.group_size(values.shape[1]), backend).steps()
+        steps = _factors(self, rotation, candidates.group_size(values.shape[1]), backend).steps()
         rounded = _float32(values, backend)
         return rounded, backend.gptq_round(rounded, row_scales, steps, candidates)
 
@@ -68,12 +68,12 @@ def row_candidates(height: int, element: Element) -> Candidates:
     return Candidates(np.zeros((1, height, 1), np.uint8), np.ones(1, np.float32), element)
 
 
-def forget_plans() -> None:
-    """Free the memory of the last layers' plans, at the end of a job."""
-    _plan.cache_clear()
+def forget_factors() -> None:
+    """Free the memory of the last layers' factors, at the end of a job."""
+    _factors.cache_clear()
 
 
-class _Plan:
+class _Factors:
     """A layer's steps. The first thread that needs them computes them, and the others wait."""
 
     def __init__(self, compute: Callable[[], Sequence[GptqStep]]) -> None:
@@ -84,9 +84,9 @@ class _Plan:
             return self._compute()
 
 
-@lru_cache(maxsize=_KEPT_PLANS)
-def _plan(gptq: Gptq, rotation: int, group: int, backend: Backend) -> _Plan:
-    return _Plan(partial(_steps, gptq, rotation, group, backend))
+@lru_cache(maxsize=_KEPT_LAYERS)
+def _factors(gptq: Gptq, rotation: int, group: int, backend: Backend) -> _Factors:
+    return _Factors(partial(_steps, gptq, rotation, group, backend))
 
 
 def _float32(values: Values, backend: Backend) -> Array:
@@ -144,7 +144,7 @@ def _steps(gptq: Gptq, rotation: int, group: int, backend: Backend) -> Sequence[
 def _mapped(matrices: Sequence[Array]) -> list[Array]:
     """Copy the matrices as float32 into pages that return to the system when they are dropped.
 
-    The C allocator would keep that memory for each thread that has ever made a plan.
+    The C allocator would keep that memory for each thread that has ever computed factors.
     """
     ends = np.cumsum([matrix.size for matrix in matrices])
     memory = np.frombuffer(mmap.mmap(-1, 4 * int(ends[-1])), np.float32)

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from ..model.weights import Weight
 from ..renaming.scheme import Scheme, numbered
 from ..renaming.schemes import SCHEMES, scheme_of
 from ..renaming.unet import unet_scheme
+from ..weights.weights import Weight
 
 
 class Piece(NamedTuple):

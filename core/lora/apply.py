@@ -16,9 +16,9 @@ from ..base.errors import Message, PathLike, WeightpressError
 from ..base.text import counted, some
 from ..containers import open_container
 from ..containers.base import Container
-from ..model.computed import plain_after
-from ..model.plan import Plan
-from ..model.weights import Weight
+from ..weights.computed import plain_after
+from ..weights.plan import Plan
+from ..weights.weights import Weight
 from . import peft
 from .aliases import Place
 from .changes import Change, MisfitError
@@ -86,7 +86,7 @@ class Lora:
         source, path = plan.container, self.container.path
         files = *source.merged, *self.container.files
         container = replace(source, merged=files, variant=source.variant or "lora")
-        notes = [flaw.message for flaw in self.container.flaws]
+        notes = [finding.message for finding in self.container.findings]
         if not self.config:
             notes += _peft_alpha(self.container, self.changes)
         if matched.left or self.unknown:

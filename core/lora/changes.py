@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..base.dtypes import Shape
-from ..model.weights import Weight
+from ..weights.weights import Weight
 from .matrices import Matrix
 from .of_weight import Decomposed, MixedInputs, Norm, Rotation, Sum
 

@@ -14,8 +14,8 @@ from ..base.text import counted, some
 from ..containers.base import Container
 from ..containers.row_order import HEAD_ROWS
 from ..disk.reader import Reader
-from ..model.weights import Stored
 from ..renaming.heads import stacked_by_role
+from ..weights.weights import Stored
 from .changes import Change
 from .kinds import DAMAGED, ModuleTensors
 

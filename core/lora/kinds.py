@@ -12,7 +12,7 @@ from ...kernels.numbers import Array
 from ..base.dtypes import FLOATS, NUMPY, to_float32
 from ..base.errors import WeightpressError
 from ..disk.reader import Reader
-from ..model.weights import Stored
+from ..weights.weights import Stored
 from .changes import Change
 from .matrices import Dense, Hadamard, Kernel, Kronecker, Matrix, Product, Transposed
 

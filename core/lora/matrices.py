@@ -11,8 +11,8 @@ import numpy as np
 
 from ...kernels.numbers import Array
 from ..base.errors import WeightpressError
-from ..model.weights import Weight
-from ..model.workers import Worker
+from ..weights.weights import Weight
+from ..weights.workers import Worker
 
 _TILE = 32
 """Products are computed in fixed tiles of rows, because BLAS's rounding depends on the size."""

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
 
+from ..architectures.prefixes import PREFIXES
 from ..base.errors import WeightpressError
 from ..base.text import some
-from ..comfyui.prefixes import PREFIXES
-from ..model.weights import Weight
+from ..weights.weights import Weight
 from .aliases import Piece, Place, aliases
 
 _MODEL = ""

@@ -14,9 +14,9 @@ import numpy as np
 
 from ...kernels.numbers import Array
 from ..base.dtypes import Shape
-from ..model.joined import overlaps
-from ..model.weights import Weight
-from ..model.workers import Worker
+from ..weights.joined import overlaps
+from ..weights.weights import Weight
+from ..weights.workers import Worker
 from .matrices import Matrix, channels_of
 
 _EPSILON = np.finfo(np.float32).eps

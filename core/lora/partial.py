@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..base.errors import Message
 from ..base.text import counted, some
-from ..model.workers import Pool, Worker
+from ..weights.workers import Pool, Worker
 from .changes import Change
 
 _LISTED = 30

@@ -13,9 +13,9 @@ import numpy as np
 from ...kernels.numbers import Array
 from ..disk.reader import Extent
 from ..disk.tensors import Tensor
-from ..model.computed import Computed, unpatched
-from ..model.weights import Weight
-from ..model.workers import Worker
+from ..weights.computed import Computed, unpatched
+from ..weights.weights import Weight
+from ..weights.workers import Worker
 from .matrices import Matrix, channels_of
 
 

@@ -14,7 +14,7 @@ from ..base.text import brief
 from ..containers.base import Container
 from ..containers.folders import checkpoints_in, stem_of
 from ..disk.documents import read_json
-from ..model.weights import Weight
+from ..weights.weights import Weight
 from .changes import Change
 from .matrices import Transposed
 

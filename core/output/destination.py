@@ -6,9 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..base.errors import WeightpressError
-from ..comfyui.gguf_loader import GgufLoader
-from ..comfyui.gpus import Gpu
-from ..comfyui.loader import Loader, StockLoader
 from ..containers.kinds import (
     GGUF,
     OTHER_MODEL_SUFFIXES,
@@ -20,49 +17,64 @@ from ..containers.kinds import (
 from ..conventions import CONVENTIONS
 from ..conventions.ggml import Gguf
 from ..conventions.writer import Convention
-from ..model.plan import Plan
-from ..renaming.heads import for_makers_folder
+from ..loaders.comfyui import ComfyUI
+from ..loaders.gguf import only_diffusion_model
+from ..loaders.profile import LoaderProfile, for_any, for_gguf
+from ..renaming.for_comfyui import for_comfyui
+from ..weights.plan import Plan
 
 _OTHER_SUFFIXES = (*OTHER_MODEL_SUFFIXES, ".safetensor", ".pkl", ".npz", ".zip")
 
 
 @dataclass(frozen=True)
 class Destination:
-    """The kind of file, the convention, the loader and the GPU that a model is planned for.
+    """The kind of file, the convention and the ComfyUI that a model is planned for.
 
     It has no path, because the default path depends on the plan.
     """
 
+    comfyui: ComfyUI = field(default_factory=ComfyUI)
     kind: OutputKind = SAFETENSORS
     convention: Convention = CONVENTIONS["comfy"]
-    loader: Loader = field(default_factory=StockLoader)
     folder: bool = False
     """Whether the output is a model folder, with the source's config and tokenizer."""
     shard_size: int | None = None
-    gpu: Gpu | None = None
-    stock: StockLoader = field(default_factory=StockLoader)
-    """Gives the verdict on an output for another program, if ComfyUI could open that too."""
 
     @classmethod
-    def for_gguf(cls, stock: StockLoader, architecture: str | None = None) -> Destination:
-        return cls(GGUF, Gguf(architecture), GgufLoader(stock=stock), stock=stock)
+    def for_gguf(cls, comfyui: ComfyUI, architecture: str | None = None) -> Destination:
+        return cls(comfyui, GGUF, Gguf(architecture))
 
     @property
     def is_gguf(self) -> bool:
         return self.kind is GGUF
 
-    def prepared(self, plan: Plan) -> Plan:
-        """The plan with what the convention and the loader need of any file. It may be repeated."""
-        plan.check_scales()
-        plan = for_makers_folder(plan) if self.folder else plan
-        return self.for_target(plan.target).loader.prepared(self.convention.prepared(plan))
+    def is_for_comfyui(self, plan: Plan) -> bool:
+        """Whether ComfyUI's limits apply. The target ``any`` and some conventions lift them."""
+        return self.convention.for_comfyui and plan.target == "comfy"
 
-    def for_target(self, target: str) -> Destination:
-        """This destination, but without the loader's limits if the target is ``any``."""
-        return replace(self, loader=Loader(self.loader.takes_banks)) if target == "any" else self
+    def renamed(self, plan: Plan) -> Plan:
+        """The plan under the names that the loader needs to find its layers' scales."""
+        if not self.is_for_comfyui(plan):
+            return plan
+        return for_comfyui(only_diffusion_model(plan) if self.is_gguf else plan)
 
-    def for_model(self, plan: Plan) -> Destination:
-        return replace(self, loader=self.loader.for_model(plan))
+    def profile(self, plan: Plan, earlier: LoaderProfile | None = None) -> LoaderProfile:
+        """The profile that limits this plan. An ``earlier`` one is kept while it still applies."""
+        is_for_comfyui = self.is_for_comfyui(plan)
+        is_same_loader = earlier and (earlier.loader != "any") == is_for_comfyui
+        if earlier and is_same_loader and earlier.describes(plan.weights):
+            return earlier
+        if is_for_comfyui:
+            return self.comfyui_profile(plan)
+        return for_any(plan.weights, self.comfyui.release, self.convention.takes_banks)
+
+    def comfyui_profile(self, plan: Plan) -> LoaderProfile:
+        """What ComfyUI does with the model in such a file, whatever the plan's target."""
+        stock = self.comfyui.profile(plan)
+        if self.is_gguf:
+            return for_gguf(stock)
+        is_legacy = self.convention.name == "legacy"
+        return replace(stock, legacy=is_legacy, takes_banks=self.convention.takes_banks)
 
 
 def output_kind_of(path: Path) -> OutputKind | None:

@@ -25,7 +25,7 @@ from ..containers.row_order import ORDER_KEY, STACKED
 from ..conventions.comfy import DIFFUSERS_CONFIG, declares_for_diffusers
 from ..conventions.writer import Entry
 from ..disk.reader import absolute, identity
-from ..model.plan import Plan
+from ..weights.plan import Plan
 from .layout import Layout, json_bytes
 
 _COMPANION = re.compile(r"[^.].*\.(json|txt|model|py|jinja|tiktoken|md)|licen[sc]e.*", re.I)

@@ -12,21 +12,19 @@ from typing import Any, NamedTuple
 from ..base.dtypes import COMPUTE
 from ..base.errors import Message, WeightpressError
 from ..base.text import counted
-from ..comfyui.faults import faults_in, requantize_command, wrong_because
-from ..comfyui.gguf_loader import GgufLoader
-from ..comfyui.host import header_of
-from ..comfyui.loader import StockLoader
-from ..comfyui.verdict import Verdict
 from ..containers import side_files
 from ..containers.base import Header
 from ..containers.kinds import SAFETENSORS, OutputKind
-from ..containers.row_order import BY_HEAD, ORDER_KEY
 from ..conventions.comfy import HOW_TO_LOAD, declares_for_diffusers
 from ..conventions.writer import Convention, Entry
-from ..model.computed import Decoded, rounded
-from ..model.plan import Plan
-from ..model.weights import Weight
-from ..probe import messages
+from ..loaders.checks import findings_in, refuse_misread_model, requantize_command
+from ..loaders.gguf import with_unpacked_parameters
+from ..loaders.profile import LoaderProfile
+from ..loaders.verdict import Verdict
+from ..renaming.heads import for_makers_folder
+from ..weights.computed import Decoded, rounded
+from ..weights.plan import Plan
+from ..weights.weights import Weight
 from .destination import Destination
 
 CONVERTED = "converted"
@@ -60,10 +58,17 @@ class Layout:
     """The entries of the sidecar file of scales. Empty if there is no such file."""
     config: Mapping[str, Any]
     """The keys to add to a folder's ``config.json``."""
-    oldest_comfyui: str | None
+    profile: LoaderProfile
+    oldest_comfyui: str | None = None
     """The first ComfyUI release whose stock loaders read the output, or None if none does."""
-    verdict: Verdict | None
-    """``arranged`` sets this only if the verdict is clear without asking the loader."""
+    verdict: Verdict | None = None
+    """``check_loading`` sets this and ``oldest_comfyui``."""
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        """The weights as they will be stored."""
+        entries = (entry for file in self.files for entry in file.entries)
+        return {entry.name: entry.weight for entry in entries if entry.name in self.plan.weights}
 
     @property
     def mirrors_source(self) -> bool:
@@ -115,28 +120,20 @@ class Layout:
         return size
 
 
-def lay_out(plan: Plan, destination: Destination) -> Layout:
-    """Work out the contents of each output file, and ask the loader for its verdict on them."""
-    layout = arranged(plan, destination)
-    verdict = layout.verdict or _verdict(layout)
-    if verdict.refuses and verdict.reason and plan.target == "comfy":
-        remedy = "Choose another format, name that layer in {keep}, or set {target_any}."
-        raise WeightpressError.of(replace(verdict.reason, remedy=remedy, file=plan.container.path))
-    return replace(layout, plan=layout.plan.with_notes(verdict.notes), verdict=verdict)
-
-
-def arranged(plan: Plan, destination: Destination) -> Layout:
-    """The layout without the loader's verdict, which can take seconds.
+def lay_out(plan: Plan, destination: Destination, profile: LoaderProfile) -> Layout:
+    """Work out the contents of each output file. This asks no loader, and reads nothing.
 
     Raises an error if the convention cannot hold a layer, or if the loader would misread one.
     """
-    plan = destination.prepared(plan)
-    destination = destination.for_model(plan)
     convention = destination.convention
-    weights, plan = _as_written(plan, destination)
-    faults = faults_in(weights, destination.loader)
-    if faults and plan.target == "comfy":
-        raise WeightpressError.of(faults[0].message(plan.container.path, convention.name))
+    plan.check_scales()
+    plan = convention.prepared(for_makers_folder(plan) if destination.folder else plan)
+    if profile.loader == "gguf":
+        refuse_misread_model(plan, profile)
+        plan = with_unpacked_parameters(plan, profile)
+    weights, plan = _as_written(plan, convention, profile)
+    if findings := findings_in(weights, profile, plan.container.path, convention.name):
+        raise WeightpressError.of(findings[0].message)
     layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
     entries = [_entry(name, weight, convention, plan) for name, weight in weights.items()]
     entries += convention.markers(layers)
@@ -151,60 +148,23 @@ def arranged(plan: Plan, destination: Destination) -> Layout:
     notes = [*_decoded_notes(plan), *convention.notes(layers), *_shard_notes(files, destination)]
     if destination.folder and plan.target == "any" and declares_for_diffusers(plan, convention):
         notes.append(HOW_TO_LOAD)
-    oldest, obstacle = convention.oldest_comfyui(layers), None
-    if faults:
-        obstacle = Message(f"{faults[0].cause}.", tensor=faults[0].layers[0].name)
-    elif oldest is None:
-        obstacle = Message(f"ComfyUI does not read the {convention.name} convention.")
-    elif plan.metadata.get(ORDER_KEY) == BY_HEAD:
-        obstacle = Message("The folder keeps its maker's order of q, k and v, and not ComfyUI's.")
-    elif len(files) > 1:
-        obstacle = Message("ComfyUI does not read shards.")
-    return Layout(
-        plan.with_notes(notes),
-        destination,
-        files,
-        convention.side_entries(entries),
-        convention.config(weights),
-        None if obstacle or destination.is_gguf else oldest,
-        wrong_because(obstacle, destination.loader) if obstacle else None,
-    )
+    side_entries, config = convention.side_entries(entries), convention.config(weights)
+    return Layout(plan.with_notes(notes), destination, files, side_entries, config, profile)
 
 
-def _verdict(layout: Layout) -> Verdict:
-    (file,) = layout.files
-    destination = layout.destination
-    if isinstance(destination.loader, GgufLoader):
-        return destination.loader.verdict(file.metadata)
-    weights = {entry.name: entry.weight for entry in file.entries}
-    layers = {name: weight for name, weight in weights.items() if weight.format.quantized}
-    needed = destination.convention.needed_release(layers)
-
-    def header() -> messages.Header:
-        extras = {name: tensor for entry in file.entries for name, tensor in entry.extras.items()}
-        described = (tensor for entry in file.entries for tensor in entry.tensors())
-        return header_of(described, extras, file.metadata)
-
-    if isinstance(destination.loader, StockLoader):
-        return destination.loader.verdict(weights, header, needed)
-    # The convention is for another program. ``arranged`` has judged such a file if it has quantized
-    # layers, so this one is plain, and ComfyUI may open it too. If not, that is worth no warning.
-    verdict = destination.stock.for_model(layout.plan).verdict(weights, header, needed)
-    return replace(verdict, notes=())
-
-
-def _as_written(plan: Plan, destination: Destination) -> tuple[dict[str, Weight], Plan]:
+def _as_written(
+    plan: Plan, convention: Convention, profile: LoaderProfile
+) -> tuple[dict[str, Weight], Plan]:
     """The weights as they will be stored, and the plan with a note on any that were widened.
 
     No formats are chosen here. Computed weights are rounded to their dtype, and stored weights keep
     their values.
     """
-    loader = destination.for_target(plan.target).loader
     weights, widened = {}, {}
     for name, weight in plan.weights.items():
-        if (runnable := loader.losslessly_converted(weight)) is not weight:
+        if (runnable := profile.losslessly_converted(weight)) is not weight:
             widened[name] = "widened to INT8 for the GPU kernels"
-        weights[name] = destination.convention.losslessly_converted(rounded(runnable))
+        weights[name] = convention.losslessly_converted(rounded(runnable))
     if not widened:
         return weights, plan
     cause = (
@@ -212,7 +172,7 @@ def _as_written(plan: Plan, destination: Destination) -> tuple[dict[str, Weight]
         "became INT8, which is larger and has the same values."
     )
     plan = replace(plan, reasons={**plan.reasons, **widened})
-    return weights, plan.with_notes([Message(cause, advice=True)])
+    return weights, plan.with_notes([Message(cause, is_note=True)])
 
 
 def _entry(name: str, weight: Weight, convention: Convention, plan: Plan) -> Entry:
@@ -284,7 +244,7 @@ def _shard_notes(files: Sequence[FileLayout], destination: Destination) -> list[
     notes = []
     if len(files) > 1 and destination.convention.for_comfyui:
         cause = "ComfyUI's stock loaders cannot open shards: they need one file."
-        notes.append(Message(cause, advice=True))
+        notes.append(Message(cause, is_note=True))
     if limit and limit < 1000:
         cause = f"A shard size of {limit} means {limit} bytes, so each layer gets its own file."
         notes.append(Message(cause, "Give {shard_size} a unit, as in 5GB."))

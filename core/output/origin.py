@@ -13,7 +13,7 @@ import xxhash
 
 from ..containers.base import Header
 from ..disk.tensors import Tensor
-from ..model.plan import Plan
+from ..weights.plan import Plan
 from .files import WeightFile
 from .layout import ORIGIN_KEY, UNKNOWN_ORIGIN
 

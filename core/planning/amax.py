@@ -11,26 +11,29 @@ from typing import Any
 
 import numpy as np
 
+from ..architectures.layers import is_matrix
+from ..architectures.prefixes import align
 from ..base import limits
 from ..base.errors import Message, PathLike, WeightpressError
 from ..base.expressions import Expression, compiled, first_matches
 from ..base.options import keywords_from
 from ..base.patterns import nearest
 from ..base.text import brief, counted, some
-from ..checkpoint import Checkpoint, Step
-from ..comfyui.families import family_of
-from ..comfyui.layers import is_matrix
-from ..comfyui.loader import Loader
-from ..comfyui.prefixes import align
-from ..comfyui.rule import model_rule
+from ..checkpoint import Checkpoint, Step, StepContext
 from ..disk.documents import normalize_keys, read_json, read_text
 from ..disk.reader import absolute
 from ..disk.yaml_documents import parse_yaml
+from ..loaders.profile import LoaderProfile
+from ..loaders.rule import model_rule
 from ..lora.apply import refuse_lora
-from ..model.plan import Goal, Plan
-from ..model.workers import Progress
-from ..output.destination import Destination
-from .choices import Choice, Encoding, apply_choices, not_carried_out, without_old_marks
+from ..weights.plan import Plan, RequestedFormat
+from .choices import (
+    Choice,
+    EncodeSettings,
+    apply_choices,
+    skipped_layers_warning,
+    without_old_marks,
+)
 from .options import ConvertOptions
 
 DTYPES = {
@@ -86,12 +89,14 @@ def apply_amax(
 
 
 class _ApplyAmax(Step[Mapping[str, str]]):
+    chooses_formats = True
+
     def __init__(self, artefact: Path, config: Config, options: ConvertOptions) -> None:
         self._artefact = artefact
         self._config = config
         self._fp8_matmul = options.fp8_matmul
         self.target = options.target
-        self.goal = Goal(gguf=False)
+        self.goal = RequestedFormat(gguf=False)
         self.reads = (artefact, config.path) if config.path else (artefact,)
         self._weight_amax, self._input_amax = _read_artefact(artefact)
         self._formats = config.formats_of(self._weight_amax)
@@ -100,14 +105,14 @@ class _ApplyAmax(Step[Mapping[str, str]]):
     def match(self, plan: Plan) -> Mapping[str, str]:
         return _match(plan, self._weight_amax, self._disabled, self._artefact)
 
-    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
-        destination = destination.for_model(plan)
+    def apply(self, plan: Plan, context: StepContext) -> Plan:
+        profile = context.profile
         choices = dict.fromkeys(plan.weights, Choice(None, "not in the artefact"))
         defaulted = 0
         skipped = {}
         for layer, name in self.matched(plan).items():
             weight = plan.weights[name]
-            reason = destination.loader.why_unscaled(name) if is_matrix(weight) else "not a matrix"
+            reason = profile.why_unscaled(name) if is_matrix(weight) else "not a matrix"
             if layer in self._disabled:
                 choices[name] = Choice(None, "disabled in the config")
             elif reason:
@@ -121,8 +126,8 @@ class _ApplyAmax(Step[Mapping[str, str]]):
                     amax=self._weight_amax[layer],
                     input_amax=self._input_amax.get(layer),
                 )
-        notes = [*self._config.notes, *not_carried_out("the artefact", skipped)]
-        notes += _beyond_the_rule(destination.loader, choices)
+        notes = [*self._config.notes, *skipped_layers_warning("the artefact", skipped)]
+        notes += _beyond_the_rule(profile, choices)
         if defaulted:
             notes.append(
                 Message(f"No dtype is set for {counted(defaulted, 'layer')}: using FP8 E4M3.")
@@ -131,13 +136,13 @@ class _ApplyAmax(Step[Mapping[str, str]]):
             notes.append(
                 Message(f"The artefact's amax is 0 for {some(zero)}: measuring it instead.")
             )
-        encoding = Encoding("fast", self._fp8_matmul)
-        return apply_choices(plan, choices, encoding, destination).with_notes(notes)
+        encoding = EncodeSettings("fast", self._fp8_matmul)
+        return apply_choices(plan, choices, encoding, context).with_notes(notes)
 
 
-def _beyond_the_rule(loader: Loader, choices: Mapping[str, Choice]) -> list[Message]:
+def _beyond_the_rule(profile: LoaderProfile, choices: Mapping[str, Choice]) -> list[Message]:
     """A warning about the layers that the artefact quantizes but ``model_rule`` would keep."""
-    reasons = model_rule(loader, family_of(loader.weights))
+    reasons = model_rule(profile)
     names = [name for name, choice in choices.items() if choice.format and reasons[name]]
     if not names:
         return []

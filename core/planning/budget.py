@@ -8,37 +8,41 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..architectures.layers import is_modulation, sensitive_layers
 from ..base.errors import WeightpressError
 from ..base.sizes import format_size
-from ..comfyui.gpus import Gpu, runs_natively
-from ..comfyui.layers import is_modulation, sensitive_layers
-from ..comfyui.matmul import with_exact_inputs
-from ..comfyui.rule import is_table_or_head
+from ..checkpoint import StepContext
 from ..formats import FORMATS, is_gguf
 from ..formats.mixes import LADDER
-from ..model.encoded import Encoded
-from ..model.plan import Plan
-from ..model.workers import Progress
-from ..output.destination import Destination
-from ..output.layout import arranged
-from .choices import Choice, Encoding, apply_choices, chosen_weight, fitted
-from .costs import Error, LayerOption, LayerSample, measure_costs
-from .layer_formats import eight_bit_format
+from ..hardware.gpus import Gpu, runs_natively
+from ..hardware.matmul import with_exact_inputs
+from ..loaders.rule import is_table_or_head
+from ..output.layout import lay_out
+from ..weights.encoded import Encoded
+from ..weights.plan import Plan
+from ..weights.workers import Progress
+from .choices import Choice, EncodeSettings, apply_choices, chosen_weight, with_fallback
+from .costs import LayerError, LayerOption, LayerSample, measure_costs
+from .select_layers import eight_bit_format
 
 _REASON = "the size leaves room for it"
 _RISK = 2.0
 """The factor on the cost of a layer that gets less than its even share of the bits."""
 
 
-class Request(NamedTuple):
+class BudgetInput(NamedTuple):
     """The plan and the settings that ``Budget.fit`` works on."""
 
     plan: Plan
     choices: Mapping[str, Choice]
     free: Sequence[str]
     """The layers whose formats the budget chooses. The other layers keep their choices."""
-    encoding: Encoding
-    destination: Destination
+    encoding: EncodeSettings
+    context: StepContext
+    gpu: Gpu | None
+
+    def size_of(self, plan: Plan) -> int:
+        return lay_out(plan, self.context.destination, self.context.profile).max_bytes
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,12 @@ class Budget:
     _costs: dict[object, dict[str, list[float]]] = field(default_factory=dict)
     """Cached costs, so that showing a plan and then saving it reads the sample only once."""
 
-    def fit(
-        self, request: Request, progress: Progress | None, finish: Callable[[Plan], Plan]
-    ) -> Plan:
+    def fit(self, request: BudgetInput, finish: Callable[[Plan], Plan]) -> Plan:
         """Return the plan with the least estimated error that fits the budget.
 
         ``finish`` makes the last changes to a plan, which may add to the size of its header.
         """
-        formats = self._formats(request.destination)
+        formats = self._formats(request)
         options = {name: _options(name, request, formats) for name in request.free}
         sizes = {name: [option.weight.nbytes for option in options[name]] for name in options}
 
@@ -73,18 +75,18 @@ class Budget:
                 cause = "it fits as it is, or its layers cannot be made smaller."
                 remedy = "Use it as it is, or ask for less in {size}."
                 raise WeightpressError(cause, remedy, request.plan.container.path)
-            return apply_choices(request.plan, choices, request.encoding, request.destination)
+            return apply_choices(request.plan, choices, request.encoding, request.context)
 
         smallest = planned(dict.fromkeys(request.free, 0))
         room = self._room(finish(smallest) if self.size else smallest, request)
-        costs = self._costs_of(options, request.destination.gpu, progress)
+        costs = self._costs_of(options, request.gpu, request.context.progress)
         costs = _favouring_even_bits(costs, options, room)
         while True:
             selected = cheapest(sizes, costs, room)
             result = finish(planned(selected))
             if self.size is None:
                 return result
-            excess = arranged(result, request.destination).max_bytes - self.size
+            excess = request.size_of(result) - self.size
             if excess <= 0:
                 return result
             # The headers have grown with the new formats, which leaves less for the layers.
@@ -96,7 +98,7 @@ class Budget:
         gpu: Gpu | None,
         progress: Progress | None,
     ) -> dict[str, list[float]]:
-        def error_of(sample: LayerSample, layer: Encoded) -> Error:
+        def error_of(sample: LayerSample, layer: Encoded) -> LayerError:
             return sample.error_as_run(with_exact_inputs(layer) if self.all_exact else layer, gpu)
 
         formats = ((name, *(option.weight.format for option in options[name])) for name in options)
@@ -107,8 +109,9 @@ class Budget:
             self._costs[key] = {name: layer.cautious for name, layer in costs.items()}
         return self._costs[key]
 
-    def _formats(self, destination: Destination) -> Sequence[str]:
+    def _formats(self, request: BudgetInput) -> Sequence[str]:
         """The formats to choose from, narrowest first."""
+        destination, loading = request.context.destination, request.context.profile.formats
         if destination.is_gguf:
             least = FORMATS[self.format].bits if self.format else 0
             wider = [name for name in LADDER if FORMATS[name].bits > least]
@@ -116,18 +119,15 @@ class Budget:
         if self.format:
             fallback = FORMATS[self.format].fallback
             return [self.format, fallback] if fallback else [self.format]
-        # A release that the user names decides, even if the target lifts the loader's other limits.
-        loader = destination.stock if destination.stock.release else destination.loader
-        preferred, loads = destination.convention.budget_formats, loader.loads
-        formats = [name for name in preferred if loads(FORMATS[name])]
+        formats = [name for name in destination.convention.budget_formats if name in loading]
         if not formats:  # The release is older than the integer formats.
-            has_nvfp4 = loads(FORMATS["nvfp4"]) and destination.convention.holds(FORMATS["nvfp4"])
+            has_nvfp4 = "nvfp4" in loading and destination.convention.holds(FORMATS["nvfp4"])
             formats = ["nvfp4", "fp8"] if has_nvfp4 else ["fp8"]
-        gpu = destination.gpu
+        gpu = request.gpu
         native = [name for name in formats if gpu and runs_natively(FORMATS[name], gpu)]
         return native or formats
 
-    def _room(self, smallest: Plan, request: Request) -> int:
+    def _room(self, smallest: Plan, request: BudgetInput) -> int:
         """The number of bytes that the free layers may take in total.
 
         ``smallest`` is the plan in which each of them has its smallest option.
@@ -135,7 +135,7 @@ class Budget:
         layers = [smallest.weights[name] for name in request.free]
         least = sum(layer.nbytes for layer in layers)
         count = sum(math.prod(layer.shape) for layer in layers)
-        whole = arranged(smallest, request.destination).max_bytes
+        whole = request.size_of(smallest)
         room = self.size - whole + least if self.size else int((self.bits or 0) * count / 8)
         if room >= least:
             return room
@@ -199,10 +199,10 @@ def cheapest(
     return selected
 
 
-def _options(name: str, request: Request, formats: Sequence[str]) -> list[LayerOption]:
+def _options(name: str, request: BudgetInput, formats: Sequence[str]) -> list[LayerOption]:
     """The options for one layer, smallest first. The last option is not to quantize it."""
     weight, choice = request.plan.weights[name], request.choices[name]
-    loader, convention = request.destination.loader, request.destination.convention
+    profile, convention = request.context.profile, request.context.destination.convention
     # If a layer is quantized already, its last option is to stay as it is stored, where that is
     # possible. A wider format would not recover what it has lost.
     current = weight.format.id
@@ -210,17 +210,17 @@ def _options(name: str, request: Request, formats: Sequence[str]) -> list[LayerO
         current in FORMATS
         and not weight.format.variant
         and convention.holds(convention.losslessly_converted(weight).format)
-        and fitted(name, Choice(current), loader).format == current
+        and with_fallback(name, Choice(current), profile).format == current
     )
     choices: dict[str | None, Choice] = {
         None: replace(choice, format=None, reason=_REASON, as_stored=stays)
     }
     for format in formats:
-        needs_8_bits = is_table_or_head(name, loader) or (
+        needs_8_bits = is_table_or_head(name, profile) or (
             is_modulation(name) and not is_gguf(format)
         )
         wanted = replace(choice, format=eight_bit_format(format) if needs_8_bits else format)
-        fit = fitted(name, wanted, loader)
+        fit = with_fallback(name, wanted, profile)
         choices[fit.format] = replace(fit, reason="") if fit.format else fit
     kept, *others = (
         LayerOption(alternative, chosen_weight(weight, alternative, request.encoding, convention))

@@ -10,20 +10,19 @@ from ..base.errors import Message, WeightpressError
 from ..base.text import counted, some
 from ..calibration.mark import with_mark
 from ..calibration.statistics import LayerStatistics
-from ..checkpoint import Checkpoint
-from ..comfyui.faults import refuse_misread_model
-from ..comfyui.loader import NOT_LINEAR, Loader
-from ..comfyui.matmul import with_exact_inputs
+from ..checkpoint import Checkpoint, StepContext
 from ..conventions.writer import Convention
 from ..formats import FORMATS
 from ..formats.base import Format
 from ..formats.gptq import Gptq
 from ..formats.scaled import scale_for
-from ..model.encoded import Encoded, unquantized
-from ..model.plan import Plan
-from ..model.weights import Inputs, Weight
-from ..output.destination import Destination
+from ..hardware.matmul import with_exact_inputs
+from ..loaders.checks import refuse_misread_model
+from ..loaders.profile import NOT_LINEAR, LoaderProfile
 from ..output.layout import CONVERTED
+from ..weights.encoded import Encoded, unquantized
+from ..weights.plan import Plan
+from ..weights.weights import Inputs, Weight
 
 EFFORTS = ("auto", "fast", "best")
 
@@ -43,7 +42,7 @@ class Choice:
     """With no format, whether a quantized layer stays as it is stored instead of being decoded."""
 
 
-class Encoding(NamedTuple):
+class EncodeSettings(NamedTuple):
     """The settings that apply to every layer in a step."""
 
     effort: str
@@ -52,17 +51,17 @@ class Encoding(NamedTuple):
 
 
 def apply_choices(
-    plan: Plan, choices: Mapping[str, Choice], encoding: Encoding, destination: Destination
+    plan: Plan, choices: Mapping[str, Choice], encoding: EncodeSettings, context: StepContext
 ) -> Plan:
     """Return the plan with each tensor's choice applied. Raises if nothing would be quantized."""
     plan.check_scales()
     weights, reasons = {}, {}
     for name, weight in plan.weights.items():
-        choice = fitted(name, choices[name], destination.loader)
+        choice = with_fallback(name, choices[name], context.profile)
         if choice.reason:
             reasons[name] = choice.reason
-        weights[name] = chosen_weight(weight, choice, encoding, destination.convention)
-    refuse_misread_model(replace(plan, weights=weights), destination.loader)
+        weights[name] = chosen_weight(weight, choice, encoding, context.destination.convention)
+    refuse_misread_model(replace(plan, weights=weights), context.profile)
     if not any(w.format.quantized and w is not plan.weights[n] for n, w in weights.items()):
         raise _nothing_to_quantize(plan, reasons)
     notes = _requantizing_notes(plan)
@@ -80,20 +79,20 @@ def without_old_marks(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.with_metadata(metadata)
 
 
-def why_unfit(name: str, loader: Loader, named: bool) -> str | None:
+def why_not_quantizable(name: str, profile: LoaderProfile, named: bool) -> str | None:
     """Why a tensor that the user asked for cannot be quantized, or None if it can.
 
     ``named`` is true if the user gave its whole name, and false if a pattern matched it.
     """
-    role = loader.role(name)
+    role = profile.roles[name]
     if role == "other":
         return NOT_LINEAR
     if not named and role == "table":
         return "an embedding or position table"
-    return loader.why_unscaled(name, named)
+    return profile.why_unscaled(name, named)
 
 
-def fitted(name: str, choice: Choice, loader: Loader) -> Choice:
+def with_fallback(name: str, choice: Choice, profile: LoaderProfile) -> Choice:
     """The choice, with its format replaced by wider fallbacks until the layer can use it.
 
     If no fallback works, the result has no format.
@@ -101,18 +100,18 @@ def fitted(name: str, choice: Choice, loader: Loader) -> Choice:
     while choice.format:
         format = FORMATS[choice.format]
         obstacle: str | None
-        if loader.weights[name].matrix[1] % format.column_multiple:
+        if profile.weights[name].matrix[1] % format.column_multiple:
             obstacle = f"{format.id} needs a multiple of {format.column_multiple} columns"
         else:
-            obstacle = loader.why_not_in(format, name)
+            obstacle = profile.why_not_in(format, name)
         if not obstacle:
             break
-        choice = replace(choice, format=loader.substitute(format, name), reason=obstacle)
+        choice = replace(choice, format=profile.substitute(format, name), reason=obstacle)
     return choice
 
 
 def chosen_weight(
-    weight: Weight, choice: Choice, encoding: Encoding, convention: Convention
+    weight: Weight, choice: Choice, encoding: EncodeSettings, convention: Convention
 ) -> Weight:
     """The weight that results from a choice. No values are read or encoded yet."""
     if choice.format is None:
@@ -154,7 +153,7 @@ def _inputs(source: Weight, format: Format, choice: Choice, fp8_matmul: bool) ->
     return Inputs(None, native)
 
 
-def not_carried_out(source: str, reasons: Mapping[str, str]) -> list[Message]:
+def skipped_layers_warning(source: str, reasons: Mapping[str, str]) -> list[Message]:
     """A warning about the layers that ``source`` asks for, but that cannot be quantized."""
     if not reasons:
         return []
@@ -191,7 +190,7 @@ def _unused_calibration(
 def _requantizing_notes(plan: Plan) -> list[Message]:
     formats = sorted({w.format.name for w in plan.weights.values() if w.format.quantized})
     cause = f"The source ({some(formats)}) is decoded and quantized again, which adds to its error."
-    return [Message(cause, advice=True)] if formats else []
+    return [Message(cause, is_note=True)] if formats else []
 
 
 def _nothing_to_quantize(plan: Plan, reasons: Mapping[str, str]) -> WeightpressError:

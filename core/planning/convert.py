@@ -1,4 +1,4 @@
-"""The steps that choose no format for each layer: convert, dequantize and merging a LoRA."""
+"""The steps that choose no format for each layer: convert and dequantize."""
 
 from __future__ import annotations
 
@@ -6,20 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from ..base.dtypes import FP8_VALUES
-from ..base.errors import Message, PathLike, WeightpressError
+from ..base.errors import Message, WeightpressError
 from ..base.options import keywords_from
-from ..checkpoint import Checkpoint, Step
-from ..comfyui.faults import nearest_format, requantize_command
-from ..disk.reader import InputFile
-from ..disk.tensors import FileTensor
-from ..lora.apply import Lora, Matched, open_lora, refuse_lora
-from ..model.computed import Decoded
-from ..model.encoded import unquantized
-from ..model.plan import Goal, MergedLora, Plan
-from ..model.weights import Weight
-from ..model.workers import Progress
+from ..checkpoint import Checkpoint, Step, StepContext
+from ..loaders.checks import nearest_format, requantize_command
 from ..output.destination import Destination
 from ..output.layout import CONVERTED
+from ..weights.computed import Decoded
+from ..weights.encoded import unquantized
+from ..weights.plan import Plan, RequestedFormat
+from ..weights.weights import Weight
 from .choices import unused_fp8_matmul
 from .options import ConvertOptions, DequantizeOptions
 
@@ -42,19 +38,6 @@ def dequantize(checkpoint: Checkpoint, dtype: str = "bf16", **keywords: Any) -> 
     return result
 
 
-def apply_lora(
-    checkpoint: Checkpoint, path: PathLike, strength: float = 1.0, *, lora_partial: bool = False
-) -> Checkpoint:
-    """Merge a LoRA of any kind that ComfyUI loads into the model. No weights are read yet.
-
-    The sum stays in float32 through further LoRAs and into ``quantize``. If it is saved with no
-    further step, each tensor keeps its dtype, and one that was quantized becomes BF16. Every key of
-    the LoRA must fit a layer of the model. With ``lora_partial``, the others only give a warning.
-    """
-    refuse_lora(checkpoint.opened)
-    return checkpoint.then(_MergeLora(open_lora(path, strength, lora_partial)))
-
-
 class _Convert(Step[None]):
     changes_values = False
 
@@ -65,9 +48,11 @@ class _Convert(Step[None]):
     def match(self, plan: Plan) -> None:
         pass
 
-    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
-        if not destination.folder:  # A folder has the config of the library whose names it has.
-            plan = _renamed_unchanged(plan, destination)
+    def renamed(self, plan: Plan, destination: Destination) -> Plan:
+        # A folder has the config of the library whose names it has.
+        return plan if destination.folder else _renamed_unchanged(plan, destination)
+
+    def apply(self, plan: Plan, context: StepContext) -> Plan:
         if not self._fp8_matmul:
             return plan
         weights = dict(plan.weights)
@@ -79,7 +64,7 @@ class _Convert(Step[None]):
 
 def _renamed_unchanged(plan: Plan, destination: Destination) -> Plan:
     """The plan under the loader's names. Quantized layers cannot be fused without a change."""
-    renamed = destination.loader.renamed(plan)
+    renamed = destination.renamed(plan)
     for name, weight in renamed.weights.items():
         parts = [plan.weights.get(old) for old in renamed.old_names.get(name, ())]
         if isinstance(weight.format, Decoded) and any(p and p.format.quantized for p in parts):
@@ -94,12 +79,12 @@ def _renamed_unchanged(plan: Plan, destination: Destination) -> Plan:
 class _Dequantize(Step[None]):
     def __init__(self, options: DequantizeOptions) -> None:
         self._options = options
-        self.goal = Goal(options.dtype)
+        self.goal = RequestedFormat(options.dtype)
 
     def match(self, plan: Plan) -> None:
         pass
 
-    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+    def apply(self, plan: Plan, context: StepContext) -> Plan:
         if not self._options.keep_unscaled:
             plan.check_scales()
         weights = dict(plan.weights)
@@ -124,19 +109,3 @@ def _is_or_was_quantized(weight: Weight) -> bool:
     """True if the weight is quantized or plain FP8, or was before a LoRA was merged."""
     holds_codes = weight.format.quantized or weight.layout["weight"].dtype in FP8_VALUES
     return holds_codes or isinstance(weight.format, Decoded)
-
-
-class _MergeLora(Step[Matched]):
-    def __init__(self, lora: Lora) -> None:
-        self._lora = lora
-        self.reads = lora.paths
-        files = [*lora.container.files, *([InputFile.at(lora.config.path)] if lora.config else [])]
-        contents = [FileTensor("U8", (file.size,), file, 0) for file in files]
-        self._merged = MergedLora(float(lora.strength), contents)
-
-    def match(self, plan: Plan) -> Matched:
-        return self._lora.matched_to(plan)
-
-    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
-        merged = self._lora.merged_into(plan, self.matched(plan))
-        return replace(merged, loras=(*plan.loras, self._merged))

@@ -11,13 +11,13 @@ import numpy as np
 
 from ...kernels.numbers import Array
 from ..calibration.statistics import LayerStatistics, as_array
-from ..comfyui.gpus import Gpu
-from ..comfyui.matmul import input_rounding
 from ..formats.base import LayerSettings
 from ..formats.hessian import Hessian
-from ..model.encoded import Encoded
-from ..model.weights import Weight
-from ..model.workers import Pool, Progress, Task, Worker
+from ..hardware.gpus import Gpu
+from ..hardware.matmul import input_rounding
+from ..weights.encoded import Encoded
+from ..weights.weights import Weight
+from ..weights.workers import Pool, Progress, Task, Worker
 from .choices import Choice
 
 _SENSITIVE = 4.0
@@ -34,7 +34,7 @@ class LayerOption(NamedTuple):
     weight: Weight
 
 
-class Error(NamedTuple):
+class LayerError(NamedTuple):
     """Squared relative errors that a layer causes."""
 
     in_layer: float = 0.0
@@ -57,7 +57,7 @@ class LayerSample:
         if statistics and statistics.input_effect:
             self._column_effects = as_array(statistics.input_effect)
 
-    def error_as_run(self, layer: Encoded, gpu: Gpu | None) -> Error:
+    def error_as_run(self, layer: Encoded, gpu: Gpu | None) -> LayerError:
         """The error from rounding both the weight and the input."""
         rounded = layer.format.rounded(self._values, self._settings(layer), self._backend)
         weight = self._total(self._energies(rounded - self._values))
@@ -66,8 +66,8 @@ class LayerSample:
         elif layer.format.input_bits < 8 and layer.inputs.native_matmul is not False:
             inputs = weight  # With nothing known of the inputs, 4 bits are taken to cost the same.
         else:
-            inputs = Error()
-        return Error(weight.in_layer + inputs.in_layer, weight.in_model + inputs.in_model)
+            inputs = LayerError()
+        return LayerError(weight.in_layer + inputs.in_layer, weight.in_model + inputs.in_model)
 
     def _settings(self, layer: Encoded) -> LayerSettings:
         """The encoder's settings. Only a format with a scale for the whole layer gets an amax."""
@@ -76,11 +76,11 @@ class LayerSample:
             amax = float(np.abs(self._values).max())
         return LayerSettings(layer.best, amax, gptq=layer.gptq)
 
-    def input_error(self, layer: Weight, gpu: Gpu | None = None) -> Error:
+    def input_error(self, layer: Weight, gpu: Gpu | None = None) -> LayerError:
         """The error from the GPU's rounding of the input. This needs a calibration."""
         rounding = input_rounding(layer, gpu)
         if rounding is None:
-            return Error()
+            return LayerError()
         noise = self._per_length(rounding.apply(self._tokens, self._backend) - self._tokens)
         error = self._total(np.square(self._values @ noise.T).mean(1, "f8"))
         if self._column_effects is None:
@@ -89,10 +89,10 @@ class LayerSample:
         in_model = np.square(noise).mean(0, "f8") @ self._column_effects
         return error._replace(in_model=float(np.nan_to_num(in_model)))
 
-    def _total(self, by_row: Array) -> Error:
+    def _total(self, by_row: Array) -> LayerError:
         """``by_row`` is each sampled row's squared error, for an input of length 1."""
         by_row = np.nan_to_num(by_row)
-        return Error(float(by_row.sum()) / self._signal, float(by_row @ self._row_effects))
+        return LayerError(float(by_row.sum()) / self._signal, float(by_row @ self._row_effects))
 
     @cached_property
     def _signal(self) -> float:
@@ -144,7 +144,7 @@ class Costs(NamedTuple):
 
 def measure_costs(
     options: Mapping[str, Sequence[LayerOption]],
-    error_of: Callable[[LayerSample, Encoded], Error],
+    error_of: Callable[[LayerSample, Encoded], LayerError],
     sensitive: Mapping[str, str],
     backend: str,
     progress: Progress | None,
@@ -170,7 +170,7 @@ def measure_costs(
 
 def _costs(
     options: Sequence[LayerOption],
-    error_of: Callable[[LayerSample, Encoded], Error],
+    error_of: Callable[[LayerSample, Encoded], LayerError],
     worker: Worker,
 ) -> tuple[list[float], list[float] | None]:
     """Each option's squared relative error in the layer's output, and in the model's output.
@@ -184,7 +184,9 @@ def _costs(
     sample = LayerSample(smallest.source, statistics, worker)
     with np.errstate(all="ignore"):  # A NaN is reported later, when the tensor is saved.
         errors = [
-            error_of(sample, layer) if isinstance(layer, Encoded) and choice.format else Error()
+            error_of(sample, layer)
+            if isinstance(layer, Encoded) and choice.format
+            else LayerError()
             for choice, layer in options
         ]
     in_model = [error.in_model for error in errors] if statistics and statistics.effect else None

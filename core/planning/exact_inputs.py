@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..architectures.layers import is_output_projection, sensitive_layers
 from ..base.errors import Message, WeightpressError
 from ..base.text import counted
 from ..calibration.statistics import LayerStatistics
-from ..comfyui.layers import is_output_projection, sensitive_layers
-from ..comfyui.matmul import with_exact_inputs
-from ..model.encoded import Encoded
-from ..model.plan import Plan
-from ..model.weights import Weight
-from ..model.workers import Progress
-from ..output.destination import Destination
+from ..checkpoint import StepContext
+from ..hardware.matmul import with_exact_inputs
+from ..weights.encoded import Encoded
+from ..weights.plan import Plan
+from ..weights.weights import Weight
+from ..weights.workers import Progress
 from .choices import Choice
 from .costs import LayerOption, LayerSample, measure_costs
 
@@ -27,18 +27,21 @@ class ExactInputs(NamedTuple):
     statistics: Mapping[str, LayerStatistics]
     backend: str
 
-    def apply(self, plan: Plan, destination: Destination, progress: Progress | None) -> Plan:
+    def apply(self, plan: Plan, context: StepContext) -> Plan:
+        destination, profile, progress = context
         if not destination.convention.for_comfyui:
             cause = f"The {destination.convention.name} convention cannot declare exact inputs."
             raise WeightpressError(cause, "Leave {exact_inputs} out, or change {convention}.")
         layers = {
             name: weight
             for name, weight in plan.weights.items()
-            if weight.format.quantized and destination.loader.role(name) != "table"
+            if weight.format.quantized and profile.roles[name] != "table"
         }
-        spared = {name: with_exact_inputs(layer) for name, layer in layers.items()}
-        spared = {name: exact for name, exact in spared.items() if exact is not layers[name]}
-        if not spared:
+        with_exact = {name: with_exact_inputs(layer) for name, layer in layers.items()}
+        with_exact = {
+            name: exact for name, exact in with_exact.items() if exact is not layers[name]
+        }
+        if not with_exact:
             cause = (
                 "No layer can be given exact inputs: ComfyUI always rounds those of INT8 and W3A8 "
                 "to W6A8 to 8 bits, and does not round those of GGUF or of FP8 with no input scale."
@@ -47,9 +50,9 @@ class ExactInputs(NamedTuple):
         work = self._multiply_adds(layers)
         total = sum(work.values())
         chosen, used = {}, 0
-        for name in self._best_first(layers, spared, work, progress):
+        for name in self._best_first(layers, with_exact, work, progress):
             if used + work[name] <= self.share * total or self.share == 1:
-                chosen[name] = spared[name]
+                chosen[name] = with_exact[name]
                 used += work[name]
         note = _note(len(chosen), used / total)
         return replace(plan, weights={**plan.weights, **chosen}).with_notes([note])
@@ -66,7 +69,7 @@ class ExactInputs(NamedTuple):
     def _best_first(
         self,
         layers: Mapping[str, Weight],
-        spared: Mapping[str, Weight],
+        with_exact: Mapping[str, Weight],
         work: Mapping[str, int],
         progress: Progress | None,
     ) -> list[str]:
@@ -77,7 +80,7 @@ class ExactInputs(NamedTuple):
         """
         sensitive = sensitive_layers(layers)
         options = {}
-        for name, exact in spared.items():
+        for name, exact in with_exact.items():
             if name in self.statistics and isinstance(exact, Encoded) and self.share < 1:
                 choice = Choice(exact.format.id, statistics=self.statistics[name])
                 options[name] = [LayerOption(choice, layers[name]), LayerOption(choice, exact)]
@@ -88,7 +91,7 @@ class ExactInputs(NamedTuple):
             gain = (rounded - exact) / work[name]
             return -gain, name not in sensitive, not is_output_projection(name)
 
-        return sorted(spared, key=rank)
+        return sorted(with_exact, key=rank)
 
 
 def _note(count: int, share: float) -> Message:
@@ -99,4 +102,4 @@ def _note(count: int, share: float) -> Message:
         f"The inputs of {counted(count, 'layer')}, with {share:.0%} of the multiply-adds, stay "
         "exact (in w4a4, they get 8 bits). Those layers run more slowly."
     )
-    return Message(cause, advice=True)
+    return Message(cause, is_note=True)

@@ -9,25 +9,25 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..architectures.families import family_of
+from ..architectures.prefixes import align
 from ..base.dtypes import FP8_VALUES
 from ..base.errors import Message, PathLike, WeightpressError
 from ..base.text import counted, some
 from ..checkpoint import Checkpoint
-from ..comfyui.families import family_of
-from ..comfyui.loader import Loader
-from ..comfyui.matmul import has_exact_inputs, would_clip
-from ..comfyui.prefixes import align
 from ..containers import open_container
 from ..conventions import read_layers
 from ..formats import FORMATS
 from ..formats.base import is_bank
 from ..formats.ggml import Ggml
 from ..formats.mixes import LADDER
-from ..model.plan import Plan
-from ..model.weights import Weight
+from ..hardware.matmul import has_exact_inputs, would_clip
+from ..loaders.profile import LoaderProfile
 from ..opening import checkpoint_of
 from ..renaming.rename import to_comfy_names
-from .choices import Choice, not_carried_out, why_unfit
+from ..weights.plan import Plan
+from ..weights.weights import Weight
+from .choices import Choice, skipped_layers_warning, why_not_quantizable
 
 
 def format_name(weight: Weight) -> str | None:
@@ -97,22 +97,22 @@ def match_example(plan: Plan, example: Plan, override: str | None, input_scales:
         cause = (
             f"The like model has types that are not written. Replaced: {some(sorted(replaced))}."
         )
-        notes.append(Message(cause, advice=True))
+        notes.append(Message(cause, is_note=True))
     return LikeMatch(choices, scaled, notes)
 
 
 def choices_like(
-    plan: Plan, match: LikeMatch, loader: Loader
+    plan: Plan, match: LikeMatch, profile: LoaderProfile
 ) -> tuple[dict[str, Choice], list[Message]]:
     """A choice for every tensor of the plan, and warnings where the example cannot be followed."""
     choices = dict.fromkeys(plan.weights, Choice(None, "not quantized in the like model"))
     dropped = {}
     for name, choice in match.choices.items():
-        reason = why_unfit(name, loader, named=name in match.scaled)
+        reason = why_not_quantizable(name, profile, named=name in match.scaled)
         choices[name] = Choice(None, reason) if reason else choice
         if reason and name in match.scaled:
             dropped[name] = reason
-    return choices, [*match.notes, *not_carried_out("the like model", dropped)]
+    return choices, [*match.notes, *skipped_layers_warning("the like model", dropped)]
 
 
 def open_example(path: PathLike) -> Checkpoint:
@@ -160,5 +160,5 @@ def _notes(unmatched: list[str], calibrated: bool, wanted: bool) -> list[Message
         notes.append(Message("The like model has no input scales to take."))
     if calibrated and not wanted:
         remedy = "For fast matmul on a close fine-tune, take them with {like_input_scales}."
-        notes.append(Message("The like model has input scales.", remedy, advice=True))
+        notes.append(Message("The like model has input scales.", remedy, is_note=True))
     return notes

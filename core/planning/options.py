@@ -13,14 +13,14 @@ from ..base.errors import PathLike, WeightpressError
 from ..base.options import Kind, Options, option, same_as
 from ..calibration.statistics import Calibration
 from ..checkpoint import Checkpoint
-from ..comfyui.gpus import Gpu
 from ..formats import FORMATS
 from ..formats.mixes import MIXES
-from ..model.workers import Progress
+from ..hardware.gpus import Gpu
+from ..weights.workers import Progress
 from .choices import EFFORTS
-from .presets import PRESETS
 from .recipes import Recipe
-from .recommendation import RECOMMENDED
+from .recommend import RECOMMENDED
+from .select_layers import PRESETS
 
 TARGETS = ("comfy", "any")
 

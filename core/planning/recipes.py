@@ -8,23 +8,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..architectures.layers import is_matrix
+from ..architectures.prefixes import without_prefix
 from ..base.errors import Message, PathLike, WeightpressError
 from ..base.patterns import matching, nearest
 from ..base.text import brief, some
-from ..checkpoint import Checkpoint
-from ..comfyui.layers import is_matrix
-from ..comfyui.loader import Loader
-from ..comfyui.prefixes import without_prefix
 from ..disk.documents import normalize_keys, read_text
-from ..disk.job_files import JobFiles
 from ..disk.reader import absolute
-from ..disk.staging import write_file
 from ..disk.yaml_documents import parse_yaml
 from ..formats import FORMATS
 from ..formats.mixes import MIXES
-from ..model.encoded import Encoded
-from ..model.plan import Plan
-from .choices import EFFORTS, Choice, fitted, not_carried_out, why_unfit
+from ..loaders.profile import LoaderProfile
+from ..weights.encoded import Encoded
+from ..weights.plan import Plan
+from .choices import EFFORTS, Choice, skipped_layers_warning, why_not_quantizable, with_fallback
 from .like import format_name
 
 VERSION = 1
@@ -62,14 +59,14 @@ class Recipe:
         return matches
 
     def choices(
-        self, plan: Plan, matches: Mapping[str, Sequence[str]], loader: Loader
+        self, plan: Plan, matches: Mapping[str, Sequence[str]], profile: LoaderProfile
     ) -> tuple[dict[str, Choice], list[Message]]:
         """The choice for each matched tensor, and warnings. The first entry to match it wins."""
         choices: dict[str, Choice] = {}
         overruled = []
         skipped = {}
         for key, names in matches.items():
-            entry_choices = self._entry_choices(plan, key, names, loader)
+            entry_choices = self._entry_choices(plan, key, names, profile)
             new = {name: choice for name, choice in entry_choices.items() if name not in choices}
             choices |= new
             if not new:
@@ -77,14 +74,14 @@ class Recipe:
             for name, choice in new.items():
                 if self.layers[key] != KEEP and not choice.format and is_matrix(plan.weights[name]):
                     skipped[name] = choice.reason
-        notes = not_carried_out("the recipe", skipped)
+        notes = skipped_layers_warning("the recipe", skipped)
         if overruled:
             cause = f"The recipe's {some(overruled)} changes nothing: other entries come first."
             notes.append(Message(cause, "Put the narrower pattern above the wider one."))
         return choices, notes
 
     def _entry_choices(
-        self, plan: Plan, key: str, names: Sequence[str], loader: Loader
+        self, plan: Plan, key: str, names: Sequence[str], profile: LoaderProfile
     ) -> dict[str, Choice]:
         """The choices that one entry makes. Raises if none of its tensors can be quantized."""
         format = self.layers[key]
@@ -92,21 +89,21 @@ class Recipe:
         if format == KEEP:
             return dict.fromkeys(names, Choice(None, "kept by the recipe"))
         named = key in (names[0], without_prefix(names[0]))
-        choices = {name: _choice(name, format, loader, named) for name in names}
+        choices = {name: _choice(name, format, profile, named) for name in names}
         if any(choice.format for choice in choices.values()):
             return choices
         name = max(names, key=lambda name: weights[name].nbytes)
         cause = f"the recipe's '{key}' cannot be carried out: {choices[name].reason}."
         remedy = "Remove the entry."
-        if _choice(name, format, loader, named=True).format:
+        if _choice(name, format, profile, named=True).format:
             remedy = "Remove the entry or, to quantize the tensor even so, give its whole name."
         raise WeightpressError(cause, remedy, self.file, name)
 
 
-def _choice(name: str, format: str, loader: Loader, named: bool) -> Choice:
-    if reason := why_unfit(name, loader, named):
+def _choice(name: str, format: str, profile: LoaderProfile, named: bool) -> Choice:
+    if reason := why_not_quantizable(name, profile, named):
         return Choice(None, reason)
-    return fitted(name, Choice(format), loader)
+    return with_fallback(name, Choice(format), profile)
 
 
 def read_recipe(path: PathLike) -> Recipe:
@@ -163,12 +160,3 @@ def recipe_text(plan: Plan, path: Path) -> str:
     if path.suffix.lower() == ".json":
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
     return yaml.safe_dump(document, sort_keys=False)
-
-
-def save_recipe(checkpoint: Checkpoint, path: PathLike) -> None:
-    """Write a checkpoint's layer plan for ``quantize(recipe=)``. An existing file is replaced."""
-    final = absolute(path)
-    JobFiles(checkpoint.reads, [final]).check(overwrite=True)
-    text = recipe_text(checkpoint.plan(), final).encode()
-    with write_file(final) as sink:
-        sink.write(0, text)

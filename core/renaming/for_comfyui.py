@@ -8,8 +8,8 @@ from ..base.errors import Message, WeightpressError
 from ..base.text import counted
 from ..containers import open_container
 from ..containers.row_order import ORDER_KEY
-from ..model.plan import Plan
-from ..model.weights import Stored
+from ..weights.plan import Plan
+from ..weights.weights import Stored
 from .rename import KEEP_THE_NAMES, renamed
 from .schemes import scheme_of
 from .settings import check_config, with_settings
@@ -34,7 +34,7 @@ def for_comfyui(plan: Plan) -> Plan:
             cause += f" That leaves out {unused} that it does not use, such as {result.unused[0]}."
         plan = replace(plan, weights=result.weights, old_names=result.sources)
         plan = plan.with_notes(
-            [Message(cause, "For another reader, set {target_any}.", advice=True)]
+            [Message(cause, "For another reader, set {target_any}.", is_note=True)]
         )
     plan = with_tokenizer(with_settings(plan, scheme))
     is_unchanged = plan is given and ORDER_KEY not in plan.metadata

@@ -10,10 +10,10 @@ from ..base.text import brief
 from ..containers.base import Container
 from ..containers.pipelines import class_of
 from ..containers.row_order import BY_HEAD, FUSED, HEAD_ROWS, MAKERS_CLASS, ORDER_KEY, STACKED
-from ..model.encoded import Encoded
-from ..model.joined import JoinedTensor, stacked
-from ..model.plan import Plan
-from ..model.weights import Stored, Weight
+from ..weights.encoded import Encoded
+from ..weights.joined import JoinedTensor, stacked
+from ..weights.plan import Plan
+from ..weights.weights import Stored, Weight
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,7 +57,9 @@ def for_makers_folder(plan: Plan) -> Plan:
         heads = _heads(weights[name], rows)
         order = [role * heads + head for head in range(heads) for role in range(3)]
         weights[name] = _in_order(weights[name], _runs(order, rows))
-    reordered = [flaw.message for flaw in plan.container.flaws if flaw.kind == "row_order"]
+    reordered = [
+        finding.message for finding in plan.container.findings if finding.kind == "row_order"
+    ]
     notes = tuple(note for note in plan.notes if note not in reordered)
     metadata = {**plan.metadata, ORDER_KEY: BY_HEAD}
     return replace(plan, weights=weights, metadata=metadata, notes=notes)

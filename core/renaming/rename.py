@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..base.errors import WeightpressError
-from ..model.joined import flattened, stacked
-from ..model.weights import Weight
+from ..weights.joined import flattened, stacked
+from ..weights.weights import Weight
 from .encoders import Encoder, encoder_of
 from .scheme import Scheme, numbered
 from .schemes import scheme_of

@@ -11,8 +11,8 @@ from ..base.errors import Message, WeightpressError
 from ..base.text import brief
 from ..containers.pipelines import document_in
 from ..disk.tensors import BytesTensor
-from ..model.plan import Plan
-from ..model.weights import Stored
+from ..weights.plan import Plan
+from ..weights.weights import Stored
 from .rename import KEEP_THE_NAMES
 from .scheme import Scheme
 

@@ -12,8 +12,8 @@ from ..containers.gguf_tokenizers import CONTROL, tekken_json
 from ..disk.documents import read_json
 from ..disk.reader import InputFile
 from ..disk.tensors import BytesTensor, FileTensor, Tensor
-from ..model.plan import Plan
-from ..model.weights import Stored
+from ..weights.plan import Plan
+from ..weights.weights import Stored
 
 _TEKKEN_TOKENS = 131072
 
@@ -39,7 +39,7 @@ def with_tokenizer(plan: Plan) -> Plan:
         plan,
         container=replace(source, merged=(*source.merged, file)),
         weights={**plan.weights, name: Stored.plain(name, tensor)},
-    ).with_notes([Message(f"The tokenizer {path.name} is embedded, for ComfyUI.", advice=True)])
+    ).with_notes([Message(f"The tokenizer {path.name} is embedded, for ComfyUI.", is_note=True)])
 
 
 def _needed(plan: Plan) -> tuple[str | None, list[str]]:

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 from ..base.errors import Message, PathLike, WeightpressError
 from ..base.sizes import parse_size
 from ..checkpoint import Checkpoint
-from ..comfyui.loader import Loader, StockLoader
 from ..containers.kinds import GGUF, SAFETENSORS
 from ..conventions import CONVENTIONS
 from ..disk.reader import absolute
-from ..model.plan import Goal
+from ..loaders.comfyui import ComfyUI
 from ..output.destination import Destination, output_kind_of
+from ..weights.plan import RequestedFormat
 from .options import SaveOptions
 
 
 def choose_destination(
-    checkpoint: Checkpoint, options: SaveOptions, stock: StockLoader, path: PathLike | None = None
+    checkpoint: Checkpoint, options: SaveOptions, comfyui: ComfyUI, path: PathLike | None = None
 ) -> Destination:
     """The path's extension decides or, with no path, the formats and the convention."""
     is_plain = options.convention == "comfy" and options.shard_size is None
@@ -26,28 +25,23 @@ def choose_destination(
         if not is_plain:
             cause = "A GGUF output is one file, and has a convention of its own."
             raise WeightpressError(cause, "Leave {convention} and {shard_size} at their defaults.")
-        return Destination.for_gguf(stock, options.gguf_architecture)
+        return Destination.for_gguf(comfyui, options.gguf_architecture)
     if options.gguf_architecture:
         raise WeightpressError("The output is not GGUF.", "Leave {gguf_architecture} out.")
     convention = CONVENTIONS[options.convention]
     kind = None if path is None else output_kind_of(absolute(path))
-    loader = Loader(takes_banks=False)
-    if convention.for_comfyui:
-        is_legacy = options.convention == "legacy"
-        loader = replace(stock, legacy=is_legacy, takes_banks=not is_legacy)
     return Destination(
+        comfyui,
         kind or SAFETENSORS,
         convention,
-        loader,
         folder=not convention.for_comfyui if path is None else kind is None,
         shard_size=None if options.shard_size is None else parse_size(options.shard_size),
-        stock=stock,
     )
 
 
 def _is_gguf_output(checkpoint: Checkpoint, given: PathLike | None, can_be_gguf: bool) -> bool:
     """Raises an error if the path is for one kind of file and the formats are for the other."""
-    goal = checkpoint.goal or Goal()
+    goal = checkpoint.goal or RequestedFormat()
     if given is None:
         return bool(goal.gguf) or (checkpoint.is_gguf and can_be_gguf)
     path = Path(given)

@@ -18,12 +18,12 @@ from ..conventions.writer import Entry
 from ..disk.reader import InputFile
 from ..disk.tensors import FileTensor, Tensor
 from ..formats.typical import typical_weight_error
-from ..model.encoded import Encoded, distance
-from ..model.weights import Stored, pieces_of
-from ..model.workers import Pool, Task, Worker
 from ..output.files import Output, WeightFile
 from ..output.origin import content_of, options_digest, origin_span
 from ..output.replacing import has_content
+from ..weights.encoded import Encoded, distance
+from ..weights.weights import Stored, pieces_of
+from ..weights.workers import Pool, Task, Worker
 from .stats import EncodingStats, LayerStats
 from .stream import copied_tensors
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from ...kernels import BACKENDS
 from ..base.options import Kind, option
-from ..comfyui.host_options import HostOptions
 from ..conventions import CONVENTIONS
-from ..model.workers import Progress
+from ..loaders.options import HostOptions
+from ..weights.workers import Progress
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,8 +13,8 @@ from xxhash import xxh3_128_digest
 
 from ...kernels.numbers import Loss
 from ..disk.tensors import BytesTensor
-from ..model.plan import Plan
 from ..output.files import WeightFile
+from ..weights.plan import Plan
 from .stats import EncodingStats, LayerStats, LoraSurvival
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from ...kernels.numbers import Array, Loss
 from ..conventions.writer import Entry
 from ..formats.base import Arrays
-from ..model.computed import is_patched, unpatched
-from ..model.encoded import Encoded, distance
-from ..model.not_finite import not_finite_in
-from ..model.workers import Worker
+from ..weights.computed import is_patched, unpatched
+from ..weights.encoded import Encoded, distance
+from ..weights.not_finite import not_finite_in
+from ..weights.workers import Worker
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,13 @@ from ..disk.read_ahead import ReadAhead
 from ..disk.sink import Writable
 from ..disk.tensors import BytesTensor, Tensor
 from ..formats.base import Arrays, narrowed
-from ..formats.gptq import forget_plans
-from ..model.checks import check_chunk
-from ..model.computed import is_patched
-from ..model.encoded import Encoded
-from ..model.weights import Stored, Weight, pieces_of
-from ..model.workers import Pool, Task, Worker
+from ..formats.gptq import forget_factors
 from ..output.files import WeightFile
+from ..weights.checks import check_chunk
+from ..weights.computed import is_patched
+from ..weights.encoded import Encoded
+from ..weights.weights import Stored, Weight, pieces_of
+from ..weights.workers import Pool, Task, Worker
 from .stats import EncodingStats, LayerStats
 
 _HELD_BYTES = 4096
@@ -53,15 +53,15 @@ def stream(
 
     def tasks() -> Iterator[Task]:
         for layer in layers():
-            if layer.weight in following:  # One thread plans the next while the others round this.
-                yield Task(0, following[layer.weight].plan_gptq)
+            if layer.weight in following:  # One thread prepares the next layer meanwhile.
+                yield Task(0, following[layer.weight].prepare_factors)
             yield from layer.tasks
 
     try:
         with streams[0].ahead.running():
             pool.run(tasks(), _MOST_GPTQ_THREADS if calibrated else None)
     finally:
-        forget_plans()
+        forget_factors()
     return [one.finish() for one in streams]
 
 

@@ -10,10 +10,10 @@ from ..base.errors import Message, explained
 from ..base.text import counted
 from ..containers.shards import unsharded_name
 from ..disk.staging import Staging, staging
-from ..model.workers import Pool
 from ..output.files import Output, WeightFile
 from ..output.origin import content_of, options_digest, origin_span
 from ..output.replacing import check_output
+from ..weights.workers import Pool
 from . import resume
 from .stats import EncodingStats
 from .stream import stream
@@ -68,7 +68,7 @@ def _write_resuming(output: Output, area: Staging, pool: Pool) -> EncodingStats:
         total.update(stats)
     if finished:
         cause = f"It resumed from {counted(len(finished), 'shard')} of a run that was killed."
-        pool.notes.append(Message(cause, advice=True))
+        pool.notes.append(Message(cause, is_note=True))
     return total
 
 

@@ -11,11 +11,11 @@ import torch
 
 from ...kernels.numbers import Array
 from ..job import Job, finished_report
-from ..model.workers import Pool, with_sound_backend
 from ..output.files import WeightFile
 from ..output.layout import ORIGIN_KEY
-from ..saving.report import Report
+from ..reports.report import Report
 from ..saving.stream import stream
+from ..weights.workers import Pool, with_sound_backend
 from .tensors import empty_tensor
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from ..architectures.prefixes import align
 from ..base.dtypes import FP8_VALUES
 from ..base.errors import PathLike, WeightpressError, explained
 from ..base.text import some
-from ..comfyui.prefixes import align
 from ..containers.side_files import SIDECAR, SIDECARS
-from ..model.weights import Stored
-from ..model.workers import Pool, Worker
 from ..opening import load
+from ..weights.weights import Stored
+from ..weights.workers import Pool, Worker
 from .io import Device, load_safetensors, save_safetensors
 from .tensors import to_torch
 

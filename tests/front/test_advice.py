@@ -60,7 +60,7 @@ def test_a_repair_says_what_it_mended_or_that_nothing_was_wrong(server):
         for path in (faulty, server.models / NAME)
     ]
     assert "Mended: it has a scale but no declaration" in texts[0] and "Nothing was" not in texts[0]
-    assert "Nothing was found wrong" in texts[1]
+    assert "no file was written" in texts[1]
 
 
 @pytest.fixture(scope="module")

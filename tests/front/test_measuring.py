@@ -8,7 +8,7 @@ from helpers import decoded, read, relative_error, write
 from small_model import Model, has_hooks, inputs, record
 
 import weightpress as wp
-from weightpress.core.torch_api import measure as measuring
+from weightpress.core.measuring import measure as measuring
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_tied_weights_change_together_and_a_cache_is_left_alone(tmp_path):
 
 
 def warnings_of(result):
-    return [note.cause for note in result.notes if not note.advice]
+    return [note.cause for note in result.notes if not note.is_note]
 
 
 @pytest.mark.parametrize(("change", "stored"), [(0.005, False), (0.2, True)])

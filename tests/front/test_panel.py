@@ -10,7 +10,7 @@ from helpers import block_model, noise, write
 from small_model import Model, inputs
 
 import weightpress as wp
-from weightpress.core.analysis.html_page import document_bytes
+from weightpress.core.reports.html import document_bytes
 
 HOSTILE = "blocks.2.</script><img src=x onerror=alert(1)>\"'&amp;\x1b[31m\u202e{data}.weight"
 AS_TEXT = HOSTILE.replace("\x1b", "\\u001b").replace("\u202e", "\\u202e")

@@ -7,7 +7,7 @@ from comfy_server import until
 from small_model import Model, inputs, record
 
 from weightpress.core.calibration.recorder import RecordedRuns
-from weightpress.nodes.host.recordings import Recordings
+from weightpress.nodes.comfy.recordings import Recordings
 
 
 def use(recordings, key):

@@ -1,4 +1,4 @@
-"""Writes core/comfyui/table.json, from what a ComfyUI makes of each header of the fixtures.
+"""Writes core/loaders/known_models.json, from what a ComfyUI makes of each header of the fixtures.
 
 python tests/host/make_table.py COMFYUI [PYTHON]
 """
@@ -8,13 +8,13 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from weightpress.core.comfyui import table
-from weightpress.core.comfyui.host_process import host_in
-from weightpress.core.comfyui.layers import detector_reads
+from weightpress.core.architectures.layers import detector_reads
 from weightpress.core.disk.tensors import FilledTensor
-from weightpress.core.model.weights import Stored
+from weightpress.core.loaders import known_models as table
+from weightpress.core.loaders.host_process import host_in
+from weightpress.core.weights.weights import Stored
 
-TABLE = Path(__file__).parents[2] / "core" / "comfyui" / "table.json"
+TABLE = Path(__file__).parents[2] / "core" / "comfyui" / "known_models.json"
 PRECEDENCE = [table.UNSCALED, "router", "table", "experts", "linear", table.UNUSED]
 """Where the tensors of one kind differ, the earliest of these stands for all of them."""
 

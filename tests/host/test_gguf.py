@@ -12,8 +12,9 @@ from llama_cpp_files import llama_file, t5_file
 from test_measure import measuring, panel
 
 import weightpress as wp
-from weightpress.core.comfyui.loader import StockLoader
-from weightpress.core.output.layout import lay_out
+from weightpress.core.job import prepare
+from weightpress.core.loaders.comfyui import ComfyUI
+from weightpress.core.saving.options import SaveOptions
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("COMFYUI_GGUF_ROOT"),
@@ -90,9 +91,8 @@ def test_a_text_encoder_is_read_as_the_pack_reads_it(pack, tmp_path, make):
 def test_each_real_size_model_that_is_said_to_load_does(pack, tmp_path, name):
     source = wp.load(write_header(tmp_path / "source.safetensors", headers()[name]))
     checkpoint = wp.quantize(source, "q4_k_m")
-    destination = checkpoint.usual_destination(StockLoader())
     try:
-        layout = lay_out(checkpoint.plan(destination), destination)
+        layout = prepare(checkpoint, SaveOptions(), ComfyUI()).layout
     except wp.WeightpressError as error:
         assert any(words in str(error) for words in ("text encoder", "no such loader", "no layer"))
         return

@@ -8,8 +8,9 @@ from comfy_script import script_in_comfyui
 from headers import headers, write_header
 
 import weightpress as wp
-from weightpress.core.comfyui.host_options import HostOptions
-from weightpress.core.output.layout import lay_out
+from weightpress.core.job import prepare
+from weightpress.core.loaders.options import HostOptions
+from weightpress.core.saving.options import SaveOptions
 
 MODELS = [
     "wan", "wan image", "wan vace", "flux", "flux2", "chroma", "longcat", "qwen_image", "krea2",
@@ -67,12 +68,11 @@ def test_each_part_of_an_all_in_one_file_opens_in_its_loader(tmp_path):
         "comfyui_python": os.environ.get("COMFYUI_PYTHON"),
     }
     verdicts = {}
-    with HostOptions(**host).loader() as loader:
+    with HostOptions(**host).opened() as loader:
         for name in ("SDXL", "SD1.5", "Flux schnell+T5+clip+VAE", "Wan+UMT5", "Lumina2+Gemma2"):
             path = write_header(tmp_path / "all.safetensors", headers()[f"all-in-one {name}"])
             for part in wp.inspect(path).to_dict()["parts"]:
                 checkpoint = wp.load(path, part=part["name"])
-                destination = checkpoint.usual_destination(loader)
-                verdict = lay_out(checkpoint.plan(destination), destination).verdict
+                verdict = prepare(checkpoint, SaveOptions(), loader).layout.verdict
                 verdicts[name, part["name"]] = verdict.verdict, verdict.checked_by
     assert len(verdicts) > 12 and set(verdicts.values()) == {("loads", "host")}, verdicts

@@ -14,12 +14,11 @@ from headers import headers, write_header
 from make_table import TABLE, as_text, seen_in
 
 import weightpress as wp
-from weightpress.core.comfyui import table
-from weightpress.core.comfyui.host_loader import HostLoader
-from weightpress.core.comfyui.host_process import host_in
-from weightpress.core.comfyui.loader import StockLoader
-from weightpress.core.output.destination import Destination
-from weightpress.core.output.layout import lay_out
+from weightpress.core.job import prepare
+from weightpress.core.loaders import known_models as table
+from weightpress.core.loaders.comfyui import ComfyUI
+from weightpress.core.loaders.host_process import host_in
+from weightpress.core.saving.options import SaveOptions
 
 ROOT, PYTHON = os.environ.get("COMFYUI_ROOT"), os.environ.get("COMFYUI_PYTHON", sys.executable)
 pytestmark = pytest.mark.skipif(not ROOT, reason="set COMFYUI_ROOT to run the host tests")
@@ -48,9 +47,8 @@ def judge():
 
 def laid_out(checkpoint, loader):
     """The layout, or None if the model is refused."""
-    destination = Destination(loader=loader)
     try:
-        return lay_out(checkpoint.plan(destination), destination)
+        return prepare(checkpoint, SaveOptions(), loader).layout
     except wp.WeightpressError as error:
         assert "would load as noise" in str(error)
         return None
@@ -74,11 +72,11 @@ def test_each_model_loads_with_every_scale_or_is_refused(tmp_path, monkeypatch, 
     before = None
     for format in FORMATS if os.environ.get("EVERY_FORMAT") else [FORMATS[number % 4]]:
         checkpoint = wp.quantize(source, format, tables=True)
-        by_table = laid_out(checkpoint, StockLoader())
+        by_table = laid_out(checkpoint, ComfyUI())
         with monkeypatch.context() as patch:
             patch.setattr(table, "entries", lambda: ("", []))
-            patch.setattr("weightpress.core.comfyui.hazards.HAZARDS", ())
-            by_host = laid_out(checkpoint, HostLoader(host=host))
+            patch.setattr("weightpress.core.loaders.hazards.HAZARDS", ())
+            by_host = laid_out(checkpoint, ComfyUI(host=host))
         assert (by_table is None) == (by_host is None) == ("refused" in headers()[name])
         if by_table is None:
             continue
@@ -98,7 +96,7 @@ def test_the_judge_and_the_host_see_a_wrong_file(tmp_path, host, judge, name):
     path = write_header(tmp_path / "source.safetensors", headers()[name])
     source = wp.load(path)
     model = host.model(source.opened.weights, source.metadata, None)
-    layout = laid_out(wp.quantize(source, "nvfp4", target="any"), HostLoader(host=host))
+    layout = laid_out(wp.quantize(source, "nvfp4", target="any"), ComfyUI(host=host))
     assert (layout.verdict.verdict, layout.verdict.checked_by) == ("wrong", "host")
     before = judge(path, model.outcome["route"])
     after = judge(write_layout(tmp_path / "result.safetensors", layout), model.outcome["route"])

@@ -11,9 +11,9 @@ from headers import headers, write_header
 import weightpress as wp
 from weightpress.cli.demo import write_demo_model
 from weightpress.core.analysis.inspection import inspect_with
-from weightpress.core.comfyui.host_loader import HostLoader
-from weightpress.core.comfyui.host_process import host_in
 from weightpress.core.job import prepare
+from weightpress.core.loaders.comfyui import ComfyUI
+from weightpress.core.loaders.host_process import host_in
 from weightpress.core.opening import LoadOptions
 from weightpress.core.saving.options import SaveOptions
 
@@ -31,7 +31,7 @@ def host():
 def inspected(host, tmp_path):
     def inspected(tensors):
         path = write_header(tmp_path / "model.safetensors", {"tensors": tensors})
-        return inspect_with(HostLoader(host=host), path, LoadOptions(), None)
+        return inspect_with(ComfyUI(host=host), path, LoadOptions(), None)
 
     return inspected
 
@@ -84,19 +84,19 @@ def demo(tmp_path):
 
 
 def test_the_demo_model_loads(host, demo):
-    verdict = verdict_on(wp.quantize(demo), "comfy", HostLoader(host=host))
+    verdict = verdict_on(wp.quantize(demo), "comfy", ComfyUI(host=host))
     assert (verdict.verdict, verdict.checked_by, list(verdict.notes)) == ("loads", "host", [])
 
 
 def test_a_named_release_counts_beside_the_host(host, demo):
-    loader = HostLoader(host=host, release=(0, 3, 60))
+    loader = ComfyUI(host=host, release=(0, 3, 60))
     verdict = verdict_on(wp.quantize(demo), "comfy", loader)
     assert verdict.verdict == "wrong" and "0.3.60 cannot load it" in verdict.notes[0].cause
     assert verdict_on(wp.quantize(demo), "legacy", loader).verdict == "loads"
 
 
 def test_the_host_judges_a_plain_file_for_another_program(host, demo):
-    verdict = verdict_on(wp.dequantize(demo), "deepseek", HostLoader(host=host))
+    verdict = verdict_on(wp.dequantize(demo), "deepseek", ComfyUI(host=host))
     assert (verdict.verdict, verdict.checked_by) == ("loads", "host")
 
 

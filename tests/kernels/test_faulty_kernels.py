@@ -195,7 +195,7 @@ def test_a_comfyui_without_triton_gets_no_warning(model, monkeypatch):
     monkeypatch.setattr(kernels, "find_spec", lambda name: None)
     monkeypatch.setitem(kernels.BACKENDS, "triton", lambda: __import__("no_such_triton"))
     report = wp.save(wp.quantize(wp.load(model), "nvfp4"))
-    assert report.backend == "numba" and all(note.advice for note in report.notes)
+    assert report.backend == "numba" and all(note.is_note for note in report.notes)
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8", "int8-convrot", "nvfp4", "w4a4", "w3a8", "q2_k"])

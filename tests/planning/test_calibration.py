@@ -9,8 +9,8 @@ from small_model import WIDTH, Model, has_hooks, inputs, record
 import weightpress as wp
 from weightpress.core.calibration.statistics import KEY, as_array
 from weightpress.core.formats import gptq, is_gguf
-from weightpress.core.model.encoded import Encoded
 from weightpress.core.saving import stream
+from weightpress.core.weights.encoded import Encoded
 
 
 @pytest.fixture(scope="module")
@@ -136,13 +136,14 @@ def test_planning_ahead_makes_each_plan_once_and_changes_no_byte(
     path = source.with_name("q.gguf" if is_gguf(format) else "q.safetensors")
     planned = wp.quantize(wp.load(source), format, calibration=calibration, target="any")
     made, steps = [], gptq._steps
+    monkeypatch.setattr(Encoded, "_rehearse", lambda *arguments: None)
     monkeypatch.setattr(gptq, "_steps", lambda *key: made.append(key[0]) or steps(*key))
     monkeypatch.setattr(stream, "_MOST_GPTQ_THREADS", 1)
     wp.save(planned, path)
     assert len(made) == len(set(made)) == 4  # Two blocks run, and q and k share their input.
-    assert gptq._plan.cache_info().currsize == 0
+    assert gptq._factors.cache_info().currsize == 0
     ahead, order = path.read_bytes(), made.copy()
-    monkeypatch.setattr(Encoded, "plan_gptq", lambda self, worker: None)
+    monkeypatch.setattr(Encoded, "prepare_factors", lambda self, worker: None)
     wp.save(planned, path, overwrite=True)
     assert path.read_bytes() == ahead
     first, second = made[len(order) :][:2]

@@ -89,7 +89,7 @@ def test_the_longer_declarations_fit_the_size(source):
 def test_a_request_that_cannot_be_met_is_not_dropped_in_silence(source, model, refused):
     for format, share, warning in (("int8", 1, "No layer can be"), ("nvfp4", 0.01, "larger than")):
         report = wp.save(wp.quantize(source, format, exact_inputs=share), dry_run=True)
-        assert any(warning in note.cause and not note.advice for note in report.notes)
+        assert any(warning in note.cause and not note.is_note for note in report.notes)
     for share in (25, -1, "nan"):
         assert "from 0 to 1" in refused("quantize", model, f"--exact-inputs={share}")
     flags = "--exact-inputs", 1, "--convention", "deepseek"

@@ -97,7 +97,7 @@ def test_few_or_repeated_prompts_give_a_warning_also_from_a_file(source, tmp_pat
     recorder = record(Model(), *(inputs(seed, 16) for seed in seeds), probes=0)
     recorder.snapshot().save(path := tmp_path / "c.safetensors")
     report = wp.save(wp.quantize(wp.load(source), "int8", calibration=path, keep="blocks.2"))
-    warnings = [note.text() for note in report.notes if not note.advice]
+    warnings = [note.text() for note in report.notes if not note.is_note]
     assert [warning in text for text in warnings] == ([True] if warning else [])
 
 

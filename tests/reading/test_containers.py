@@ -82,7 +82,8 @@ def test_every_dtype_and_shape_passes_through_aligned(tmp_path):
     start = 8 + int.from_bytes(data[:8], "little")
     assert start % 256 == 0 and report.output_bytes == len(data)
     for name, stored in json.loads(data[8:start]).items():
-        assert stored["data_offsets"][0] % tensors[name].element_size() == 0
+        if name != "__metadata__":
+            assert stored["data_offsets"][0] % tensors[name].element_size() == 0
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import weightpress as wp
 from weightpress.core.base import limits
 from weightpress.core.disk.reader import absolute
 from weightpress.core.disk.sink import Sink
-from weightpress.core.model.workers import Pool, Worker
+from weightpress.core.weights.workers import Pool, Worker
 
 RECIPE = 'format: int8\nlayers:\n  "blocks.1.mlp": nvfp4\n'
 CONFIG = 'disable_list:\n  - "blocks.0*"\nper_layer_dtype:\n  "*": nvfp4\n'

@@ -14,9 +14,9 @@ import weightpress as wp
 from weightpress.core.containers.safetensors import make_header
 from weightpress.core.disk import sink
 from weightpress.core.formats.scaled import scale_for
-from weightpress.core.model import workers
-from weightpress.core.model.encoded import Encoded
 from weightpress.core.saving import stream
+from weightpress.core.weights import workers
+from weightpress.core.weights.encoded import Encoded
 
 COUNT = 4 * workers._BATCH
 

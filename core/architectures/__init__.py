@@ -1,0 +1,1 @@
+"""What a model's tensor names tell: its family, its parts and the role of each layer."""

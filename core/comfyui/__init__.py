@@ -1,1 +1,0 @@
-"""Everything that weightpress knows about stock ComfyUI. Nothing here imports ComfyUI."""

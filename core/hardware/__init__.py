@@ -1,0 +1,1 @@
+"""GPUs: identifying them, and how each multiplies the formats."""

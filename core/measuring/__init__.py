@@ -1,0 +1,1 @@
+"""Measuring the error of a model's output by running it. This needs torch."""
