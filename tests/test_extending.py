@@ -74,10 +74,10 @@ def test_a_convention(tmp_path, monkeypatch):
 
 def test_an_output_container(model, tmp_path, monkeypatch):
     def make_header(tensors, metadata):
-        offsets, end = {}, 256
+        offsets, end = {}, 2048
         for name, dtype, shape in tensors:
             offsets[name], end = end, end + byte_count(dtype, shape)
-        return Header(b"RAW".ljust(256), offsets, end)
+        return Header(f"RAW{metadata}".encode().ljust(2048), offsets, end)
 
     raw = OutputKind((".raw",), make_header, verify=lambda staged, final, header: None)
     monkeypatch.setattr(destination, "OUTPUT_KINDS", (*OUTPUT_KINDS, raw))

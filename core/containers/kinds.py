@@ -36,7 +36,7 @@ class OutputKind(NamedTuple):
 
     suffixes: tuple[str, ...]
     make_header: Callable[[Iterable[tuple[str, str, Shape]], Mapping[str, str]], Header]
-    """Builds the header from each tensor's (name, dtype, shape) and from the metadata."""
+    """Builds the header from each tensor's (name, dtype, shape). It must hold the metadata."""
     verify: Callable[[Path, Path, Header], None]
     """Checks that another library can open the file. Takes its staged path, then its final one."""
 

@@ -201,7 +201,7 @@ def test_gguf(gguf_file, small_chunks, refused):
     result = decoded(path)
     assert result.keys() == expected.keys()
     assert all(torch.equal(result[name].float(), values) for name, values in expected.items())
-    assert "Run: weightpress quantize" in refused("convert", path)
+    assert "Run: weightpress quantize" in refused("convert", path, "-o", path.with_suffix(".sft"))
     assert wp.save(wp.quantize(wp.load(path))).error < 0.03
 
 

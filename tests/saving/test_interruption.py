@@ -165,9 +165,9 @@ def test_resuming_minds_a_loras_strength(sharded, tmp_path):
 
     sharded.run = run
     image = next(i for i in crash_images(sharded) if len(list(i.glob("*/*.done"))) == 2)
-    for strength, shards in ((1.0, "2 shards"), (0.5, "1 shard")):
+    for strength, is_resumed in ((1.0, True), (0.5, False)):
         restore(sharded, image)
-        assert f"resumed from {shards}" in str(run(strength))
+        assert ("resumed from 2 shards" in str(run(strength))) == is_resumed
 
 
 def test_a_run_to_another_name_clears_rubbish_but_not_shards(sharded):
