@@ -19,7 +19,14 @@ _WRAPPERS = {*"".join(PREFIXES).split(".")[:-1], "module", "unet", "_orig_mod"}
 _BARE_MODEL = re.compile(r"model\.(double|single)_(layers|blocks)\.")
 """For AuraFlow and Hunyuan3D, the loader strips a plain ``model.``. Text encoders keep it."""
 BUNDLED_PARTS = (*BUNDLED_ENCODERS, "vae.", "first_stage_model.")
-_SAMPLING_MARKS = re.compile(r"v_pred|ztsnr|edm_(mean|std|vpred\.sigma_m(in|ax))")
+SAMPLING_MARKERS = (
+    "v_pred",
+    "ztsnr",
+    "edm_mean",
+    "edm_std",
+    "edm_vpred.sigma_max",
+    "edm_vpred.sigma_min",
+)
 """These tensors lie outside SDXL's prefix, but tell ComfyUI how to sample it."""
 _MOST_SEGMENTS = 4
 
@@ -42,7 +49,7 @@ def diffusion_model_names(names: Collection[str]) -> dict[str, str]:
         name: name.removeprefix(prefix)
         for name in names
         if (name.startswith(prefix) and not name.startswith(BUNDLED_PARTS))
-        or _SAMPLING_MARKS.fullmatch(name)
+        or name in SAMPLING_MARKERS
     }
 
 

@@ -16,8 +16,15 @@ from ..disk.documents import wrong_download
 from ..disk.reader import InputFile
 from ..disk.tensors import FileTensor, MappedTensor, Tensor
 from .base import ContainerFile
-from .gguf_metadata import ARCHITECTURE, TRUE_SHAPE, read_metadata
-from .gguf_reader import BigEndianError, Field, TensorInfo, read_header
+from .gguf_reader import (
+    ARCHITECTURE,
+    TRUE_SHAPE,
+    BigEndianError,
+    Field,
+    TensorInfo,
+    read_header,
+    read_metadata,
+)
 from .gguf_shapes import lost_shapes
 from .gguf_text_encoders import WITH_VISION_TOWER, encoder_of, unpaired_rows
 

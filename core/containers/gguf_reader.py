@@ -6,8 +6,11 @@ the tokenizer of UMT5, that takes 700 MB.
 
 from __future__ import annotations
 
+import json
 import math
+import re
 import struct
+from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 from ..base import limits
@@ -19,6 +22,16 @@ PACKING = {
     "UINT64": "Q", "INT64": "q", "FLOAT32": "f", "FLOAT64": "d", "BOOL": "?",
 }  # fmt: skip
 """For each of GGUF's types of number, its letter in the ``struct`` module."""
+TYPES_KEY = "weightpress_gguf_types"
+"""The metadata entry that records the GGUF type of each field that is not a string."""
+ARCHITECTURE = "general.architecture"
+FILE_TYPE = "general.file_type"
+TRUE_SHAPE = "comfy.gguf.orig_shape."
+STRUCTURE = re.compile(
+    r"GGUF\..*|split\..*|general\.(alignment|quantization_version)|comfy\.gguf\.orig_shape\..*",
+    re.DOTALL,
+)
+"""The fields that describe how one file is laid out, and not the model."""
 _VERSIONS = (2, 3)
 _USUAL_ALIGNMENT = 32
 _MOST_DIMENSIONS = 64
@@ -69,6 +82,23 @@ def read_header(file: InputFile) -> tuple[dict[str, Field], list[TensorInfo]]:
         raise ValueError("its alignment is not a power of two")
     start = end + -end % alignment
     return fields, [tensor._replace(offset=start + tensor.offset) for tensor in tensors]
+
+
+def read_metadata(fields: Mapping[str, Field]) -> dict[str, str]:
+    """Convert GGUF's typed fields to text, which is all that the other containers can hold.
+
+    A field that is not a string becomes JSON, and ``TYPES_KEY`` records its type. A GGUF output
+    therefore restores the type, even by way of a safetensors file. A tokenizer's lists are dropped.
+    """
+    metadata, types = {}, {}
+    for key, field in fields.items():
+        kinds = field.kinds
+        is_skipped = STRUCTURE.fullmatch(key) or key == FILE_TYPE or "ARRAY" in kinds[1:]
+        if kinds == ["STRING"]:
+            metadata[key] = field.value
+        elif not (is_skipped or (kinds[0] == "ARRAY" and key.startswith("tokenizer."))):
+            metadata[key], types[key] = json.dumps(field.value), kinds
+    return metadata | ({TYPES_KEY: json.dumps(types)} if types else {})
 
 
 class _Parser:

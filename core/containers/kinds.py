@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..base import limits
 from ..base.dtypes import Shape
 from ..base.errors import WeightpressError, explained
-from . import gguf, gguf_header, pickles, safetensors, shards
+from . import gguf, gguf_writer, pickles, safetensors, shards
 from .base import ContainerFile, Header
 
 
@@ -42,7 +42,7 @@ class OutputKind(NamedTuple):
 
 
 SAFETENSORS = OutputKind(safetensors.SUFFIXES, safetensors.make_header, safetensors.verify)
-GGUF = OutputKind(gguf.SUFFIXES, gguf_header.make_header, gguf_header.verify)
+GGUF = OutputKind(gguf.SUFFIXES, gguf_writer.make_header, gguf_writer.verify)
 OUTPUT_KINDS = (SAFETENSORS, GGUF)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..base.dtypes import BITS, COMPUTE, NUMPY
 from ..base.errors import WeightpressError
 from ..containers.gguf import GgmlType
-from ..containers.gguf_metadata import ARCHITECTURE, FILE_TYPE
+from ..containers.gguf_reader import ARCHITECTURE, FILE_TYPE
 from ..disk.tensors import MappedTensor
 from ..formats.base import Format
 from ..formats.ggml import Ggml

@@ -1,4 +1,4 @@
-"""Reading text and JSON files, in UTF-8 or in the UTF-16 that some editors on Windows write."""
+"""Reading text, JSON and YAML files, in UTF-8 or in the UTF-16 of some Windows editors."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -76,25 +77,12 @@ def parse_json(
     try:
         document = json.loads(text, object_pairs_hook=unique_keys, **options)
     except (ValueError, RecursionError) as error:
-        cause = f"{what} is not valid JSON: {_fault(error)}."
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        cause = f"{what} is not valid JSON: {reason}."
         raise WeightpressError(cause, _REMEDY, file, tensor) from None
     if not isinstance(document, dict):
         raise WeightpressError(f"{what} is not a JSON object.", _REMEDY, file, tensor)
     return document
-
-
-def _fault(error: Exception) -> str:
-    """Say why JSON could not be parsed, and quote the text at that place."""
-    if not isinstance(error, json.JSONDecodeError):
-        return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-    excerpt = error.doc[error.pos : error.pos + 20].partition("\n")[0].rstrip("\r")
-    if not excerpt:
-        return "it is empty or cut short"
-    if excerpt[0] in "]}" and error.doc[: error.pos][-200:].rstrip().endswith(","):
-        reason = "a comma must not come before"
-    else:
-        reason = f"{error.msg.lower().removesuffix(' at')}, at"
-    return f"{reason} {excerpt!r} on line {error.lineno}"
 
 
 def _check_size(text: str, file: PathLike | None) -> None:
@@ -109,3 +97,38 @@ def _check_size(text: str, file: PathLike | None) -> None:
 
 def read_json(path: Path, what: str) -> dict[str, Any]:
     return parse_json(read_text(path), what, path)
+
+
+def parse_yaml(text: str, what: str, file: PathLike | None) -> dict[str, Any]:
+    """Parse a YAML or JSON mapping. Numbers stay text, so the pattern ``1.10`` keeps its zero."""
+    text = text.lstrip("\ufeff")
+    with suppress(WeightpressError):  # YAML 1.1 is not quite a superset of JSON.
+        return parse_json(text, what, file, parse_int=str, parse_float=str, parse_constant=str)
+    limits.check(len(text), limits.YAML_CHARACTERS, "characters of YAML", file)
+    import yaml
+
+    class Loader(yaml.BaseLoader):
+        """Reads every scalar as text and ignores tags, as its base does."""
+
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            return _yaml_mapping(self.construct_pairs(node, deep=True))  # type: ignore[no-untyped-call]
+
+    try:
+        documents = [item for item in yaml.load_all(text.expandtabs(2), Loader) if item]
+    except RecursionError:
+        raise WeightpressError(f"{what} is nested too deeply.", "Correct it.", file) from None
+    except (yaml.YAMLError, ValueError) as error:
+        cause = f"{what} is not valid YAML: {' '.join(str(error).split())[:400]}."
+        raise WeightpressError(cause, "Put patterns that hold * in quotes.", file) from error
+    if len(documents) > 1 or not all(isinstance(document, dict) for document in documents):
+        raise WeightpressError(f"{what} is not one mapping of keys to values.", "Correct it.", file)
+    return documents[0] if documents else {}
+
+
+def _yaml_mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Build a mapping with its merge key (``<<``) applied, and raise on a repeated key."""
+    if not all(isinstance(key, str) for key, _ in pairs):
+        raise ValueError("a key is not text")
+    mapping = unique_keys(pairs)
+    merged = mapping.pop("<<") if isinstance(mapping.get("<<"), dict) else {}
+    return mapping | {key: value for key, value in merged.items() if key not in mapping}

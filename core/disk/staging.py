@@ -12,6 +12,7 @@ import io
 import os
 import re
 import shutil
+import sys
 import time
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -21,16 +22,21 @@ from typing import Any
 
 from ..base.errors import WeightpressError, explained
 from ..base.sizes import format_size
-from . import journal, locks
+from . import journal
 from .documents import read_json
 from .sink import Sink
 
+LOCK_NAME = "lock"
 _WORK_FOLDERS = ".weightpress-" + "[0-9a-f]" * 8
 _WORK_FILE = re.compile(r"\d+\.(partial|done|old|new)|journal\.new")
 _LONGEST_NAME = 255
 # Locking is retried, since another run may hold the lock briefly to clean up the folder.
 _LOCK_ATTEMPTS = 10
 _LOCK_PAUSE_SECONDS = 0.05
+
+
+class _NoLocksError(OSError):
+    """The file system does not support locks, as on some network drives."""
 
 
 class Staging:
@@ -125,7 +131,7 @@ def staging(finals: Sequence[Path], name: str | None = None) -> Iterator[Staging
             yield area
         finally:
             _clear(work, area.kept)
-            locks.release(work, lock)
+            _unlock(work, lock)
     finally:
         for path in missing:
             with suppress(OSError):
@@ -149,16 +155,54 @@ def _lock_work_folder(folder: Path, name: str) -> tuple[Path, io.FileIO]:
         if work.is_symlink():
             raise WeightpressError("it is a link, not a work folder.", "Delete it.", work)
         try:
-            if lock := locks.acquire(work):
+            if lock := _try_lock(work):
                 return work, lock
-        except locks.NoLocksError:  # Use a folder with a random name, which other runs ignore.
-            locks.release(work, io.FileIO(work / locks.NAME, "a"))
+        except _NoLocksError:  # Use a folder with a random name, which other runs ignore.
+            _unlock(work, io.FileIO(work / LOCK_NAME, "a"))
             work = work.with_name(f"{work.name}-{os.urandom(4).hex()}")
             work.mkdir()
-            return work, io.FileIO(work / locks.NAME, "a")
+            return work, io.FileIO(work / LOCK_NAME, "a")
         time.sleep(_LOCK_PAUSE_SECONDS)
     remedy = "Wait until it ends, or change {output}."
     raise WeightpressError("another run is writing it.", remedy, folder / name)
+
+
+def _try_lock(work: Path) -> io.FileIO | None:
+    """Lock a work folder and return the open lock file, or None if another run has the folder.
+
+    The operating system releases the lock if the process dies. ``filelock.FileLock`` would not do,
+    because on a drive with no locks it falls back to a marker file, which outlives a killed run.
+    """
+    from filelock import lock_descriptor
+
+    try:
+        handle = io.FileIO(work / LOCK_NAME, "a")
+    except FileNotFoundError:
+        return None
+    try:
+        is_locked = lock_descriptor(handle.fileno(), blocking=False)
+    except OSError as error:
+        handle.close()
+        raise _NoLocksError from error
+    # The run that held the lock may have deleted the file since it was opened here.
+    with suppress(OSError):
+        if is_locked and os.path.samestat(os.fstat(handle.fileno()), os.stat(work / LOCK_NAME)):
+            return handle
+    handle.close()
+    return None
+
+
+def _unlock(work: Path, handle: io.FileIO) -> None:
+    """Release the lock, and remove the folder if nothing else is in it."""
+    # Windows cannot delete an open file, so close it first. For the same reason, the unlink
+    # cannot remove a lock file that another run has opened in the meantime.
+    if sys.platform == "win32":
+        handle.close()
+    with suppress(OSError):
+        (work / LOCK_NAME).unlink()
+        handle.close()
+        work.rmdir()
+    handle.close()
 
 
 def clear_dead_work(folder: Path, current: Path | None = None) -> int:
@@ -169,7 +213,7 @@ def clear_dead_work(folder: Path, current: Path | None = None) -> int:
             if (work := folder / name) == current or work.is_symlink():
                 continue
             with suppress(OSError):
-                if lock := locks.acquire(work):
+                if lock := _try_lock(work):
                     try:
                         notes = list(work.glob("*.done"))
                         shards = [note.with_suffix(".partial") for note in notes]
@@ -177,7 +221,7 @@ def clear_dead_work(folder: Path, current: Path | None = None) -> int:
                         _clear(work, {*notes, *shards} if sizes else ())
                         kept += sum(sizes)
                     finally:
-                        locks.release(work, lock)
+                        _unlock(work, lock)
     return kept
 
 

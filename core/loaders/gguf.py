@@ -16,7 +16,7 @@ from ..architectures.prefixes import diffusion_model_names
 from ..base.errors import Message
 from ..base.sizes import format_size
 from ..base.text import brief, counted
-from ..containers.gguf_metadata import ARCHITECTURE
+from ..containers.gguf_reader import ARCHITECTURE
 from ..weights.encoded import unquantized
 from ..weights.plan import Plan
 from ..weights.weights import Stored, Weight

@@ -20,9 +20,8 @@ from ..base.options import keywords_from
 from ..base.patterns import nearest
 from ..base.text import brief, counted, some
 from ..checkpoint import Checkpoint, Step, StepContext
-from ..disk.documents import normalize_keys, read_json, read_text
+from ..disk.documents import normalize_keys, parse_yaml, read_json, read_text
 from ..disk.reader import absolute
-from ..disk.yaml_documents import parse_yaml
 from ..loaders.profile import LoaderProfile
 from ..loaders.rule import model_rule
 from ..lora.apply import refuse_lora

@@ -13,9 +13,8 @@ from ..architectures.prefixes import without_prefix
 from ..base.errors import Message, PathLike, WeightpressError
 from ..base.patterns import matching, nearest
 from ..base.text import brief, some
-from ..disk.documents import normalize_keys, read_text
+from ..disk.documents import normalize_keys, parse_yaml, read_text
 from ..disk.reader import absolute
-from ..disk.yaml_documents import parse_yaml
 from ..formats import FORMATS
 from ..formats.mixes import MIXES
 from ..loaders.profile import LoaderProfile

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...core.architectures.prefixes import align
+from ...core.architectures.prefixes import SAMPLING_MARKERS, align
 from ...core.base.dtypes import COMPUTE
 from ...core.base.errors import Message, WeightpressError, check_choice
 from ...core.base.text import counted, some
@@ -32,8 +32,6 @@ from .misread_files import check_loaded_file
 from .upstream import GraphNode, files_named
 
 _NETWORK = "diffusion_model"
-_MARKERS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "edm_vpred.sigma_min")
-"""Extra tensors in an SDXL file that tell the loader how to sample the model."""
 _UNBAKEABLE = {
     "injections": "a bypass LoRA or another injection",
     "hook_patches": "LoRA hooks",
@@ -216,12 +214,12 @@ def _sampling_changes(patcher: Any) -> list[Message]:
 
 
 def _markers(patcher: Any, source: Plan | None) -> dict[str, Weight]:
-    """The source's ``_MARKERS``. With no source, only ``v_pred`` can be reconstructed."""
+    """The source's ``SAMPLING_MARKERS``. With no source, only ``v_pred`` can be reconstructed."""
     markers: dict[str, Weight] = {}
     if source is None and patcher.model.model_type.name == "V_PREDICTION":
         markers["v_pred"] = Stored.plain("v_pred", BytesTensor("F32", (0,), b""))
     with closing(Reader()) as reader:
-        for name in _MARKERS:
+        for name in SAMPLING_MARKERS:
             if source and isinstance(marker := source.weights.get(name), Stored):
                 tensor = marker.tensors["weight"]
                 copy = BytesTensor(tensor.dtype, tensor.shape, tensor.whole(reader))

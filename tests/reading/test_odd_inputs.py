@@ -93,9 +93,9 @@ def test_wrong_downloads_are_named(model, tmp_path, refused, data, cause, name):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "empty or cut short"),
-        ('{"a": 1,\n}', "comma"),
-        ("```json\n{}", "at '```json' on line 1"),
+        ("", "Expecting value: line 1 column 1"),
+        ('{"a": 1\n"b": 2}', "Expecting ',' delimiter: line 2 column 1"),
+        ("```json\n{}", "Expecting value: line 1 column 1"),
         ('{"amax_values": {"blocks.0.attn.weight_quantizer": null}}', "its amax is None"),
     ],
 )

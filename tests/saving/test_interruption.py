@@ -16,7 +16,7 @@ from helpers import noise, write
 from kills import JOBS, Job, contents, kill_at_random
 
 import weightpress as wp
-from weightpress.core.disk import journal, locks, sink
+from weightpress.core.disk import journal, sink, staging
 
 
 @pytest.fixture(params=JOBS)
@@ -54,7 +54,7 @@ def before_each_step(action):
 
 
 def copy_without_locks(source, target):
-    shutil.copytree(source, target, ignore=shutil.ignore_patterns(locks.NAME))
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns(staging.LOCK_NAME))
 
 
 def crash_images(job, **options):
@@ -192,10 +192,10 @@ def test_two_runs_do_not_mix(job):
 
 
 def test_a_file_system_without_locks(job, monkeypatch):
-    def refuse(handle):
+    def refuse(descriptor, blocking):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(locks, "_lock", refuse)
+    monkeypatch.setattr("filelock.lock_descriptor", refuse)
     job.recover()
 
 

@@ -1,4 +1,4 @@
-"""The header of a GGUF output.
+"""Building the header of a GGUF output, and checking the finished file.
 
 A file has its counts, its metadata, each tensor's name, shape, type and offset, and then the data.
 The data starts at a multiple of 32 bytes, and each tensor is padded to one.
@@ -6,19 +6,27 @@ The data starts at a multiple of 32 bytes, and each tensor is padded to one.
 
 from __future__ import annotations
 
+import io
+import json
 import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ..base.dtypes import Shape
 from ..base.errors import WeightpressError
 from ..base.text import brief
+from ..disk.documents import parse_json
 from .base import Header
-from .gguf_metadata import TRUE_SHAPE, has_arrays, packed_field, packed_fields, packed_string
+from .gguf_reader import FILE_TYPE, PACKING, STRUCTURE, TRUE_SHAPE, TYPES_KEY, Field
 from .safetensors import ALIGNMENT
 
-_VERSION = 3
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
+
 _PADDING = 32
 _MOST_DIMENSIONS = 4
 _LONGEST_NAME = 127
@@ -37,8 +45,8 @@ def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str
 def _header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str]) -> Header:
     import gguf
 
-    fields = packed_fields(metadata)
-    fields.append(packed_field("general.quantization_version", ["UINT32"], gguf.GGML_QUANT_VERSION))
+    fields = _fields(metadata)
+    fields["general.quantization_version"] = Field(["UINT32"], gguf.GGML_QUANT_VERSION)
     tensors = list(tensors)
     keeps_shapes = _keeps_true_shapes(tensors, metadata)
     sized = []
@@ -53,21 +61,79 @@ def _header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, st
         stored = shape if shape and keeps_shapes else _stored_shape(shape, block_values)
         # llama.cpp's tools drop a leading 1, so such a shape is recorded too.
         if shape and not keeps_shapes and (stored != shape or shape[0] == 1):
-            fields.append(packed_field(TRUE_SHAPE + name, ["ARRAY", "INT32"], shape))
+            fields[TRUE_SHAPE + name] = Field(["ARRAY", "INT32"], shape)
         sized.append((name, kind, stored, math.prod(shape) // block_values * block_bytes))
     # Small tensors of odd sizes go last, which is when the stream writes them.
     sized.sort(key=lambda tensor: -math.gcd(tensor[3], ALIGNMENT))
-    described, starts, end = [], {}, 0
+    writer = _new_writer()
+    for key, (kinds, value) in fields.items():
+        writer.add_key_value(key, value, *(gguf.GGUFValueType[kind] for kind in kinds))
+    starts, end = {}, 0
     for name, kind, stored, size in sized:
-        starts[name] = start = _padded(end)
-        numbers = struct.pack(f"<I{len(stored)}QIQ", len(stored), *reversed(stored), kind, start)
-        described.append(packed_string(name) + numbers)
-        end = start + size
-    counts = struct.pack("<IQQ", _VERSION, len(described), len(fields))
-    data = b"".join([b"GGUF", counts, *fields, *described])
-    data = data.ljust(_padded(len(data)), b"\0")
+        # With raw_dtype, any numpy dtype but uint8 means that the shape counts values, not bytes.
+        writer.add_tensor_info(name, stored, np.dtype(np.float32), size, raw_dtype=kind)
+        starts[name] = _padded(end)
+        end = starts[name] + size
+    data = _header_bytes(writer)
     offsets = {name: len(data) + start for name, start in starts.items()}
     return Header(data, offsets, len(data) + _padded(end), padding=_padded(end) - end)
+
+
+def _fields(metadata: Mapping[str, str]) -> dict[str, Field]:
+    """Restore each entry's recorded type. Text that does not fit its type stays a string."""
+    try:
+        types = parse_json(metadata.get(TYPES_KEY, "{}"), TYPES_KEY, None)
+    except WeightpressError:
+        types = {}
+    types[FILE_TYPE] = ["UINT32"]
+    fields = {}
+    for key, text in metadata.items():
+        if key == TYPES_KEY or STRUCTURE.fullmatch(key):
+            continue
+        try:
+            fields[key] = _checked_field(types[key], json.loads(text))
+        except (LookupError, TypeError, ValueError, OverflowError, AttributeError, struct.error):
+            fields[key] = Field(["STRING"], text)
+    return fields
+
+
+def _checked_field(kinds: list[str], value: Any) -> Field:
+    """Make a field, and raise if the value cannot be stored in that type."""
+    is_array = kinds[:-1] == ["ARRAY"]
+    if not is_array and len(kinds) != 1:
+        raise ValueError("a field has one type, or is an array of one type")
+    items = list(value) if is_array else [value]
+    if kinds[-1] == "STRING":
+        "".join(items).encode()
+    else:
+        struct.pack(f"<{len(items)}{PACKING[kinds[-1]]}", *items)
+    return Field(kinds, items if is_array else value)
+
+
+def _new_writer() -> GGUFWriter:
+    """Make a writer with no fields. Unlike the package's own, it accepts an empty array."""
+    import gguf
+
+    class Writer(gguf.GGUFWriter):
+        def _pack_val(self, val: Any, vtype: Any, add_vtype: bool, sub_type: Any = None) -> bytes:
+            if vtype == gguf.GGUFValueType.ARRAY and not val:
+                return struct.pack("<IIQ", vtype, sub_type, 0)
+            return super()._pack_val(val, vtype, add_vtype, sub_type)
+
+    return Writer(path=None, arch="")
+
+
+def _header_bytes(writer: GGUFWriter) -> bytes:
+    """Have the writer write its header to memory, and pad that to where the data starts."""
+    import gguf
+
+    buffer: Any = io.BytesIO()
+    writer.fout, writer.state = [buffer], gguf.WriterState.EMPTY
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    data: bytes = buffer.getvalue()
+    return data.ljust(_padded(len(data)), b"\0")
 
 
 def _keeps_true_shapes(
@@ -80,7 +146,8 @@ def _keeps_true_shapes(
     """
     import gguf
 
-    if has_arrays(metadata) or all(len(shape) <= _MOST_DIMENSIONS for *_, shape in tensors):
+    has_arrays = '"ARRAY"' in metadata.get(TYPES_KEY, "")
+    if has_arrays or all(len(shape) <= _MOST_DIMENSIONS for *_, shape in tensors):
         return False
     return not any(
         math.prod(shape[-1:]) % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]][0]
