@@ -3,6 +3,9 @@
 It is stored as H = B + U U^T. B is block diagonal. U has a few columns, for the strongest
 correlations across all channels. An error e in a row of the weight adds e^T H e to the squared
 error of the layer's output.
+
+A recording takes the largest block size and rank, up to 128, that fit its memory. For Flux and the
+default of 1 GB, both are 64, and 24 sample tokens are kept.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """How a GPU's native matmul rounds a layer's input.
 
 It encodes the input in one of the formats that we use for weights, with a row for each token.
+
+Tests compare this with comfy-kitchen's CPU kernels, which ignore a request for INT8 inputs in W4A4.
 """
 
 from __future__ import annotations
