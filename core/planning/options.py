@@ -138,6 +138,12 @@ class QuantizeOptions(Options):
         "to the layers that gain most. This lowers the error of fp8, mxfp8, nvfp4 and w4a4, and "
         "costs speed but no memory.",
     )
+    for_loras: bool = option(
+        False,
+        Kind.SWITCH,
+        "LoRAs will be loaded on the result. Load LoRA rounds each layer again, so this prefers "
+        "the formats that suffer least from that.",
+    )
     backend: str = "auto"
     """The backend that reads the sample of the weights for a size budget or a calibration."""
     progress: Progress | None = None

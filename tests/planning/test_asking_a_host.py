@@ -78,6 +78,9 @@ class Probe:
     def abilities(self):
         return {"release": "9.9", "formats": [], "row_scaled_banks": False}
 
+    def load(self, header, route):
+        return dict(probe_failed=False, scaled=header["tensors"], unused=[])
+
     def identify(self, header, folder):
         if "bad.0.fc.weight" in header["tensors"]:
             %s
