@@ -17,7 +17,7 @@ from one_layer import ERRORS, NAME, kitchen_decodes, quantized
 
 import weightpress as wp
 
-RELEASED = FIXTURES / "released"
+RELEASED = FIXTURES / "released" / "b5495dd"
 WIDTHS = (256, 2432, 320, 288, 272, 260, 258)
 """One for each largest power of two that can divide a width. SD3.5 Large has 2432."""
 HEIGHTS = (32, 16, 4, 3)

@@ -124,7 +124,7 @@ def test_inspect_and_compare(host, source):
 
 
 def test_a_calibration_is_loaded_saved_and_applied(host):
-    released = FIXTURES / "released"
+    released = FIXTURES / "released" / "b5495dd"
     source = write(host.models / "checkpoints" / "m.sft", read(released / "model.safetensors"))
     (host.models / "weightpress").mkdir()
     shutil.copy(released / "calibration.safetensors", host.models / "weightpress")

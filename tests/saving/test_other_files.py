@@ -8,7 +8,7 @@ from helpers import FIXTURES, block_model, decoded, noise, read, scaled, spread,
 
 import weightpress as wp
 
-RELEASED = FIXTURES / "released"
+RELEASED = FIXTURES / "released" / "b5495dd"
 NAME = "blocks.0.attn.weight"
 
 

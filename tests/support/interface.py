@@ -1,6 +1,6 @@
 """Prints the public interface of the weightpress that is installed, as JSON.
 
-``fixtures/released/interface.json`` is its output for the latest release.
+Each ``interface.json`` in ``fixtures/released`` is its output for one release.
 """
 
 import argparse
