@@ -47,9 +47,10 @@ class Probe:
         self._loaders = Loaders()
 
     def abilities(self) -> Abilities:
-        formats = list(getattr(comfy.ops, "QUANT_ALGOS", ()))
+        formats = list(comfy.ops.QUANT_ALGOS)
         banks = False
-        with _undisturbed(), suppress(Exception):  # Older releases fail in many ways.
+        # A release that cannot load such a bank at all raises an error here.
+        with _undisturbed(), suppress(Exception):
             banks = _keeps_rotation_in_banks()
         return Abilities(
             release=comfyui_version.__version__, formats=formats, row_scaled_banks=banks

@@ -104,7 +104,7 @@ def _check_bakeable(patcher: Any) -> None:
 
 def _loaded_from(patcher: Any) -> list[object]:
     """The paths or checkpoints that the loader was given, which ComfyUI keeps for reloading."""
-    reloader = getattr(patcher, "cached_patcher_init", None)
+    reloader = patcher.cached_patcher_init
     arguments = reloader[1] if reloader else ()
     first = arguments[0] if arguments else ()
     return list(first) if isinstance(first, list | tuple) else [first]
@@ -167,7 +167,7 @@ def _plan(tensors: Mapping[str, Slot], source: Plan | None, kind: str, stem: str
         cause = (
             "The file that this model came from is unknown or gone, so its metadata is not kept."
         )
-        notes.append(Message(cause, "LTX needs it: load such a model with a recent stock loader."))
+        notes.append(Message(cause, "LTX needs it: load such a model with a stock loader."))
     weights = {_spelled(name, stored.get(name)): weight for name, weight in weights.items()}
     return Plan(container, weights, source.metadata if source else {}, notes=tuple(notes))
 

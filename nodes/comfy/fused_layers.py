@@ -17,7 +17,7 @@ def training_mode() -> Iterator[None]:
     """In this mode, ComfyUI uses only kernels that have gradients."""
     import comfy.model_management as management
 
-    before = getattr(management, "in_training", False)
+    before = management.in_training
     management.in_training = True
     try:
         yield
@@ -55,10 +55,7 @@ def _fuse_and_call_layer(
 def _wrapped(wrapper: Callable[..., Any]) -> Iterator[None]:
     import comfy.ops
 
-    fused = getattr(comfy.ops, "linear_input_act", None)
-    if fused is None:  # Older releases call every layer.
-        yield
-        return
+    fused = comfy.ops.linear_input_act
     comfy.ops.linear_input_act = partial(wrapper, fused)
     try:
         yield

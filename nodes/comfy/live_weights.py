@@ -32,7 +32,6 @@ from ...core.weights.weights import Inputs, Stored, Weight
 from ...core.weights.workers import Worker
 from ...kernels.numbers import Array
 
-_LEGACY_SCALES = ("scale_weight", "scale_input", "scaled_fp8")
 _DECLARED = {
     format.declaration["format"]: format for format in FORMATS.values() if format.declaration
 }
@@ -55,7 +54,7 @@ class Slot:
             return patcher.backup[self.key].weight
         if self.key in patcher.hook_backup:
             return patcher.hook_backup[self.key][0]
-        buffer = getattr(patcher, "backup_buffers", {}).get(self.key)
+        buffer = patcher.backup_buffers.get(self.key)
         return getattr(self.module, self.attribute) if buffer is None else buffer
 
     @property
@@ -70,14 +69,13 @@ def slots(patcher: Any, network: Any, prefix: str) -> dict[str, Slot]:
         path, _, attribute = name.rpartition(".")
         module = network.get_submodule(path)
         is_scale = _is_quantized(module) and attribute not in ("weight", "bias")
-        if not is_scale and attribute not in _LEGACY_SCALES:
+        if not is_scale:
             result[name] = Slot(patcher, prefix + name, module, attribute)
     return result
 
 
 def _is_quantized(module: Any) -> bool:
-    packed = hasattr(getattr(module, "weight", None), "_qdata")
-    return packed or getattr(module, "scale_weight", None) is not None
+    return hasattr(getattr(module, "weight", None), "_qdata")
 
 
 def weight_of(name: str, slot: Slot, stored_as: str | None, origin: Path) -> Weight:
@@ -105,8 +103,8 @@ def weight_of(name: str, slot: Slot, stored_as: str | None, origin: Path) -> Wei
         if not patches or dtype not in FLOATS or not tensor.numel():
             return Stored.plain(name, _LiveTensor(dtype, shape, slot, origin))
         format = plain_after(Plain(dtype))
-    if hasattr(comfy.lora, "calculate_shape"):  # Some LoRAs widen the model's input.
-        shape = tuple(comfy.lora.calculate_shape(patches, tensor, slot.key))
+    # Some LoRAs widen the model's input.
+    shape = tuple(comfy.lora.calculate_shape(patches, tensor, slot.key))
     return _LiveWeight(
         name=name,
         shape=shape,

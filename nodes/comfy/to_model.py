@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,10 +32,10 @@ def load_model(checkpoint: Checkpoint, disable_dynamic: bool = False) -> tuple[A
     if any(inside) and not all(inside):
         # Only the all-in-one loader reads tensors outside the model's prefix, such as v_pred.
         parts = {"output_vae": False, "output_clip": False}
-        loaded = _call(comfy.sd.load_state_dict_guess_config, tensors, **parts, **options)
+        loaded = comfy.sd.load_state_dict_guess_config(tensors, **parts, **options)
         model = loaded[0] if loaded else None
     else:
-        model = _call(comfy.sd.load_diffusion_model_state_dict, tensors, **options)
+        model = comfy.sd.load_diffusion_model_state_dict(tensors, **options)
     if model is None:
         raise WeightpressError(
             "ComfyUI does not recognise it as a diffusion model.",
@@ -59,7 +58,7 @@ def load_clip(
     tensors, metadata, _ = converted[0]
     if len(converted) == 1 and any(name.startswith(BUNDLED_ENCODERS) for name in tensors):
         options |= {"output_vae": False, "output_model": False, "metadata": metadata}
-        loaded = _call(comfy.sd.load_state_dict_guess_config, tensors, **options)
+        loaded = comfy.sd.load_state_dict_guess_config(tensors, **options)
         clip = loaded[1] if loaded else None
         if clip is None:
             raise _no_text_encoder(checkpoints[0])
@@ -69,7 +68,7 @@ def load_clip(
             raise _no_text_encoder(checkpoints[0])  # The loader would give an empty CLIP-L.
         types = comfy.sd.CLIPType
         options["clip_type"] = getattr(types, kind.upper(), types.STABLE_DIFFUSION)
-        clip = _call(comfy.sd.load_text_encoder_state_dicts, states, **options)
+        clip = comfy.sd.load_text_encoder_state_dicts(states, **options)
     clip.patcher.cached_patcher_init = _clip_again, (checkpoints, kind)
     return clip, [encoder.report for encoder in converted]
 
@@ -108,16 +107,7 @@ def _without_gguf(plan: Plan) -> Plan:
 
 def _declared(converted: InMemory) -> Any:
     """The tensors, plus the declarations as tensors: the text encoder loader takes no metadata."""
-    if not hasattr(comfy.utils, "convert_old_quants"):
-        return converted.tensors
     return comfy.utils.convert_old_quants(converted.tensors, "", metadata=converted.metadata)[0]
-
-
-def _call(loader: Callable[..., Any], state: object, **options: object) -> Any:
-    """Call a ComfyUI loader with only the options that it takes. Older releases lack some."""
-    known = inspect.signature(loader).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
-    return loader(state, **{key: v for key, v in options.items() if takes_any or key in known})
 
 
 def _no_text_encoder(checkpoint: Checkpoint) -> WeightpressError:

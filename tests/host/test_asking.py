@@ -12,7 +12,7 @@ import torch
 from comfy_server import WorkflowFailed, conversion
 from headers import headers, write_header
 from helpers import block_model, noise, read, relative_error, write
-from host_marks import comfyui_release
+from host_marks import comfyui_release, is_older_than
 
 import weightpress as wp
 
@@ -107,14 +107,13 @@ def test_inspect_finds_a_tensor_of_the_wrong_shape_or_name(comfy, is_quantized):
     assert view["loader"]["verdict"] == "wrong"
 
 
-@pytest.mark.needs_comfyui("0.31", "w4a8")
-def test_a_budget_uses_only_what_the_host_loads(comfy, old_comfy):
-    step = "WeightpressQuantize", {"format": "auto", "effort": "fast", "bits": 9}
-    report = inspected(old_comfy, old_comfy.make("wan").name, step)
-    assert {tensor["format"] for tensor in report["tensors"]} == {"fp8", "bf16"}
-    report = inspected(comfy, comfy.make("wan").name, (step[0], step[1] | {"bits": 5.5}))
+@pytest.mark.ci
+def test_a_budget_uses_only_what_the_host_loads(comfy):
+    step = "WeightpressQuantize", {"format": "auto", "effort": "fast", "bits": 5.5}
+    report = inspected(comfy, comfy.make("wan").name, step)
     formats = {tensor["format"] for tensor in report["tensors"]}
-    assert "w4a8" in formats and formats <= {"w4a4", "w4a8", "int8-convrot", "bf16"}
+    assert formats <= {"w4a4", "w4a8", "int8-convrot", "bf16"}
+    assert ("w4a8" in formats) != is_older_than("0.31")
 
 
 @pytest.mark.parametrize("convention", ["comfy", "legacy"])

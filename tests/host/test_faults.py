@@ -5,7 +5,7 @@ import shutil
 import faulty_files
 import pytest
 import torch
-from comfy_server import WorkflowFailed, conversion
+from comfy_server import WorkflowFailed
 from helpers import decoded, noise, read, relative_error, write
 
 import weightpress as wp
@@ -94,19 +94,17 @@ def test_clip_loader_ignores_scales(comfy, run):
     assert norms[0] > 100 * true and norms[1] == pytest.approx(true, rel=0.01)
 
 
-def test_only_legacy_serves_the_old_host(comfy, old_comfy):
-    fp8 = "QuantizeFP8Scaled", {"format": "fp8"}
-    for host in (comfy, old_comfy):
-        source = host.make("wan")
-        host.run(**conversion(source.name, fp8, filename="legacy", convention="legacy"))
-        host.run(**conversion("legacy.safetensors", filename="modern"))
-        expected = host.sample(source.name)[0]
-        latent, weights, _ = host.sample("legacy.safetensors")
-        assert relative_error(latent, expected) < 0.1
-        ours = decoded(host.models / "legacy.safetensors")[f"{LAYER}.weight"]
-        assert torch.equal(weights[f"{LAYER}.weight"], ours)
-        garbage = not relative_error(host.sample("modern.safetensors")[0], expected) < 0.1
-        assert garbage == (host is old_comfy)
-    assert "before 0.3.68 it loads as garbage" in str(
-        wp.inspect(comfy.models / "modern.safetensors")
-    )
+@pytest.mark.parametrize("server", ["comfy", "old_comfy"])
+def test_only_legacy_serves_the_old_host(request, server):
+    host = request.getfixturevalue(server)
+    source = host.make("wan")
+    legacy, modern = (host.models / f"{name}.safetensors" for name in ("legacy", "modern"))
+    wp.save(wp.quantize(wp.load(source), "fp8"), legacy, convention="legacy")
+    wp.save(wp.convert(wp.load(legacy)), modern, convention="comfy")
+    expected = host.sample(source.name)[0]
+    latent, weights, _ = host.sample(legacy.name)
+    assert relative_error(latent, expected) < 0.1
+    assert torch.equal(weights[f"{LAYER}.weight"], decoded(legacy)[f"{LAYER}.weight"])
+    garbage = not relative_error(host.sample(modern.name)[0], expected) < 0.1
+    assert garbage == (server == "old_comfy")
+    assert "before 0.3.68 it loads as garbage" in str(wp.inspect(modern))

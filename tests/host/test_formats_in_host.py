@@ -58,16 +58,13 @@ def test_loads_samples_and_takes_a_lora(comfy, family, format):
     assert relative_error(patched - latent, expected - plain) < 0.5
 
 
-def test_a_format_that_the_host_lacks_names_the_release(comfy, old_comfy):
-    for host, format, release in (
-        (comfy, "w6a8", "release after 0.33"),
-        (old_comfy, "int8", "0.27"),
-    ):
-        outputs = host.run(**conversion(host.make("wan").name, quantizing(format=format)))
-        for node in ("step0", "save"):
-            assert f"cannot load {format}" in outputs[node]["text"][0]
-            assert release in outputs[node]["text"][0]
-        assert "native on RTX 50" in outputs["step0"]["text"][0]
+@pytest.mark.ci
+def test_a_format_that_the_host_lacks_names_the_release(comfy):
+    outputs = comfy.run(**conversion(comfy.make("wan").name, quantizing(format="w6a8")))
+    for node in ("step0", "save"):
+        assert "cannot load w6a8" in outputs[node]["text"][0]
+        assert "release after 0.33" in outputs[node]["text"][0]
+    assert "native on RTX 50" in outputs["step0"]["text"][0]
 
 
 @pytest.mark.ci

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from comfy_script import script_in_comfyui
-from comfy_server import conversion
+from comfy_server import conversion, serve
 from headers import headers, write_header
 from helpers import GGUF_FORMATS, block_model, decoded, noise, relative_error, write
 from llama_cpp_files import llama_file, t5_file
@@ -146,7 +146,9 @@ def test_measure_ranks_gguf_as_sampling_does_and_a_file_as_its_plan(comfy):
     assert sorted(range(3), key=figures.__getitem__) == sorted(range(3), key=sampled.__getitem__)
 
 
-def test_a_comfyui_without_the_pack_is_told_so(old_comfy):
+def test_a_comfyui_without_the_pack_is_told_so(tmp_path, monkeypatch):
+    monkeypatch.delenv("COMFYUI_GGUF_ROOT")
     step = "WeightpressQuantize", {"format": "q8_0", "effort": "auto"}
-    report = panel(old_comfy.run(**conversion(old_comfy.make("flux").name, step)), "save")
+    with serve("COMFYUI_ROOT", tmp_path) as comfy:
+        report = panel(comfy.run(**conversion(comfy.make("flux").name, step)), "save")
     assert any("ComfyUI-GGUF is missing" in warning for warning in report["warnings"])

@@ -168,11 +168,6 @@ def test_a_quantized_reference_gets_a_warning_and_another_depth_is_refused(comfy
         errors(comfy, source.name, "deeper.safetensors")
 
 
-def test_it_measures_in_the_old_release(old_comfy):
-    name = old_comfy.make("wan").name
-    assert errors(old_comfy, name, name) == [0]
-
-
 @pytest.mark.needs_comfyui("0.31", "w4a8")
 def test_rows_keep_the_number_of_their_input_when_one_is_muted(comfy):
     formats = ({"format": format} for format in ("fp8", "nvfp4", "w4a8"))

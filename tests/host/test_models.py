@@ -219,22 +219,6 @@ def test_a_clone_that_samples_in_between_changes_nothing(comfy, quantized):
     assert_rounded_once(read(comfy.models / name), exact)
 
 
-def test_the_old_host_bakes_and_previews(old_comfy):
-    source, name = old_comfy.make("wan"), fresh()
-    lora = put_lora(old_comfy, lora_of({"diffusion_model.blocks.0.ffn.0": (512, 256)}))
-    nodes = {"loader": unet(source), "lora": with_lora("loader", lora)}
-    exact = patched(old_comfy, **nodes)
-    summary = old_comfy.run(**nodes, **baking("lora", name))["save"]["text"][0]
-    assert "its metadata is not kept" in summary
-    nodes |= {
-        "bake": ("WeightpressFromModel", {"model": ["lora", 0]}),
-        "preview": ("WeightpressToModel", {"checkpoint": ["bake", 0]}),
-    }
-    for tensors in (read(old_comfy.models / name), patched(old_comfy, **nodes)):
-        assert tensors.keys() == exact.keys()
-        assert all(relative_error(tensors[key], exact[key]) < 0.003 for key in exact)
-
-
 @pytest.mark.ci
 def test_metadata_name_and_folder(comfy):
     tensors = {f"model.diffusion_model.{k}": v for k, v in read(comfy.make("wan")).items()}

@@ -106,12 +106,15 @@ def serve(variable, base, frontend=None, arguments=()):
     root = os.environ.get(variable)
     if not root:
         pytest.skip(f"set {variable} to a ComfyUI checkout to run the host tests")
-    ignored = shutil.ignore_patterns(".*", "tests", "build")
-    pack = base / "custom_nodes" / PACK
-    shutil.copytree(Path(__file__).parents[2], pack, ignore=ignored)
-    shutil.copytree(Path(__file__).parents[1] / "host" / "probe", base / "custom_nodes" / "probe")
-    if variable == "COMFYUI_ROOT" and (gguf_pack := os.environ.get("COMFYUI_GGUF_ROOT")):
-        shutil.copytree(gguf_pack, base / "custom_nodes" / "ComfyUI-GGUF")
+    packs = base / "custom_nodes"
+    shutil.copytree(Path(__file__).parents[1] / "host" / "probe", packs / "probe")
+    if (
+        variable == "COMFYUI_ROOT"
+    ):  # The old release only loads our files, and runs no node of ours.
+        ignored = shutil.ignore_patterns(".*", "tests", "build")
+        shutil.copytree(Path(__file__).parents[2], packs / PACK, ignore=ignored)
+        if gguf_pack := os.environ.get("COMFYUI_GGUF_ROOT"):
+            shutil.copytree(gguf_pack, packs / "ComfyUI-GGUF")
     for kind in ("diffusion_models", "checkpoints", "text_encoders", "loras", "weightpress"):
         (base / "models" / kind).mkdir(parents=True)
     (base / "output").mkdir()
