@@ -74,7 +74,7 @@ def write_model(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
 def write_calibration(model: Path, path: Path) -> None:
     """Write random statistics for each layer of ``model``, of the size that Flux's have."""
     import weightpress as wp
-    from weightpress.core.calibration import statistics
+    from weightpress.core.calibration import migration, statistics
     from weightpress.core.weights.workers import Pool, Worker
 
     random, worker, layers = np.random.default_rng(0), Worker(Pool("numba")), {}
@@ -87,7 +87,9 @@ def write_calibration(model: Path, path: Path) -> None:
         runs = inputs.reshape(-1, HESSIAN_SIDE, 2 * HESSIAN_SIDE)
         blocks = runs @ runs.transpose(0, 2, 1) / (2 * HESSIAN_SIDE)
         factor = sizes * random.standard_normal((width, HESSIAN_SIDE), np.float32) / 8
-        recorded = statistics.InputStatistics(*map(statistics.as_tensor, (blocks, factor)), 20_000)
+        hessian = statistics.as_tensor(blocks), statistics.as_tensor(factor)
+        damping, rows = migration.migrated(*hessian, 20_000, damping=None, rows=None)
+        recorded = statistics.InputStatistics(*hessian, 20_000, damping, rows)
         first_row = statistics.as_tensor(weight.float32(range(1), worker)[0, :64])
         layers[name.removesuffix(".weight")] = statistics.LayerStatistics(
             weight.shape, 10.0, 0.1, recorded, first_row, None

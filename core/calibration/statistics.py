@@ -29,6 +29,7 @@ from ..loaders.profile import for_any
 from ..loaders.rule import model_rule
 from ..weights.weights import Stored
 from .mark import is_list_of_text
+from .migration import DrawnRows, migrated
 
 VERSION = 2
 KEY = "weightpress_calibration"
@@ -55,23 +56,31 @@ class InputStatistics:
     """What is known of one input, which all layers with that input share.
 
     ``blocks`` and ``factor`` are the arrays of its ``Hessian``, which was made of ``samples`` rows.
-    A file of version 1 has only those three fields.
     """
 
     blocks: Tensor
     factor: Tensor
     samples: int
-    tokens: int | None = None
-    """The number of rows that the layer multiplied in the whole recording."""
-    damping: float | None = None
-    rows: Tensor | None = None
+    damping: float
+    rows: Tensor
     """A sample of the input's rows."""
+    tokens: int | None = None
+    """The number of rows that the layer multiplied in the whole recording, if that is known."""
     held_out: bool = False
     """Whether those rows come from prompts that the Hessian was not made of."""
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor]:
         return self.blocks, self.factor
+
+    @property
+    def has_recorded_rows(self) -> bool:
+        return not isinstance(self.rows, DrawnRows)
+
+    @property
+    def is_of_one_prompt(self) -> bool:
+        """Whether the recording is known to have had no second prompt to hold out."""
+        return self.has_recorded_rows and not self.held_out
 
     @property
     def settings(self) -> object:
@@ -86,7 +95,7 @@ class InputStatistics:
         try:
             measured = self.measured()
             with np.errstate(all="ignore"):
-                hessian = measured.damped(self.damping or measured.damping_for(self.samples))
+                hessian = measured.damped(self.damping)
             np.linalg.cholesky(hessian.blocks)
         except np.linalg.LinAlgError:
             raise WeightpressError("its statistics are damaged.", AGAIN, self.blocks.path) from None
@@ -123,7 +132,7 @@ class Calibration:
     notes: tuple[Message, ...] = ()
     file: Path | None = None
     distinct_runs: int | None = None
-    """The number of runs that brought a new prompt. A file of version 1 does not say."""
+    """The number of runs that brought a new prompt, if that is known."""
     prompts: tuple[str, ...] = ()
     """The digests of the prompts that were recorded."""
     recording: object = None
@@ -197,7 +206,7 @@ class Calibration:
             tensors[f"{owner}.blocks"] = layer.input.blocks
             tensors[f"{owner}.factor"] = layer.input.factor
             tensors[f"{name}.fingerprint"] = layer.fingerprint
-            if layer.input.rows:
+            if layer.input.has_recorded_rows:
                 tensors[f"{owner}.rows"] = layer.input.rows
             if layer.effect:
                 tensors[f"{name}.effect"] = layer.effect
@@ -285,5 +294,6 @@ def _layer(
         raise ValueError(name)
     if owner not in inputs:
         samples, held_out = int(entry["samples"]), bool(sample and entry.get("held_out"))
-        inputs[owner] = InputStatistics(blocks, factor, samples, tokens, damping, sample, held_out)
+        damping, sample = migrated(blocks, factor, samples, damping, sample)
+        inputs[owner] = InputStatistics(blocks, factor, samples, damping, sample, tokens, held_out)
     return LayerStatistics((rows, width), *amaxes, inputs[owner], fingerprint, effect, input_effect)

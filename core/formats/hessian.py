@@ -40,10 +40,6 @@ class Hessian(NamedTuple):
         from_blocks = np.einsum("bii->bi", self.blocks).ravel()[: len(self.factor)]
         return from_blocks + np.square(self.factor).sum(1)
 
-    def damping_for(self, samples: int) -> float:
-        """A damping that goes only by the number of inputs that H was made of."""
-        return 0.05 + 4 * min((self.blocks.shape[1] + self.factor.shape[1]) / max(samples, 1), 1)
-
     def damped(self, damping: float) -> Hessian:
         """Scale H to a mean diagonal of 1, and raise the diagonal to weaken its correlations."""
         diagonal = self.diagonal

@@ -51,8 +51,7 @@ def with_statistics(
     idle = []
     for name, choice in choices.items():
         if choice.format and name in layers:
-            recorded = layers[name].input
-            is_one_prompt = recorded.rows is not None and not recorded.held_out
+            is_one_prompt = layers[name].input.is_of_one_prompt
             amax = layers[name].input_amax * (_CAUTIOUS_HEADROOM if is_one_prompt else HEADROOM)
             result[name] = replace(
                 choice, input_amax=amax, full_precision=False, statistics=layers[name]

@@ -24,7 +24,6 @@ _SENSITIVE = 4.0
 """A sensitive layer is taken to affect the output this many times as much as a typical one."""
 _RUNS, _RUN_ROWS = 4, 32
 """The sample of a layer is ``_RUNS`` runs of ``_RUN_ROWS`` consecutive rows."""
-_MADE_UP_TOKENS = 32
 
 
 class LayerOption(NamedTuple):
@@ -119,13 +118,9 @@ class LayerSample:
 
     @cached_property
     def _tokens(self) -> Array:
-        """Recorded inputs. A file of version 1 has none, so they are drawn from its variances."""
+        """The calibration's sample of the layer's inputs."""
         assert self._input
-        if self._input.rows:
-            return as_array(self._input.rows)
-        deviations = np.sqrt(np.abs(self._input.measured().diagonal))
-        shape = _MADE_UP_TOKENS, len(deviations)
-        return np.random.default_rng(0).standard_normal(shape, np.float32) * deviations
+        return as_array(self._input.rows)
 
 
 class Costs(NamedTuple):

@@ -125,7 +125,7 @@ def test_a_version_1_file_prices_inputs_from_its_variances(source, tmp_path):
     exact = {name for name, one in planned.weights.items() if one.inputs.native_matmul is False}
     assert exact == {f"blocks.0.{name}.weight" for name in ("q", "k", "out")}
     wp.load_calibration(path).save(again := tmp_path / "again.safetensors")
-    assert wp.load_calibration(again).layers["blocks.0.q"].input.rows is None
+    assert not any(name.endswith(".rows") for name in read(again))
 
 
 def test_one_prompt_does_not_move_error_into_the_columns_that_it_left_silent():
