@@ -16,7 +16,7 @@ from .base import CALIBRATION, InputTypes, Node, choice, graph_errors, switch, t
 from .comfy import folders
 from .comfy.compiler import without_memory_compiler
 from .comfy.fused_layers import observed, training_mode
-from .comfy.recordings import IDLE_HOURS, MOST_KEPT, Recordings, recording_key
+from .comfy.recordings import Recordings, recording_key
 from .comfy.saved_files import SavedFiles, document_paths
 from .comfy.upstream import GRAPH_INPUTS
 
@@ -53,11 +53,7 @@ class _Recording:
 
     @property
     def warnings(self) -> list[Message]:
-        cause = (
-            f"The recording started again: only the last {MOST_KEPT} recordings are kept, each for "
-            f"{IDLE_HOURS} hours after its last run."
-        )
-        return [Message(cause)] if _RECORDINGS.was_lost(self._key) else []
+        return _RECORDINGS.warnings(self._key)
 
 
 class _Sampling:

@@ -9,6 +9,8 @@ from ..core.base.errors import WeightpressError
 from ..core.checkpoint import Checkpoint
 from ..core.hardware.gpus import named_gpu
 from .base import CHECKPOINT, InputTypes, Node, graph_errors, text, with_panel
+from .comfy.recordings import recording_key
+from .comfy.upstream import GRAPH_INPUTS
 
 _SLOTS = ("checkpoint", *(f"checkpoint_{number}" for number in range(2, 7)))
 _EMPTY_SLOT = (
@@ -35,13 +37,23 @@ class WeightpressRecordCalls(Node):
                 "model": ("MODEL", {"tooltip": "The reference, usually the unquantized model."}),
                 "steps": ("INT", {"default": 4, "min": 1, "max": 64, "tooltip": steps}),
                 "runs": ("INT", {"default": 1, "min": 1, "max": 64, "tooltip": runs}),
-            }
+            },
+            "hidden": GRAPH_INPUTS,
         }
 
-    def run(self, model: Any, steps: int = 4, runs: int = 1) -> tuple[Any]:
+    def run(
+        self,
+        model: Any,
+        steps: int = 4,
+        runs: int = 1,
+        graph: Any = None,
+        unique_id: str | None = None,
+    ) -> tuple[Any]:
         from .comfy.sampling_calls import CallRecorder
 
-        return (CallRecorder(steps, runs).attached_to(model),)
+        # A single run is replaced by the next one, so it need not outlive ComfyUI's cache.
+        key = recording_key(graph, unique_id) if runs > 1 else None
+        return (CallRecorder(steps, runs, key).attached_to(model),)
 
 
 class WeightpressMeasure(Node):
@@ -94,7 +106,7 @@ class WeightpressMeasure(Node):
                 raise WeightpressError("No call was recorded.", remedy)
             result = measure_in_host(model, recorder.steps, list(given.values()), card)
         rows = [replace(row, number=n) for n, row in zip(given, result.candidates, strict=True)]
-        result = replace(result, candidates=rows)
+        result = replace(result, candidates=rows, notes=[*recorder.warnings, *result.notes])
         outputs = [ExecutionBlocker(_EMPTY_SLOT.format(slot)) for slot in _SLOTS]
         for row in rows:
             outputs[row.number - 1] = row.checkpoint

@@ -1,7 +1,7 @@
-"""Keeping calibrations' recordings from one prompt to the next.
+"""Keeping the recordings of Calibrate and Record Calls from one prompt to the next.
 
 ComfyUI drops a node's output when another workflow runs or memory is short, and then runs the node
-again. So the recordings are kept here, by what they are of. They hold no reference to a model.
+again. So the recordings are kept here, under a digest of the nodes that lead to them.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
+from ...core.base.errors import Message
 from . import folders
 from .upstream import files_named, nodes_before
 
@@ -79,6 +80,13 @@ class Recordings(Generic[T]):
     def was_lost(self, key: str) -> bool:
         """Whether an earlier recording with this key was dropped to free its memory."""
         return key in self._lost
+
+    def warnings(self, key: str) -> list[Message]:
+        cause = (
+            f"The recording started again: only the last {MOST_KEPT} recordings are kept, each for "
+            f"{IDLE_HOURS} hours after its last run."
+        )
+        return [Message(cause)] if self.was_lost(key) else []
 
     def _release(self, key: str) -> None:
         with self._lock:

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from ...core.base.errors import Message
 from ...core.calibration.prompts import Call
 from ...core.measuring.replay import Prediction, predict
 from .compiler import without_memory_compiler
+from .recordings import Recordings
 
 _KEY = "weightpress_calls"
 _SAMPLING, _CALLING = "sampler_sample", "apply_model"
@@ -33,12 +35,19 @@ Step = list[Call]
 """The calls of one sampling step. The positive and the negative prompt may take one each."""
 
 
-class CallRecorder:
-    """Keeps ``steps`` evenly spaced steps of each of the latest ``runs`` runs."""
+_RECORDINGS: Recordings[deque[list[Step]]] = Recordings()
 
-    def __init__(self, steps: int, runs: int) -> None:
-        self._steps = steps
-        self._runs: deque[list[Step]] = deque(maxlen=runs)
+
+class CallRecorder:
+    """Keeps ``steps`` evenly spaced steps of each of the latest ``runs`` runs.
+
+    With a ``key``, it goes on where an earlier recorder with that key stopped.
+    """
+
+    def __init__(self, steps: int, runs: int, key: str | None = None) -> None:
+        self._steps, self._key = steps, key
+        empty: deque[list[Step]] = deque(maxlen=runs)
+        self._runs = _RECORDINGS.get(key, lambda: empty) if key else empty
         self._sigmas: list[float] = []
         self._wanted: set[int] = set()
         self._current: dict[int, tuple[float, Step]] = {}
@@ -51,6 +60,12 @@ class CallRecorder:
     @property
     def steps(self) -> list[Step]:
         return [step for run in self._runs for step in run]
+
+    @property
+    def warnings(self) -> list[Message]:
+        """A warning if earlier runs were dropped, until new ones have taken their places."""
+        is_full = len(self._runs) == self._runs.maxlen
+        return _RECORDINGS.warnings(self._key) if self._key and not is_full else []
 
     def attached_to(self, model: Any) -> Any:
         """A clone of the model that records into this."""
@@ -68,6 +83,8 @@ class CallRecorder:
             result = executor(guider, sigmas, *rest, **options)
             if self._current:
                 self._runs.append([step for _, step in self._current.values()])
+                if self._key:
+                    _RECORDINGS.hold(self._key)
             return result
         finally:
             self._current, self._wanted = {}, set()
@@ -101,11 +118,7 @@ def _park(arguments: Any, options: Any) -> Call:
 
 @without_memory_compiler()
 def replay(model: Any, reference: Any, steps: Sequence[Step], timed: bool) -> list[Prediction]:
-    """Load a MODEL as a sampler would, make the calls on it, and unload it again.
-
-    The calls hold the patches of ``reference``. Some of those keep a cache, which its ``cleanup``
-    empties.
-    """
+    """Load a MODEL as a sampler would, make the calls on it, and unload it again."""
     import comfy.model_management as management
 
     def unpark(parked: _Parked) -> torch.Tensor:
@@ -123,13 +136,27 @@ def replay(model: Any, reference: Any, steps: Sequence[Step], timed: bool) -> li
         if timed:  # The first call also loads weights and tunes kernels.
             model.pre_run()
             make(calls[0])
-            reference.cleanup()
+            _empty_caches(reference, calls)
         model.pre_run()
         return predict(model.model.diffusion_model, (partial(make, call) for call in calls))
     finally:
         model.cleanup()
-        reference.cleanup()
+        _empty_caches(reference, calls)
         management.unload_all_models()
+
+
+def _empty_caches(reference: Any, calls: Sequence[Call]) -> None:
+    """Empty the caches that some of the patches in the calls keep.
+
+    The calls of earlier runs may hold patches of a model that ComfyUI has since made again, and the
+    ``cleanup`` of ``reference`` does not reach those.
+    """
+    reference.cleanup()
+    for arguments, _ in calls:
+        patches = [arguments[_OPTIONS].get(kind) for kind in ("patches", "patches_replace")]
+        for patch in pytree.tree_leaves(patches):
+            if hasattr(patch, "cleanup"):
+                patch.cleanup()
 
 
 def _memory_required(network: Any, call: Call) -> float:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from comfy_server import conversion, serve
 from helpers import read
+from test_measure import measuring, panel
 from workflows import prompt, sampling
 
 import weightpress as wp
@@ -15,9 +16,12 @@ CACHES = {
     "little_ram": ["--cache-ram", "100"],
     "lru": ["--cache-lru", "50"],
 }
+MARKS = {"little_ram": pytest.mark.ci}
 
 
-@pytest.fixture(scope="module", params=list(CACHES))
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=MARKS.get(name, ())) for name in CACHES]
+)
 def server(request, tmp_path_factory):
     base = tmp_path_factory.mktemp("cache")
     with serve("COMFYUI_ROOT", base, arguments=CACHES[request.param]) as server:
@@ -38,6 +42,22 @@ def test_four_prompts_count_as_four_with_other_workflows_between(server):
     assert "\n" not in shown  # There is no warning, so the four prompts count as different.
     changed = "ProbeOffloading", {"model": ["loader", 0], "on": False}
     assert calibrate(server, 5, lora=changed)["snapshot"]["text"][0].startswith("1 run,")
+
+
+def test_record_calls_keeps_its_latest_runs_with_other_workflows_between(server):
+    name, other = server.make("flux").name, server.make("wan").name
+
+    def measured(seed, runs=3):
+        nodes = measuring(name, {"format": "w4a4", "effort": "fast"}, name, text=prompt(seed))
+        nodes["caching"] = "ProbeCaching", {"model": ["loader", 0]}
+        nodes["record"][1].update(model=["caching", 0], runs=runs)
+        result = panel(server.run(**nodes))
+        assert result["candidates"][1]["error"] == 0  # No patch has kept a cache between replays.
+        server.sample(other)
+        return result["calls"]
+
+    assert [measured(seed) for seed in range(1, 5)] == [2, 4, 6, 6]
+    assert measured(5, runs=2) == 2
 
 
 def test_a_calibration_does_not_replace_one_with_more_runs(server):
