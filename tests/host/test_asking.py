@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from comfy_server import WorkflowFailed, conversion
+from comfy_server import WorkflowFailed, conversion, serve
 from headers import headers, write_header
 from helpers import block_model, noise, read, relative_error, write
 from host_marks import comfyui_release, is_older_than
@@ -157,3 +157,28 @@ def test_the_check_neither_uses_nor_rewinds_the_global_generator(comfy):
     inspected(comfy, comfy.make("flux").name)  # This makes the server import the check.
     error, drawn, usual = comfy.run(p=("ProbeDrawWhileAsking", {"nonce": ""}))["p"]["draws"]
     assert error is None and drawn == usual
+
+
+@pytest.mark.ci
+def test_the_check_gives_the_same_answers_with_dynamic_vram(comfy, tmp_path):
+    """In this mode, which is NVIDIA's default, a layer has no weight until one is loaded."""
+
+    def answers(server):
+        source = server.make("new")
+        tensors = read(source) | {"blocks.0.self_attn.k.weight": noise(256, 512)}
+        damaged = write(server.models / "misshapen.safetensors", tensors)
+        encoder = write_header(
+            server.models / "real_size.safetensors", headers()["Qwen3 4B zimage"]
+        )
+        views = [inspected(server, path.name, FP8) for path in (source, encoder)]
+        views.append(inspected(server, damaged.name))
+        return [(view["loader"], view["tensors"]) for view in views]
+
+    # The server is new, so it has no answers from before the mode was turned on.
+    with serve("COMFYUI_ROOT", tmp_path) as dynamic:
+        dynamic.make("new")
+        assert dynamic.run(on=("ProbeDynamicVram", {}))["on"]["has_lazy_layers"] == [True]
+        found = answers(dynamic)
+    assert [loader["verdict"] for loader, _ in found] == ["loads", "loads", "wrong"]
+    assert all(loader["checked_by"] == "host" for loader, _ in found)
+    assert found == answers(comfy)

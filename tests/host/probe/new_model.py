@@ -4,8 +4,10 @@ import sys
 import threading
 from unittest import mock
 
+import comfy.memory_management
 import comfy.model_management
 import comfy.model_patcher
+import comfy.ops
 import comfy.sd
 import comfy.supported_models
 import comfy.utils
@@ -65,3 +67,12 @@ def ProbeDrawWhileAsking(nonce):
     generator = torch.Generator().manual_seed(0)
     usual = [torch.rand(1, generator=generator).item() for _ in range(2)]
     return {"ui": {"draws": [error, drawn, usual]}}
+
+
+@node({}, output=True)
+def ProbeDynamicVram():
+    """Turns dynamic VRAM on, as ComfyUI's ``main.py`` does if it finds an NVIDIA GPU."""
+    comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
+    comfy.memory_management.aimdo_enabled = True
+    layer = comfy.ops.disable_weight_init.Linear(2, 2)
+    return {"ui": {"has_lazy_layers": [layer.weight is None]}}
