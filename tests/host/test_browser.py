@@ -82,8 +82,8 @@ def open_template(page, name):
     page.errors[:] = [error for error in page.errors if "press.v1" in error]
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 @pytest.mark.ci
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 def test_template_runs_and_shows_its_panel(host, page, path):
     open_template(page, path.stem)
     page.evaluate(SHRINK, SMALL)
