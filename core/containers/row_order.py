@@ -3,6 +3,9 @@
 The maker's shards have q, k and v of the first head, then those of the second, and so on. ComfyUI
 has all of q, then k, then v. The names and the shapes are the same, so only the files around the
 weights can tell the two apart.
+
+The maker's order is recognized by the class ``MiniMaxH3DiTModel``. A folder that is written in
+ComfyUI's order therefore loses the ``_class_name`` in its config.
 """
 
 from __future__ import annotations

@@ -2,6 +2,11 @@
 
 A file is the header's length in 8 bytes, the header as JSON padded with spaces, and then the
 tensors' data with no gaps.
+
+Every header that we accept, the safetensors library must accept too. There are two exceptions,
+which we never write: unknown fields in a tensor's entry, and bytes after the last tensor. Unlike
+the library, we refuse a repeated key. ``python tests/support/fuzz.py 3600`` tests this, and that
+damaged declarations, indexes, configs, artefacts and recipes raise only our own errors.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""ComfyUI's convention: JSON in ``L.comfy_quant`` or in the header declares each layer L."""
+"""ComfyUI's convention: JSON in ``L.comfy_quant`` or in the header declares each layer L.
+
+We write both. The header is left out if the names have a prefix such as ``model.diffusion_model.``,
+and such a file needs ComfyUI 0.4.
+"""
 
 from __future__ import annotations
 

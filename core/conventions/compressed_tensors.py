@@ -1,4 +1,7 @@
-"""compressed-tensors, as llm-compressor writes it. ``config.json`` gives the block sizes."""
+"""compressed-tensors, as llm-compressor writes it. ``config.json`` gives the block sizes.
+
+Its NVFP4 divides by the layer's scale where ComfyUI multiplies, so converting rounds one float32.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""GGUF's convention: the file's header gives each tensor's type."""
+"""GGUF's convention: the file's header gives each tensor's type.
+
+BF16 tensors other than linear layers become F32, because ComfyUI-GGUF unpacks BF16 only in those.
+Text encoders are not written, because that pack needs them as llama.cpp writes them.
+"""
 
 from __future__ import annotations
 

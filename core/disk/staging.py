@@ -3,6 +3,9 @@
 Each destination has one work folder beside it, which the run that writes there locks. So anything
 in an unlocked work folder was left by a run that died: shards to resume from, a swap to finish, or
 files to delete.
+
+``tests/saving/test_interruption.py`` fails every write, flush and rename in turn, and resumes from
+a copy of the folder before each such step. ``python tests/support/kills.py 200`` kills real runs.
 """
 
 from __future__ import annotations

@@ -1,4 +1,14 @@
-"""Formats: how a weight's values are encoded as codes and scales, and decoded again."""
+"""Formats: how a weight's values are encoded as codes and scales, and decoded again.
+
+Rounding is to nearest, with ties to even, and saturates. A row that fits in float16 is clipped
+where rounding would take it beyond that range.
+
+The effort ``best`` always tries the plain choice of ``fast`` too. NVFP4 tries seven more scale
+codes for each block, from 2 below to 6 above the plain one. W3A8 to W6A8 try the neighbouring scale
+codes, and W3A8 and W4A8 also a codebook fitted to the layer. W4A4 and INT8 try clipping each row.
+GGUF's types try several ranges for each group, and then the neighbouring scale codes. The FP8
+formats try nothing, except that calibrated MXFP8 tries the next lower exponent.
+"""
 
 from .base import Format
 from .ggml import Ggml

@@ -4,6 +4,8 @@ A code u stands for v = codebook[u], or for v = u - 2^(bits-1) if there is no co
 value is clamp(round(v * r), -127, 127) * c, where r is the scale of its group of columns and c is
 the scale of its row.
 ``bit_planes`` says how the codes are packed.
+
+W3A8 and W5A8 are declared under the names that other tools use for them.
 """
 
 from __future__ import annotations

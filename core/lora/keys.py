@@ -1,4 +1,11 @@
-"""Reading a LoRA's header: each tensor's layer, and its role in that layer's change."""
+"""Reading a LoRA's header: each tensor's layer, and its role in that layer's change.
+
+The prefixes are ``lora_unet_``, ``lora_transformer_``, ``lycoris_``, ``lora_te_`` and ``lora_te1_``
+to ``lora_te3_`` (kohya, OneTrainer, LyCORIS); ``transformer.``, ``unet.``, ``base_model.model.``,
+``text_encoder.``, ``text_encoder_2.`` or none (PEFT, diffusers); and ``diffusion_model.`` and
+``text_encoders.`` (ComfyUI). XLabs and USO have names such as
+``double_blocks.0.processor.qkv_lora1``. DiffSynth has no prefix, and adds ``.default``.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The kinds of LoRA: how the tensors for one layer are combined into a change."""
+"""The kinds of LoRA: how the tensors for one layer are combined into a change.
+
+An ``alpha`` tensor scales a change by alpha / rank. The result is ComfyUI's, even where the
+trainer's differs: DoRA divides each row by its norm before the change, and OFT's strength acts
+twice.
+"""
 
 from __future__ import annotations
 
