@@ -23,7 +23,7 @@ _OTHER_PARTS: dict[str, Callable[[str], bool]] = {
 }
 _IGNORES_SCALES = segments(
     r"vae|first_stage_model|conditioner|cond_stage_model|clip_[lgh]|ff_i\.gate"
-    r"|pixel_blocks\.\d+\.adaLN_modulation"  # This one is split in two as it is loaded.
+    r"|pixel_blocks\.\d+\.adaLN_modulation"  # ComfyUI splits this layer in two as it loads.
 )
 _TABLE = re.compile(r"(?:\w*_)?embed(?:dings?|_tokens\w*|_positions)?|\w*_(?:emb|table)|w[tp]e")
 _TABLE_NAMES = ("shared", "relative_attention_bias", "token_embd")
@@ -42,7 +42,7 @@ _DETECTOR_READS = re.compile(
     r"|(?:class|add)_embedding\.linear_1)\.weight$"
 )
 _cached = lru_cache(maxsize=1 << 13)
-"""The advice table plans a model once for each format, with the same names each time."""
+"""A cache for tests of names, since the table of formats plans one model many times."""
 
 
 def is_matrix(weight: Weight) -> bool:
@@ -72,7 +72,7 @@ def role_by_name(name: str, weight: Weight, mixtures: Collection[str]) -> Role:
 
 @_cached
 def other_part(name: str) -> str | None:
-    """In words, the part of a file that a tensor belongs to, if that is not the main model."""
+    """Describe the part of the file that a tensor belongs to, unless it is the main model."""
     for part, has in _OTHER_PARTS.items():
         if has(name):
             return part

@@ -17,13 +17,13 @@ _PARTS = {
     r"(?=audio_vae\.|vocoder\.)": "audio_vae",
     r"(?=text_embedding_projection\.)": "text_embedding_projection",
 }
-"""For each prefix, as a regular expression, its part. What the expression matches is removed."""
+"""Maps a prefix, as a regular expression, to its part. The prefix is removed from the names."""
 _ENCODER = re.compile(r"text_encoders\.(\w+)\.transformer\.")
 _TOKENIZER = re.compile(r"text_encoders\.(?:(\w+)\.)?(spiece_model|tekken_model|tokenizer_json)")
 
 
 def parts_in(names: Collection[str]) -> dict[str, dict[str, str]]:
-    """For each part, the new name of each of its tensors. It is empty for a file of one model."""
+    """Map each part to the new names of its tensors. A file of one model gives an empty dict."""
     if not model_prefix(names):
         return {}
     parts: dict[str, dict[str, str]] = defaultdict(dict)

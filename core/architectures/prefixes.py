@@ -87,7 +87,7 @@ def align(names: Collection[str], others: Collection[str]) -> dict[str, str]:
         return {}
 
     def rank(prefixes: tuple[str, str]) -> tuple[int, bool, int]:
-        """A tie in votes goes to known wrappers, and then to the shortest prefixes."""
+        """Rank by votes. Ties go to known wrappers, and then to the shortest prefixes."""
         both = "".join(prefixes)
         return votes[prefixes], _only_wrappers(both), -len(both)
 

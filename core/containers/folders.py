@@ -27,7 +27,7 @@ DESCRIPTIONS = (CONFIG, *QUANTIZATION_CONFIGS, *side_files.SIDECARS)
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 """The keys of ``config.json`` that describe a quantization."""
 _REMEMBERED = 4096
-"""The size of the caches that save a batch from examining a folder's files once for each input."""
+"""The size of the caches, which let a batch examine each folder once and not once per input."""
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.\w+")
 
 
@@ -70,7 +70,7 @@ def _weight_files(folder: Path) -> Iterator[tuple[str, str]]:
 
 @lru_cache(maxsize=_REMEMBERED)
 def _checkpoint_name(name: str) -> str | None:
-    """The name without shard numbers, or None if no checkpoint has a file of this name."""
+    """Return the file's checkpoint name, or None if the file is neither weights nor an index."""
     if not kind_of(name) or name.startswith(".") or _TRAINER_STATE.fullmatch(name):
         return None
     return shards.unsharded_name(name)
@@ -117,9 +117,10 @@ def owns_folder(main: Path) -> bool:
 def is_described(main: Path) -> bool:
     """Whether the folder's quantization config and file of scales apply to ``main``.
 
-    They apply to a checkpoint that has a standard name or is alone in the folder, unless it is
-    self-contained and a neighbour is not. They apply to any other checkpoint only if it is the only
-    one that is not self-contained. So a model stays readable when outputs are saved beside it.
+    A self-contained checkpoint needs neither. If ``main`` has a standard name or is alone, they
+    apply unless it is self-contained and a neighbour is not. Otherwise they apply only if ``main``
+    is the one checkpoint that needs them. This keeps a model readable when outputs are saved beside
+    it.
     """
     if not describes_quantization(main.parent):
         return False
@@ -205,8 +206,9 @@ def quantization_configs(folder: Path) -> list[tuple[Path, Any]]:
 def side_scales(weights: Path, described: bool) -> ContainerFile | None:
     """Open the file of scales that belongs to these weights, if there is one.
 
-    A sidecar that weightpress wrote names its weights. One that names no checkpoint of the folder
-    is used only if ``described`` is true (see ``is_described``) or if it is the weights' map file.
+    A sidecar that weightpress wrote names its weights, and belongs to those. A sidecar that names
+    no checkpoint in the folder is used if ``described`` is true (see ``is_described``), or if it is
+    named after the weights, as HunyuanVideo's is.
     """
     for path in side_files.candidates(weights):
         owned = described or path == side_files.map_file(weights)

@@ -34,7 +34,7 @@ _ONLY_IN_SDXL = re.compile(r".*input_blocks\.\d+\.1\.transformer_blocks\.1\.")
 
 @dataclass(frozen=True)
 class GgmlType:
-    """What a flat array of bytes in a GGUF file stands for."""
+    """The GGML type and the shape of a tensor that is read as a flat array of bytes."""
 
     type_name: str
     block_values: int

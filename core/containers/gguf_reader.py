@@ -105,7 +105,7 @@ class _Parser:
     def __init__(self, handle: BinaryIO, size: int) -> None:
         self._handle = handle
         self._left = min(size, limits.DOCUMENT_BYTES)
-        """A damaged length must not make us read the weights as if they were the header."""
+        """The bytes that may still be read. It keeps a damaged length out of the weights."""
 
     def take(self, count: int) -> bytes:
         if count > self._left or len(data := self._handle.read(count)) < count:

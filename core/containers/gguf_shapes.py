@@ -31,7 +31,7 @@ _LEAST_SHARE = 0.75
 class _Model(NamedTuple):
     modules: frozenset[str]
     shapes: Mapping[str, Sequence[Sequence[int]]]
-    """The shapes that were seen for each kind of tensor whose shape ggml loses in any model."""
+    """The true shapes of this model's tensors, for each kind of tensor that ggml may reshape."""
 
 
 def kind_of_tensor(name: str) -> str:
@@ -52,7 +52,7 @@ def _models() -> list[_Model]:
 
 
 def lost_shapes(stored: Mapping[str, Shape]) -> dict[str, Shape]:
-    """The true shape of each tensor for which that is known and is not the stored one."""
+    """Return the true shape of each tensor that is known to be stored in another shape."""
     parts = defaultdict(list)
     for name in stored:
         parts[name.removesuffix(_PART.sub("", name, count=1))].append(name)
@@ -69,14 +69,14 @@ def lost_shapes(stored: Mapping[str, Shape]) -> dict[str, Shape]:
 
 
 def _known_shapes(modules: frozenset[str]) -> dict[str, Sequence[Sequence[int]]]:
-    """The shapes in the models that resemble this one. Where they differ, the closest wins."""
+    """Collect the shapes of the known models that resemble this one. The closest model wins."""
     alike = [m for m in _models() if len(modules & m.modules) >= _LEAST_SHARE * len(modules)]
     alike.sort(key=lambda model: len(modules ^ model.modules), reverse=True)
     return {kind: shapes for model in alike for kind, shapes in model.shapes.items()}
 
 
 def _true_shape(stored: Shape, known: Sequence[Sequence[int]], outputs: int | None) -> Shape:
-    """``outputs`` is the length of the layer's bias, if it has one."""
+    """Restore one tensor's shape. ``outputs`` is the length of the layer's bias, if it has one."""
     if 0 in stored or len(stored) > MOST_AXES:
         return stored
     folded, *rest = (1,) * (MOST_AXES - len(stored)) + stored

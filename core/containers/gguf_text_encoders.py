@@ -39,7 +39,7 @@ _TABLES = dict.fromkeys(("t5", "t5encoder"), _T5) | dict.fromkeys(
 )
 WITH_VISION_TOWER = ("qwen2vl", "qwen3vl")
 _UNUSED = re.compile(r"rope_freqs\.|dec\.")
-"""ComfyUI computes the first of these itself, and does not use T5's decoder."""
+"""Tensors to drop: ComfyUI computes the RoPE frequencies itself, and does not use T5's decoder."""
 _NUMBER = re.compile(r"(?<=blk\.)\d+")
 
 

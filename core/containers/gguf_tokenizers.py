@@ -36,7 +36,7 @@ def embedded_tokenizer(fields: Mapping[str, Field]) -> dict[str, Tensor]:
 
 
 def _sentencepiece(setting: Any) -> bytes:
-    """A unigram model as SentencePiece's ``ModelProto``, whose field numbers these are."""
+    """Encode a unigram tokenizer as SentencePiece's ``ModelProto``, using its field numbers."""
     types = setting("token_type")
     pieces = [
         _field(1, _field(1, token.encode()) + _field(2, float(score)) + _field(3, kind))

@@ -29,9 +29,9 @@ def parts_of(pipeline: Path) -> dict[str, Path]:
 
 
 def diffusion_models_of(pipeline: Path) -> list[str]:
-    """The names of the parts that are diffusion models. Wan 2.2 has two.
+    """List the parts that are diffusion models. Wan 2.2 has two.
 
-    Raises an error if only some of them have weights, so that one is never taken for all.
+    Raise if only some of them have weights, so that half a pipeline is not taken for the whole.
     """
     present = [name for name in parts_of(pipeline) if name in DIFFUSION_MODELS]
     if present:
@@ -42,7 +42,7 @@ def diffusion_models_of(pipeline: Path) -> list[str]:
 
 
 def check_not_missing(pipeline: Path, part: str) -> None:
-    """For a part that has no weights, raise an error if the pipeline should have them."""
+    """Raise if the pipeline should have weights for this part, which has none."""
     if listed_class(pipeline, part) or (pipeline / part / "config.json").is_file():
         cause = f"the weights of its part {part} are missing."
         remedy = "Finish the download, or name another part in {part}."

@@ -39,7 +39,7 @@ def order_of(container: Container) -> str | None:
 
 
 def with_findings(container: Container) -> Container:
-    """The container with a finding if it has the maker's order, or a warning if it may have."""
+    """Add a finding if the rows are in the maker's order, or a warning if they may be."""
     first, *others = container.members
     if not any(_MARKER in member.tensors for member in container.members):
         return container

@@ -22,7 +22,7 @@ _NUMBERED = re.compile(
     r"(?P<stem>.*?)(?P<number>\d{1,6})(?:-of-|_of_)(?P<count>\d{1,6})"
     r"(?P<suffix>(?:\.\w+)+|(?<=\d{5})\D.*\.\w+)"
 )
-"""Extensions follow the count. If it has the usual five digits, any text may come before them."""
+"""A shard's name, such as ``X-1-of-4.bin``. After a five-digit count, more text may follow."""
 
 
 def is_index(name: str) -> bool:

@@ -51,7 +51,7 @@ class StridedTensor(Tensor):
 
     @cached_property
     def _spacing(self) -> int:
-        """The smallest stride, at most 256. Such gaps are read too, to save system calls."""
+        """The smallest stride, capped at 256. Gaps this small are read through, to save calls."""
         used = zip(self.sides, self.strides, strict=True)
         return min(min((stride for side, stride in used if side > 1 and stride), default=1), 256)
 

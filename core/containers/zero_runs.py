@@ -22,7 +22,7 @@ _PROBES = 64
 """How many evenly spaced places are read in a checkpoint. One is at the end of each file."""
 _PROBE_BYTES = 4096
 _CHANCE_ZEROS = 64
-"""The most zero bytes that are expected to lie by chance at either end of a real row."""
+"""A real row may begin or end with up to this many zero bytes by chance."""
 
 
 class _Span(NamedTuple):

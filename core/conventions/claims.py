@@ -187,7 +187,10 @@ class TensorClaims:
                 self._check_no_values(layer, role, codes.span(range(1), height)[1])
 
     def _check_no_values(self, layer: Stored, role: str, size: int) -> None:
-        """Raise an error if the first ``size`` bytes of codes hold more than 0 / 0 can give."""
+        """Raise if the first ``size`` bytes of codes hold real values, although their scale is 0.
+
+        A layer of zeros has only the codes that a writer gets from 0 / 0: zero or NaN.
+        """
         tensor, seen = layer.tensors["weight"], np.zeros(256, bool)
         for start in range(0, size, _PIECE):
             with self.reader.borrowing():

@@ -1,7 +1,7 @@
 """ComfyUI's convention: JSON in ``L.comfy_quant`` or in the header declares each layer L.
 
-We write both. The header is left out if the names have a prefix such as ``model.diffusion_model.``,
-and such a file needs ComfyUI 0.4.
+We write both, unless the names have a prefix such as ``model.diffusion_model.``. Such a file has
+only the tensors, and needs ComfyUI 0.4.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from .writer import Convention, Entry, Layers
 HEADER_KEY = "_quantization_metadata"
 DECLARATION = ".comfy_quant"
 DIFFUSERS_CONFIG = {"quantization_config": {"quant_method": "comfy"}}
-"""Without this in its config, diffusers loads the codes as weights and ignores their scales."""
+"""The config entry that makes diffusers apply the scales, and not load the codes as weights."""
 HOW_TO_LOAD = Message(
     "diffusers 0.44 loads these layers with from_single_file, and not with from_pretrained.",
     "Give it the file of weights, config=FOLDER and quantization_config=ComfyQuantizationConfig().",
@@ -106,7 +106,7 @@ def _stored_layer(claims: TensorClaims, layer: str) -> str:
 class Comfy(Convention):
     name = "comfy"
     takes_banks = True
-    # Each has less error than the other formats of its size, and runs on at least as many GPUs.
+    # For their size, these formats have the least error and run on the most GPUs.
     budget_formats = ("w3a8", "w4a4", "w4a8", "w5a8", "w6a8", "int8-convrot")
 
     def holds(self, format: Format) -> bool:
@@ -148,7 +148,10 @@ def declares_for_diffusers(plan: Plan, convention: Convention) -> bool:
 
 
 def _can_declare_in_header(names: Iterable[str]) -> bool:
-    """Whether no name has a loader's prefix. Stock loaders disagree on whether a header has it."""
+    """Whether the header can declare these layers, which it can only if they have no prefix.
+
+    Stock loaders disagree on whether the names in the header include the prefix.
+    """
     return not any(map(stripped_prefix, names))
 
 

@@ -109,7 +109,7 @@ def _scaled(dtypes: tuple[str, ...], layer: _Layer) -> None:
 
 
 def _mark_scale_per_expert(claims: TensorClaims, name: str) -> None:
-    """FP8 with a scale for each expert is the one kind of block scaling that ComfyUI loads."""
+    """Mark a bank that has one FP8 scale per expert, the only block scaling that ComfyUI loads."""
     layer = claims.layers.get(name)
     if not (layer and is_bank(layer.shape) and isinstance(format := layer.format, Scaled)):
         return

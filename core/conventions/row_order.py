@@ -9,7 +9,7 @@ from .claims import TensorClaims
 
 
 def read(claims: TensorClaims) -> None:
-    """This runs after the layers are found, so that a layer's scales move with its rows."""
+    """Reorder q, k and v. Call this after the layers are found, so that scales move with rows."""
     if not claims.container.members or order_of(claims.container) != BY_HEAD:
         return
     claims.metadata[ORDER_KEY] = STACKED

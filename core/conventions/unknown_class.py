@@ -1,4 +1,4 @@
-"""Warning of a model of diffusers whose class has no table, and which ComfyUI may not know."""
+"""Warning about a diffusers model that we cannot rename, and that ComfyUI may not recognize."""
 
 from __future__ import annotations
 

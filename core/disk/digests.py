@@ -26,7 +26,7 @@ class _Sum:
     size: int
     value: int = 0
     hashed: int = 0
-    """One bit for each block that is in ``value``."""
+    """A bit mask of the blocks that have been added to ``value``."""
 
     def lacks(self, blocks: range) -> bool:
         wanted = (1 << len(blocks)) - 1
@@ -81,7 +81,7 @@ class Digests:
                     yield tensor, first * _BLOCK, min(blocks.stop * _BLOCK, total.size)
 
     def of(self, tensors: Iterable[Tensor]) -> str:
-        """One digest of all these tensors in their order. None of them may be ``unread``."""
+        """Combine the digests of these tensors, in order. All their bytes must have been hashed."""
         digest = xxhash.xxh3_128()
         for tensor in tensors:
             digest.update(f"{self._sums[id(tensor)].value:x},".encode())

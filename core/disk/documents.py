@@ -87,7 +87,7 @@ def parse_json(
 
 def _check_size(text: str, file: PathLike | None) -> None:
     """Limit the number of values before parsing, which can take 20 times the text's memory."""
-    if sum(map(text.count, "{[,")) <= limits.DOCUMENT_CONTAINERS:  # Even with those in strings.
+    if sum(map(text.count, "{[,")) <= limits.DOCUMENT_CONTAINERS:  # Counts those in strings too.
         return
     text = _STRING.sub("", text)
     containers = text.count("{") + text.count("[")

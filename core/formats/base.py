@@ -113,7 +113,7 @@ class Format(ABC):
 
     @property
     def variant(self) -> str:
-        """Words such as ``per row`` if this differs from the format in ``FORMATS``, else empty."""
+        """How this differs from the format in ``FORMATS``, such as ``per row``. May be empty."""
         return ""
 
     @cached_property
@@ -246,7 +246,7 @@ def row_multiple_of(layout: Mapping[str, Part]) -> int:
 def narrowed(
     parts: Arrays, layout: Mapping[str, Part], height: int, rows: range, wanted: range
 ) -> Arrays:
-    """Of ``parts``, which hold ``rows`` of a weight, the stripes that hold the rows ``wanted``."""
+    """Narrow ``parts``, which hold ``rows`` of a weight, to the stripes of the rows ``wanted``."""
     arrays = {}
     for role, part in layout.items():
         first = part.span(rows, height)[0]

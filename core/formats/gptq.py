@@ -74,7 +74,7 @@ def forget_factors() -> None:
 
 
 class _Factors:
-    """A layer's steps. The first thread that needs them computes them, and the others wait."""
+    """One layer's GPTQ steps. The first thread to need them computes them, and others wait."""
 
     def __init__(self, compute: Callable[[], Sequence[GptqStep]]) -> None:
         self._compute, self._lock = cache(compute), threading.Lock()
@@ -108,7 +108,7 @@ def _steps(gptq: Gptq, rotation: int, group: int, backend: Backend) -> Sequence[
         return _float32(backend.rotate(np.ascontiguousarray(rows), rotation), backend)
 
     def block_at(start: int) -> Array:
-        """A block of the rotated B. Making each one twice is cheap, and keeping them all is not."""
+        """Compute a block of the rotated B. Doing that twice costs less than keeping all blocks."""
         return rotate(rotate(hessian.wide_block(start // block_size, block_size)).T).T
 
     hessian = gptq.input.hessian()

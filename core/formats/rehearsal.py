@@ -23,7 +23,7 @@ from .typical import typical_weight_error
 _TOLERANCE = 1.3
 """Sound encoders stay below this many times the typical error."""
 _TOLERANCE_WITHOUT_SEARCH = 1.7
-"""The same at the fast effort, for a format whose typical error is that of a search."""
+"""The tolerance at the fast effort, for formats whose typical error assumes a search."""
 _WIDEST = 4096
 """With one scale per row, the error grows with the width, so wider rows are cut to about this."""
 _JUDGED_VALUES = 1 << 14
@@ -61,7 +61,7 @@ def failed_rehearsal(
 
 @cache
 def _noise(dtype: np.dtype[np.generic]) -> Array:
-    """The length is a prime, so that repeating the noise does not make equal rows."""
+    """Return fixed noise. Its length is a prime, so that repeating it makes no two rows equal."""
     noise = 0.02 * np.random.default_rng(0).standard_normal((1, 65521), np.float32)
     out = np.empty(noise.shape, dtype)
     PLAIN.cast(noise, out)
@@ -70,7 +70,7 @@ def _noise(dtype: np.dtype[np.generic]) -> Array:
 
 @dataclass(frozen=True)
 class _WeaklyCorrelated:
-    """An input that makes GPTQ pass errors on, but so little that the weights' error stays low."""
+    """Statistics that exercise GPTQ, but so weakly that the weights' error stays low."""
 
     tensors: tuple[Tensor, ...] = ()
     settings: object = None

@@ -40,7 +40,7 @@ class Smoothed(Format):
 
     @property
     def declaration(self) -> dict[str, Any] | None:
-        """Only NVFP4 has one, because ComfyUI applies ``pre_quant_scale`` to no other format."""
+        """Only NVFP4 can be declared, since ComfyUI ignores ``pre_quant_scale`` elsewhere."""
         return self.inner.declaration if isinstance(self.inner, Nvfp4) else None
 
     def layout(self, shape: Shape) -> dict[str, Part]:

@@ -27,7 +27,7 @@ from .scaled import scale_for
 
 
 class _Tuning(NamedTuple):
-    """What depends on the number of bits. It is fitted to Gaussian values, as rotation produces."""
+    """The constants for one bit width, fitted to the Gaussian values that rotation produces."""
 
     label: str
     since: tuple[int, ...]

@@ -72,7 +72,7 @@ def _width(weight: Weight) -> int:
 
 
 def _diffusers_names(layers: Pieces, weights: Mapping[str, Weight]) -> Aliases:
-    """The names of diffusers for a model that has ComfyUI's, from every table that knows it."""
+    """Yield diffusers' names for the layers of a model that has ComfyUI's names."""
     for scheme in filter(None, [*SCHEMES, unet_scheme(layers)]):
         parts_of = {name: parts for name in layers if (parts := scheme.in_diffusers(name))}
         if not any(numbered(name)[1] and parts != [name] for name, parts in parts_of.items()):

@@ -133,7 +133,7 @@ def _check_matched(changes: Sequence[Change], modules: Modules, lora: Lora, mode
 def _patches(
     change: Change, pieces: Place, weights: Mapping[str, Weight], strength: float
 ) -> list[tuple[str, Weight, Patch]]:
-    """For each piece of the change's place: the tensor's name, its weight, and the patch for it."""
+    """Yield the name, the weight and the patch of each tensor that the change applies to."""
     if not pieces:
         raise MisfitError("it matches nothing")
     names = [piece.bias if change.bias else piece.weight for piece in pieces]

@@ -25,7 +25,7 @@ class Change:
     path: Path | None
     bias: bool = False
     matrix: Matrix | None = None
-    """What is added, apart from anything that depends on the weight."""
+    """The matrix to add. It leaves out the terms that depend on the weight, such as DoRA's."""
     factor: float = 1.0
     replaces: bool = False
     """Whether ``matrix`` takes the weight's place, at any strength."""
@@ -39,7 +39,7 @@ class Change:
     magnitudes: Matrix | None = None
     """DoRA's magnitude of each channel."""
     norm: Norm | None = None
-    """If it is None, it is chosen as ComfyUI does, by the shape of the magnitudes."""
+    """The norm that DoRA divides by. None chooses as ComfyUI does, by the magnitudes' shape."""
     widened: Shape | None = None
     """The shape to which the weight's inputs are first padded with zeros."""
 

@@ -56,7 +56,7 @@ _DIFFSYNTH_H3 = re.compile(
     r"(diffusion_model\.)?(token_refiner\.)?blocks\.\d+\.attn\.qkv_proj"
     r"\.(lora_B|lora_magnitude_vector)\.default\.weight"
 )
-"""DiffSynth trains MiniMax H3 with its maker's order of rows. Only ``.default`` tells that."""
+"""DiffSynth's H3 LoRAs have the maker's row order, and are recognized only by ``.default``."""
 _NOT_MATRICES = ("alpha", "reshape")
 
 
@@ -74,7 +74,7 @@ def is_lora(names: Collection[str]) -> bool:
 
 
 def read_changes(lora: Container, partial: bool) -> tuple[list[Change], list[str]]:
-    """The LoRA's changes, and its tensors of no known kind, which only ``partial`` allows."""
+    """Return the LoRA's changes and its unknown tensors, which are an error unless ``partial``."""
     tensors = {name: t for member in lora.members for name, t in member.tensors.items()}
     unknown = [name for name in tensors if not _KEY.fullmatch(name)]
     _check_kinds(tensors, unknown, lora, partial)

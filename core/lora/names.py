@@ -26,7 +26,7 @@ _MODEL_PREFIX = re.compile(
 _NUMBERED = re.compile(r"(?:lora_(?:prior_)?te([123]?)_|text_encoder(?:_([23]))?\.)(.*)", re.DOTALL)
 _NAMED = re.compile(r"text_encoders\.(?:(\w+)\.)?transformer\.(.*)", re.DOTALL)
 _ENCODERS = {"1": ("clip_l", "clip_h", "clip_g"), "2": ("clip_g", "t5xxl"), "3": ("t5xxl",)}
-"""What a trainer's first, second and third text encoder can be, in order of preference."""
+"""The candidates for a trainer's first, second and third text encoder, best first."""
 _BUNDLED = {
     "cond_stage_model.transformer.": "clip_l",
     "conditioner.embedders.0.transformer.": "clip_l",

@@ -1,4 +1,4 @@
-"""The changes that depend on the weight that they change, as those of DoRA, OFT and GLoRA do."""
+"""LoRA changes that are computed from the weight itself: DoRA, OFT and GLoRA."""
 
 from __future__ import annotations
 

@@ -20,7 +20,10 @@ _BLOCK_NUMBER = re.compile(r"(?<=[._])\d+(?=[._])")
 def left_out_note(
     merged: Sequence[Change], left: Sequence[Change], unknown: Sequence[str], lora: Path
 ) -> Message:
-    """``unknown`` are the names of the tensors of no known kind. This reads the whole LoRA."""
+    """Describe what a partial merge leaves out. This reads the whole LoRA.
+
+    ``unknown`` are the names of the tensors of no known kind.
+    """
     names = list(dict.fromkeys([*(change.module for change in left), *unknown]))
     total = len({change.module for change in merged}.union(names))
     by_kind = defaultdict(list)
@@ -40,7 +43,7 @@ def left_out_note(
 
 
 def _energy(changes: Sequence[Change]) -> float:
-    """The sum of the squares of what the changes add, apart from what depends on the weights."""
+    """The squared norm of the changes, without the terms that depend on the weights."""
     with closing(Worker(Pool("auto"))) as worker:
         added = ((c.factor, c.matrix) for c in changes if c.matrix and not c.replaces)
         return sum(factor**2 * matrix.square_sum(worker) for factor, matrix in added)

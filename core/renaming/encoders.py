@@ -12,7 +12,7 @@ class Encoder(NamedTuple):
     markers: str
     """Regular expressions, separated by spaces. Each must match the start of some name."""
     prefixes: Mapping[str, str | None]
-    """For each prefix of the names, ComfyUI's prefix, or None if ComfyUI does not use those.
+    """Maps each prefix to ComfyUI's, or to None for tensors that ComfyUI does not use.
 
     A prefix is a regular expression, and the first that matches is used.
     """

@@ -19,7 +19,7 @@ _CONNECTORS = ("video_connector.", "audio_connector.")
 
 
 def for_comfyui(plan: Plan) -> Plan:
-    """The plan with ComfyUI's names, settings and tokenizer, or itself if it needs none of them."""
+    """Give a plan the names, settings and tokenizer that ComfyUI needs, if it lacks them."""
     if plan.is_for_comfyui:
         return plan
     given, scheme = plan, scheme_of(plan.weights)

@@ -37,14 +37,17 @@ def head_rows(container: Container) -> int:
 
 
 def stacked_by_role(weight: Stored, rows: int) -> Stored:
-    """A weight that goes by head, with all of q first, then k, then v. A head has ``rows`` rows."""
+    """Reorder a weight from q, k and v per head to all of q, then all of k, then all of v.
+
+    ``rows`` is the number of rows in one head.
+    """
     heads = _heads(weight, rows)
     order = [3 * head + role for role in range(3) for head in range(heads)]
     return _stored_in_order(weight, _runs(order, rows))
 
 
 def for_makers_folder(plan: Plan) -> Plan:
-    """The plan of a folder that gets the maker's config, with the rows in the maker's order.
+    """Restore the maker's order of rows, for an output folder that gets the maker's config.
 
     A plan that was made for ComfyUI keeps ComfyUI's order.
     """
@@ -87,7 +90,7 @@ def _in_order(weight: Weight, runs: Sequence[range]) -> Weight:
 
 
 def _stored_in_order(weight: Stored, runs: Sequence[range]) -> Stored:
-    """The codes and their scales move as bytes, so no value changes."""
+    """Reorder the rows of the codes and the scales as bytes, so that no value changes."""
     if len(runs[0]) % weight.row_multiple:
         cause = f"its rows must be reordered, but in {weight.format.name} its heads share scales."
         raise WeightpressError(cause, FROM_ORIGINAL, weight.path, weight.name)

@@ -33,7 +33,7 @@ def library_of(names: Collection[str]) -> str | None:
 
 
 def to_comfy_names(weights: Mapping[str, Weight]) -> Renamed | None:
-    """The weights under ComfyUI's names, or None unless they have others and all fit a table."""
+    """Rename the weights for ComfyUI. Return None if they need no renaming or fit no table."""
     with suppress(WeightpressError):
         return renamed(weights)
     return None

@@ -20,7 +20,7 @@ def numbered(module: str) -> tuple[str, str]:
 
 
 def under(comfy: str, diffusers: str, modules: Mapping[str, str]) -> Modules:
-    """The table with each side's names inside a parent module."""
+    """Put ComfyUI's names inside one parent module, and diffusers' names inside another."""
     return {
         f"{comfy}.{module}": " ".join(f"{diffusers}.{part}" for part in parts.split())
         for module, parts in modules.items()
@@ -28,7 +28,7 @@ def under(comfy: str, diffusers: str, modules: Mapping[str, str]) -> Modules:
 
 
 def within(parent: str, modules: Mapping[str, str]) -> Modules:
-    """The table inside a parent module that has the same name in both."""
+    """Put the names inside a parent module that ComfyUI and diffusers both call the same."""
     return under(parent, parent, modules)
 
 
@@ -49,14 +49,14 @@ class Scheme:
     markers: str
     """The tensors that together identify the diffusers form. A ``|`` joins alternatives."""
     modules: Mapping[str, str]
-    """For each module or bare tensor in ComfyUI, those in diffusers whose rows it stacks.
+    """Maps each ComfyUI module or bare tensor to the diffusers ones that are stacked to make it.
 
-    Spaces separate those, and ``#`` stands for the number of a block.
+    Spaces separate the diffusers names, and ``#`` stands for the number of a block.
     """
     assumes: Mapping[str, object] = field(default_factory=dict)
     """The settings in ``config.json`` that ComfyUI cannot change, with the values that it uses."""
     swapped: str = ""
-    """A module of diffusers with the scale in its first rows, where ComfyUI has the shift."""
+    """A modulation whose halves are swapped: diffusers has the scale first, ComfyUI the shift."""
     scale_norms: str = ""
     """A regular expression for ComfyUI's modules whose weight has the name ``scale``."""
     flattened: str = ""

@@ -28,7 +28,7 @@ SCHEMES = (
 )
 """The first match wins, so a derived architecture must come before the one that it is based on."""
 LOADED_AS_THEY_ARE = ("Flux.1", "SD3", "Z-Image", "AuraFlow", "PixArt", "SDXL or SD1.5")
-"""ComfyUI renames these itself, which is right as long as they are not quantized."""
+"""ComfyUI renames these models itself, which works only if they are not quantized."""
 _CONTROLNET = ("controlnet_", "control_")
 """A ControlNet has its model's names, and ComfyUI's loader for it expects those of diffusers."""
 

@@ -57,7 +57,7 @@ def check_config(plan: Plan, scheme: Scheme) -> None:
 
 
 def with_settings(plan: Plan, scheme: Scheme | None) -> Plan:
-    """The plan, which has ComfyUI's names, with the metadata and the markers for its config."""
+    """Add the metadata and markers that tell ComfyUI the config. The plan must be renamed first."""
     if scheme and scheme.name == "LTX":
         return _with_ltx_config(plan)
     if scheme and "input_blocks.0.0.weight" in plan.weights:

@@ -19,7 +19,7 @@ _TEKKEN_TOKENS = 131072
 
 
 def with_tokenizer(plan: Plan) -> Plan:
-    """The plan, which has ComfyUI's names, with the tokenizer from the model's folder."""
+    """Embed the tokenizer from the model's folder. The plan must be renamed first."""
     source = plan.container
     name, file_names = _needed(plan)
     if not name or name in plan.weights or not source.config:

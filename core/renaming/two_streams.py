@@ -78,7 +78,7 @@ LONGCAT = Scheme(
     "x_embedder.weight time_embed.timestep_embedder.linear_1.weight "
     "transformer_blocks.0.attn.add_q_proj.weight",
     _FLUX_BLOCKS | _FLUX_INPUTS | two_linears("time_in", "time_embed.timestep_embedder"),
-    # ComfyUI tells it from Flux by the last of these, and does not read "scale" for its norms.
+    # ComfyUI tells this model from Flux by joint_attention_dim. Its norms must be named "weight".
     {"attention_head_dim": 128, "axes_dims_rope": _FLUX_ROPE, "joint_attention_dim": 3584},
     swapped=_FINAL_MODULATION,
 )
