@@ -22,6 +22,7 @@ def in_comfyui(*arguments):
     subprocess.run([PYTHON, "-c", script, *arguments], cwd=ROOT, check=True)
 
 
+@pytest.mark.needs_comfyui("0.33", "the models of the table")
 @pytest.mark.parametrize(
     ("name", "formats", "layer"),
     [
