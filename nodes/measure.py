@@ -8,7 +8,7 @@ from typing import Any
 from ..core.base.errors import WeightpressError
 from ..core.checkpoint import Checkpoint
 from ..core.hardware.gpus import named_gpu
-from .base import CHECKPOINT, InputTypes, Node, graph_errors, text, with_panel
+from .base import CHECKPOINT, InputTypes, Node, graph_errors, switch, text, with_panel
 from .comfy.recordings import recording_key
 from .comfy.upstream import GRAPH_INPUTS
 
@@ -17,11 +17,14 @@ _EMPTY_SLOT = (
     "The output {0} of Measure Checkpoints is empty, because its input {0} is muted or not "
     "connected. Use the output that has the number of the row that you want."
 )
+_NO_PICTURES = (
+    "Measure Checkpoints has no pictures. Wire the model's VAE to it, and turn quick off."
+)
 
 
 class WeightpressRecordCalls(Node):
     DESCRIPTION = (
-        "Gives a model that keeps a few of the sampler's calls, for Measure Checkpoints to replay. "
+        "Gives a model that keeps the sampler's runs, for Measure Checkpoints to repeat. "
         "The images do not change."
     )
     RETURN_TYPES = ("MODEL",)
@@ -30,7 +33,7 @@ class WeightpressRecordCalls(Node):
 
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
-        steps = "How many evenly spaced steps of each run to keep."
+        steps = "On how many evenly spaced steps of each run to measure one step's error."
         runs = "How many of the latest runs to keep, such as one for each of your prompts."
         return {
             "required": {
@@ -58,16 +61,17 @@ class WeightpressRecordCalls(Node):
 
 class WeightpressMeasure(Node):
     DESCRIPTION = (
-        "Replays your sampling calls on each checkpoint or plan, one at a time, and charts the "
-        "error of its prediction against its size. It writes nothing."
+        "Samples your run again with each checkpoint or plan, one at a time, and charts the error "
+        "of the finished result against its size. It writes nothing."
     )
     OUTPUT_NODE = True
-    RETURN_TYPES = ("STRING", *[CHECKPOINT] * len(_SLOTS))
-    RETURN_NAMES = ("report", *_SLOTS)
+    RETURN_TYPES = ("STRING", *[CHECKPOINT] * len(_SLOTS), "IMAGE")
+    RETURN_NAMES = ("report", *_SLOTS, "pictures")
     OUTPUT_TOOLTIPS = (
         "The panel's table, as text.",
         *["That checkpoint again. Saved from here, its report has the measured error."]
         * len(_SLOTS),
+        "With a VAE: the reference's picture and then each candidate's, at full size.",
     )
 
     @classmethod
@@ -77,21 +81,37 @@ class WeightpressMeasure(Node):
             "Empty runs this machine's own kernels, and times them. A name such as RTX 5090 "
             "imitates how that GPU rounds the inputs, which is much slower."
         )
+        quick = (
+            "Measure only the error of single steps. That is faster, but can rank formats wrongly."
+        )
+        vae = "VAE", {"tooltip": "The model's VAE, to show the finished pictures side by side."}
         return {
             "required": {
                 "model": ("MODEL", {"tooltip": "From Record Calls."}),
                 "latent": ("LATENT", {"tooltip": "From the sampler, so that this runs after it."}),
                 _SLOTS[0]: candidate,
             },
-            "optional": {**dict.fromkeys(_SLOTS[1:], candidate), "gpu": text(gpu)},
+            "optional": {
+                **dict.fromkeys(_SLOTS[1:], candidate),
+                "gpu": text(gpu),
+                "vae": vae,
+                "quick": switch(quick),
+            },
         }
 
     def run(
-        self, model: Any, latent: Any, gpu: str = "", **slots: Checkpoint | None
+        self,
+        model: Any,
+        latent: Any,
+        gpu: str = "",
+        vae: Any = None,
+        quick: bool = False,
+        **slots: Checkpoint | None,
     ) -> dict[str, Any]:
         from comfy_execution.graph import ExecutionBlocker
 
         from .comfy.measuring import measure_in_host
+        from .comfy.pictures import with_pictures
         from .comfy.sampling_calls import CallRecorder
 
         given = {n: one for n, slot in enumerate(_SLOTS, 1) if (one := slots.get(slot))}
@@ -104,11 +124,16 @@ class WeightpressMeasure(Node):
             if not recorder.steps:
                 remedy = "Wire the output of Record Calls to the sampler as well as to this node."
                 raise WeightpressError("No call was recorded.", remedy)
-            result = measure_in_host(model, recorder.steps, list(given.values()), card)
+            runs = [] if quick else recorder.runs
+            result = measure_in_host(model, recorder.steps, runs, list(given.values()), card)
+        pictures = None
+        if vae is not None and not quick:
+            result, pictures = with_pictures(result, vae)
         rows = [replace(row, number=n) for n, row in zip(given, result.candidates, strict=True)]
         result = replace(result, candidates=rows, notes=[*recorder.warnings, *result.notes])
         outputs = [ExecutionBlocker(_EMPTY_SLOT.format(slot)) for slot in _SLOTS]
         for row in rows:
             outputs[row.number - 1] = row.checkpoint
+        outputs.append(ExecutionBlocker(_NO_PICTURES) if pictures is None else pictures)
         shown = with_panel(result.to_dict("graph"), result.text("graph"))
         return shown | {"result": (*shown["result"], *outputs)}

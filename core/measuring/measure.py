@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,7 +30,7 @@ from ..weights.encoded import unquantized
 from ..weights.workers import Progress
 from .candidates import Candidate, other_model, rounded_inputs
 from .module_names import Place
-from .replay import Prediction, measure_candidates, predict
+from .replay import Outcome, finish, measure_candidates, predict
 from .result import Measurement
 
 _DECODED = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -45,12 +45,16 @@ def measure(
     gpu: Gpu | str | None = None,
     round_inputs: bool = True,
     progress: Progress | None = None,
+    runs: Iterable[Callable[[], Tensor]] = (),
     **keywords: Any,
 ) -> Measurement:
     """Run ``module`` with the weights of each checkpoint, and compare its output with its own.
 
     Each of ``calls`` is a tensor, a tuple of arguments or a dict of keyword arguments. Calls with
     a prompt that a checkpoint was calibrated on do not count. A checkpoint is a file or a plan.
+
+    Each of ``runs`` is a function that uses the module, as a sampler does, and returns the finished
+    result. It must fix its own seed. With runs, the candidates are ranked by those results.
 
     Each layer's input is rounded as the native matmul of ``gpu`` rounds it. With no ``gpu``, every
     format is taken to run natively. ``round_inputs=False`` measures the weights alone.
@@ -76,17 +80,37 @@ def measure(
         if candidate.unmatched:
             raise other_model(f"{candidate.name} lacks {some(candidate.unmatched)}")
 
-    def replay(weights: Mapping[str, Tensor]) -> list[Prediction]:
-        run = partial(torch.func.functional_call, module, dict(weights), tie_weights=False)
-        return predict(module, (partial(run, *pytree.tree_map(_copy, call)) for call in prepared))
+    whole_runs = [_Run(module, one) for one in runs]
 
-    def run_candidate(candidate: Candidate) -> Sequence[Prediction]:
+    def replay(weights: Mapping[str, Tensor]) -> Outcome:
+        run = partial(torch.func.functional_call, module, dict(weights), tie_weights=False)
+        made = (partial(run, *pytree.tree_map(_copy, call)) for call in prepared)
+        predictions = predict(module, made)
+        finished = [finish(module, partial(one.with_weights, weights)) for one in whole_runs]
+        return Outcome(predictions, finished)
+
+    def run_candidate(candidate: Candidate) -> Outcome:
         with rounded_inputs(module, candidate.roundings(card) if round_inputs else {}):
             return replay(_decoded(candidate, module, progress))
 
     run_on = f"as {card.name} rounds the inputs" if card else "as native matmuls round the inputs"
     run_on = run_on if round_inputs else "with exact inputs"
     return measure_candidates(replay({}), candidates, run_candidate, run_on)
+
+
+class _Run(Module):
+    """A run as the parent of its module, so that torch can swap the weights for all of it."""
+
+    def __init__(self, module: Module, function: Callable[[], Tensor]) -> None:
+        super().__init__()
+        self.module, self._function = module, function
+
+    def forward(self) -> Tensor:
+        return self._function()
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> Any:
+        named = {f"module.{key}": tensor for key, tensor in weights.items()}
+        return torch.func.functional_call(self, named, (), tie_weights=False)
 
 
 def _depends_on_training(part: Module) -> bool:

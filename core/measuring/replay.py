@@ -1,4 +1,4 @@
-"""Replaying calls on a reference model and on candidates, and comparing their predictions."""
+"""Running a reference model and candidates, and comparing their predictions and results."""
 
 from __future__ import annotations
 
@@ -42,6 +42,40 @@ class Prediction(NamedTuple):
         ]
 
 
+class Finished(NamedTuple):
+    """The result of a whole run, such as a sampled latent."""
+
+    result: Tensor
+    positives: Collection[str]
+    """The digests of the run's prompts, apart from the negative ones."""
+    negatives: Collection[str]
+
+
+class Outcome(NamedTuple):
+    """What one model gave for the single calls, and for the whole runs if there are any."""
+
+    predictions: Sequence[Prediction]
+    finished: Sequence[Finished] = ()
+
+
+def finish(model: Module, run: Callable[[], Tensor]) -> Finished:
+    """Make a whole run, which calls ``model``, and note the prompts that it uses."""
+    prompts: set[str] = set()
+    negatives: set[str] = set()
+
+    def before(module: Module, arguments: Any, options: Any) -> None:
+        digests = [digest_of(prompt) for prompt in prompts_of((arguments, options))]
+        prompts.update(digests)
+        negatives.update(_negatives(digests, options))
+
+    with torch.no_grad(), model.register_forward_pre_hook(before, with_kwargs=True):
+        result = run()
+    if not (isinstance(result, Tensor) and result.is_floating_point() and prompts):
+        cause = "The run must call the model, and return a floating-point tensor."
+        raise WeightpressError(cause, "Correct the function in runs.")
+    return Finished(result.to("cpu", torch.float32, copy=True), prompts - negatives, negatives)
+
+
 def predict(model: Module, calls: Iterable[Callable[[], object]]) -> list[Prediction]:
     """Make each call, which must run ``model``, and return what the model gave, in main memory."""
     prompts: list[str] = []
@@ -83,35 +117,30 @@ def _negatives(prompts: Sequence[str], options: Any) -> list[str]:
 
 
 def measure_candidates(
-    exact: Sequence[Prediction],
+    reference: Outcome,
     candidates: Sequence[Candidate],
-    run: Callable[[Candidate], Sequence[Prediction]],
+    run: Callable[[Candidate], Outcome],
     run_on: str,
     steps: int | None = None,
 ) -> Measurement:
-    """Compare what ``run`` predicts with each candidate in turn to the ``exact`` predictions.
+    """Compare what ``run`` gives with each candidate in turn to the outcome of the reference.
 
     ``steps`` is the number of sampling steps that the calls make up. Without it, no time is given.
     """
-    if not all(0 < _energy(call.outputs) < math.inf for call in exact):
+    exact = reference.predictions
+    outputs = [*(call.outputs for call in exact), *([one.result] for one in reference.finished)]
+    if not all(0 < _energy(tensors) < math.inf for tensors in outputs):
         cause = "The reference model gives no floating-point output, or zeros, NaN or infinity."
         raise WeightpressError(cause, "Check that it works, in BF16 or FP32.")
     marks = filter(None, (mark_in(candidate.plan.metadata) for candidate in candidates))
     seen = {prompt for mark in marks for prompt in mark.prompts}
     unseen = [index for index, call in enumerate(exact) if _energy(call.unseen(seen))]
-    if not unseen:
+    new_runs = _new_runs(reference.finished, seen)
+    if not unseen or (reference.finished and not new_runs):
         cause = "Every prompt is one that a candidate was calibrated on, which would flatter it."
         raise WeightpressError(cause, "Measure with another prompt; a new seed is not enough.")
-    notes = []
-    if repeated := seen.intersection(prompt for call in exact for prompt in call.prompts):
-        cause = f"A calibration had seen {counted(len(repeated), 'prompt')}, which did not count."
-        notes.append(Message(cause, is_note=True))
-        if all(one in seen or one in call.negatives for call in exact for one in call.prompts):
-            cause = (
-                "Only the negative prompt is new to the calibration, so these figures say little "
-                "about your images."
-            )
-            notes.append(Message(cause, "Measure with another positive prompt."))
+    notes = _repeated_prompt_notes(exact, seen)
+    exact_results = [reference.finished[index].result for index in new_runs]
     if steps and any(candidate.given.is_gguf for candidate in candidates):
         cause = "GGUF candidates are decoded before they run, so they have no time per step."
         notes.append(Message(cause, is_note=True))
@@ -119,12 +148,15 @@ def measure_candidates(
     for number, candidate in enumerate(candidates, 1):
         if candidate.changed:
             notes.append(_fine_tune_warning(candidate))
-        predictions = _run_within_memory(run, candidate)
+        predictions, finished = _run_within_memory(run, candidate)
         squares = [_squared_error(predictions[index], exact[index], seen) for index in unseen]
         error = math.sqrt(sum(squares) / len(squares))
+        own_results = [finished[index].result for index in new_runs]
+        finished_error = _finished_error(own_results, exact_results)
         checkpoint = candidate.given
-        if math.isfinite(error):
-            figure = MeasuredOutput(error, len(unseen), run_on)
+        is_finite = math.isfinite(error + (finished_error or 0))
+        if is_finite:
+            figure = MeasuredOutput(error, len(unseen), run_on, finished_error)
             checkpoint = replace(checkpoint, measured=(candidate.plan, figure))
         else:
             cause = f"{candidate.name} predicts NaN or infinity."
@@ -139,9 +171,39 @@ def measure_candidates(
                 calibrated_runs=calibrated_runs(candidate.plan),
                 checkpoint=checkpoint,
                 number=number,
+                finished_error=finished_error if is_finite else None,
+                finished=own_results,
             )
         )
-    return Measurement(results, len(unseen), run_on, _seconds_per_step(exact, steps), notes)
+    seconds = _seconds_per_step(exact, steps)
+    return Measurement(results, len(unseen), run_on, seconds, notes, exact_results)
+
+
+def _new_runs(runs: Sequence[Finished], seen: Collection[str]) -> list[int]:
+    """The indexes of the runs with a new positive prompt or, if none has one, a new negative."""
+    positive = [n for n, run in enumerate(runs) if any(p not in seen for p in run.positives)]
+    negative = [n for n, run in enumerate(runs) if any(p not in seen for p in run.negatives)]
+    return positive or negative
+
+
+def _finished_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float | None:
+    squares = [_energy([a - b]) / _energy([b]) for a, b in zip(results, exact, strict=True)]
+    return math.sqrt(sum(squares) / len(squares)) if squares else None
+
+
+def _repeated_prompt_notes(exact: Sequence[Prediction], seen: set[str]) -> list[Message]:
+    repeated = seen.intersection(prompt for call in exact for prompt in call.prompts)
+    if not repeated:
+        return []
+    cause = f"A calibration had seen {counted(len(repeated), 'prompt')}, which did not count."
+    notes = [Message(cause, is_note=True)]
+    if all(one in seen or one in call.negatives for call in exact for one in call.prompts):
+        cause = (
+            "Only the negative prompt is new to the calibration, so these figures say little "
+            "about your images."
+        )
+        notes.append(Message(cause, "Measure with another positive prompt."))
+    return notes
 
 
 def _fine_tune_warning(candidate: Candidate) -> Message:
@@ -152,9 +214,7 @@ def _fine_tune_warning(candidate: Candidate) -> Message:
     return Message(cause, "Use the model that it was made from as the reference.")
 
 
-def _run_within_memory(
-    run: Callable[[Candidate], Sequence[Prediction]], candidate: Candidate
-) -> Sequence[Prediction]:
+def _run_within_memory(run: Callable[[Candidate], Outcome], candidate: Candidate) -> Outcome:
     try:
         return run(candidate)
     except (MemoryError, RuntimeError) as error:

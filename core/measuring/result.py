@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from torch import Tensor
 
 from ..base.errors import Audience, Message
 from ..base.sizes import format_size
@@ -19,7 +21,7 @@ class CandidateResult:
     name: str
     bytes: int
     error: float | None
-    """The relative L2 error of the prediction, or None if that holds NaN or infinity."""
+    """The relative L2 error of one step's prediction, or None if that holds NaN or infinity."""
     seconds_per_step: float | None
     """None unless the candidate ran with its own kernels."""
     calibrated_runs: int | None
@@ -27,6 +29,14 @@ class CandidateResult:
     """The checkpoint again. The report of saving this one shows the error."""
     number: int
     """Its place among the candidates, from 1. In the graph, that is the number of its input."""
+    finished_error: float | None = None
+    """The relative L2 error of the finished results, or None if there are none or they hold NaN."""
+    finished: Sequence[Tensor] = field(default=(), repr=False, compare=False)
+    """The result of each run that counted."""
+    psnr: float | None = None
+    """That of the decoded pictures, in dB. None if there are none, or they are the reference's."""
+    picture: str | None = field(default=None, repr=False)
+    """A thumbnail of one of those pictures, as a data URL."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,18 +49,31 @@ class Measurement:
     run_on: str
     reference_seconds_per_step: float | None
     notes: Sequence[Message]
+    reference_finished: Sequence[Tensor] = field(default=(), compare=False)
+    """The reference's result for each run that counted."""
+    reference_picture: str | None = None
 
     def is_best(self, candidate: CandidateResult) -> bool:
         """Whether no other candidate is better in size or error, and as good in the other."""
-        if candidate.error is None:
+        if (error := self._ranked_error(candidate)) is None:
             return False
-        ours = candidate.bytes, candidate.error
-        others = ((one.bytes, one.error) for one in self.candidates if one.error is not None)
-        return not any(o[0] <= ours[0] and o[1] <= ours[1] and o != ours for o in others)
+        ours = candidate.bytes, error
+        others = ((one.bytes, self._ranked_error(one)) for one in self.candidates)
+        return not any(
+            other is not None and size <= ours[0] and other <= error and (size, other) != ours
+            for size, other in others
+        )
+
+    def _ranked_error(self, candidate: CandidateResult) -> float | None:
+        return candidate.finished_error if self.reference_finished else candidate.error
 
     def to_dict(self, audience: Audience = "python") -> dict[str, Any]:
         candidates = [
-            {key: value for key, value in vars(one).items() if key != "checkpoint"}
+            {
+                key: value
+                for key, value in vars(one).items()
+                if key not in ("checkpoint", "finished")
+            }
             | {"best": self.is_best(one)}
             for one in self.candidates
         ]
@@ -58,6 +81,8 @@ class Measurement:
             "version": VERSION,
             "kind": "measurement",
             "calls": self.calls,
+            "runs": len(self.reference_finished),
+            "reference_picture": self.reference_picture,
             "run_on": self.run_on,
             "reference_seconds_per_step": self.reference_seconds_per_step,
             "candidates": candidates,
@@ -65,10 +90,17 @@ class Measurement:
         }
 
     def text(self, audience: Audience) -> str:
-        lines = [f"Output error on {counted(self.calls, 'call')}, {self.run_on}:"]
+        title = f"One step's error, a quick estimate, on {counted(self.calls, 'call')}"
+        if runs := len(self.reference_finished):
+            title = f"Error of the finished result on {counted(runs, 'run')}"
+        lines = [f"{title}, {self.run_on}:"]
         for one in self.candidates:
-            error = "NaN" if one.error is None else f"{one.error:.2%}"
+            error = _percent(self._ranked_error(one))
             details = [one.name]
+            if one.psnr is not None:
+                details.append(f"PSNR {one.psnr:.1f} dB")
+            if runs:
+                details.append(f"{_percent(one.error)} in one step")
             if one.seconds_per_step is not None:
                 details.append(f"{one.seconds_per_step:.3g} s a step")
             if one.calibrated_runs is not None:
@@ -84,3 +116,7 @@ class Measurement:
 
     def __str__(self) -> str:
         return self.text("python")
+
+
+def _percent(error: float | None) -> str:
+    return "NaN" if error is None else f"{error:.2%}"

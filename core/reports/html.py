@@ -38,7 +38,8 @@ _PAGE = """<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark">
 <meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline';
+    script-src 'sha256-{digest}'">
 <title>{title}</title>
 <main style="max-width: 62em; margin: auto; font-size: 14px"></main>
 <noscript>This weightpress report needs JavaScript.</noscript>

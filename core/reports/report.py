@@ -140,10 +140,11 @@ class Report:
             worst = f"worst {self.worst.error:.2%} in {self.worst.name}"
             rows.append(("Error", f"{self.error:.2%} overall, {worst}"))
         if self.output_error:
-            error, calls, run_on = self.output_error
-            rows.append(
-                ("As run", f"{error:.2%} output error on {counted(calls, 'call')}, {run_on}")
-            )
+            error, calls, run_on, finished = self.output_error
+            figures = f"{error:.2%} output error in one step, on {counted(calls, 'call')}, {run_on}"
+            if finished is not None:
+                figures = f"{finished:.2%} in the finished result; {figures}"
+            rows.append(("As run", figures))
         if self.calibrated_runs is not None:
             rows.append(
                 ("Calibrated", _calibrated_text(self.calibrated_runs, self.error, audience))

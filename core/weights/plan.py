@@ -46,6 +46,8 @@ class MeasuredOutput(NamedTuple):
     calls: int
     run_on: str
     """Where it was run, or which GPU's rounding was imitated."""
+    finished_error: float | None = None
+    """The relative error of the finished result, if whole runs were measured too."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,4 +1,4 @@
-"""Keeping some of a sampler's calls to its model, and making them again on any model."""
+"""Recording a sampler's runs and some of their calls, and making those calls on any model."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
@@ -16,9 +16,10 @@ from ...core.calibration.prompts import Call
 from ...core.measuring.replay import Prediction, predict
 from .compiler import without_memory_compiler
 from .recordings import Recordings
+from .sampler_runs import SamplerRun
 
 _KEY = "weightpress_calls"
-_SAMPLING, _CALLING = "sampler_sample", "apply_model"
+_RUNNING, _SAMPLING, _CALLING = "outer_sample", "sampler_sample", "apply_model"
 _OPTIONS = 5
 """The position of ``transformer_options`` among the arguments of ComfyUI's ``apply_model``."""
 
@@ -35,18 +36,23 @@ Step = list[Call]
 """The calls of one sampling step. The positive and the negative prompt may take one each."""
 
 
-_RECORDINGS: Recordings[deque[list[Step]]] = Recordings()
+class _Recorded(NamedTuple):
+    run: SamplerRun
+    steps: list[Step]
+
+
+_RECORDINGS: Recordings[deque[_Recorded]] = Recordings()
 
 
 class CallRecorder:
-    """Keeps ``steps`` evenly spaced steps of each of the latest ``runs`` runs.
+    """Keeps the latest ``runs`` runs, and the calls of ``steps`` evenly spaced steps of each.
 
     With a ``key``, it goes on where an earlier recorder with that key stopped.
     """
 
     def __init__(self, steps: int, runs: int, key: str | None = None) -> None:
         self._steps, self._key = steps, key
-        empty: deque[list[Step]] = deque(maxlen=runs)
+        empty: deque[_Recorded] = deque(maxlen=runs)
         self._runs = _RECORDINGS.get(key, lambda: empty) if key else empty
         self._sigmas: list[float] = []
         self._wanted: set[int] = set()
@@ -59,7 +65,11 @@ class CallRecorder:
 
     @property
     def steps(self) -> list[Step]:
-        return [step for run in self._runs for step in run]
+        return [step for recorded in self._runs for step in recorded.steps]
+
+    @property
+    def runs(self) -> list[SamplerRun]:
+        return [recorded.run for recorded in self._runs]
 
     @property
     def warnings(self) -> list[Message]:
@@ -70,24 +80,29 @@ class CallRecorder:
     def attached_to(self, model: Any) -> Any:
         """A clone of the model that records into this."""
         model = model.clone()
-        for kind, wrapper in ((_SAMPLING, self._sample), (_CALLING, self._call)):
+        wrappers = {_RUNNING: self._run, _SAMPLING: self._sample, _CALLING: self._call}
+        for kind, wrapper in wrappers.items():
             model.remove_wrappers_with_key(kind, _KEY)
             model.add_wrapper_with_key(kind, _KEY, wrapper)
         return model
 
-    def _sample(self, executor: Any, guider: Any, sigmas: Any, *rest: Any, **options: Any) -> Any:
-        self._sigmas = sigmas.tolist()
-        count = len(self._sigmas) - 1
-        self._wanted = {(2 * n + 1) * count // (2 * self._steps) for n in range(self._steps)}
+    def _run(self, executor: Any, *arguments: Any, **options: Any) -> Any:
+        run = SamplerRun(executor.class_obj, *arguments, **options)
         try:
-            result = executor(guider, sigmas, *rest, **options)
+            result = executor(*arguments, **options)
             if self._current:
-                self._runs.append([step for _, step in self._current.values()])
+                self._runs.append(_Recorded(run, [step for _, step in self._current.values()]))
                 if self._key:
                     _RECORDINGS.hold(self._key)
             return result
         finally:
             self._current, self._wanted = {}, set()
+
+    def _sample(self, executor: Any, guider: Any, sigmas: Any, *rest: Any, **options: Any) -> Any:
+        self._sigmas = sigmas.tolist()
+        count = len(self._sigmas) - 1
+        self._wanted = {(2 * n + 1) * count // (2 * self._steps) for n in range(self._steps)}
+        return executor(guider, sigmas, *rest, **options)
 
     def _call(self, executor: Any, *arguments: Any, **options: Any) -> Any:
         sigma = float(arguments[1].max())

@@ -1,6 +1,7 @@
 """Measuring checkpoints in a torch module, from Python."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -59,7 +60,7 @@ def test_a_report_carries_the_figure_only_for_what_was_measured(source):
     (result,) = wp.measure(Model(), inputs(1, 64), plan(source)).candidates
     report = wp.save(result.checkpoint, dry_run=True)
     assert report.to_dict()["output_error"]["error"] == result.error
-    assert f"{result.error:.2%} output error on 1 call" in str(report)
+    assert f"{result.error:.2%} output error in one step, on 1 call" in str(report)
     assert wp.save(result.checkpoint, dry_run=True, convention="deepseek").output_error is None
     assert wp.save(wp.dequantize(result.checkpoint), dry_run=True).output_error is None
 
@@ -180,3 +181,37 @@ def test_a_diffusers_module_is_measured_against_files_for_comfyui(tmp_path, make
     assert same == 0 and stored == planned and not warnings_of(result)
     assert stored == pytest.approx(unrenamed, rel=0.3)
     assert 0 < wp.measure(model, [call], quantized, round_inputs=False).candidates[0].error < stored
+
+
+def test_runs_give_the_finished_error_and_rank_the_candidates(source):
+    model, changed = Model(), Model()
+    path = wp.save(plan(source, "nvfp4")).output
+    changed.load_state_dict(decoded(path))
+
+    def sample(module=model):
+        x = inputs(3, 64)
+        for _ in range(3):
+            x = x - 0.3 * module(x)
+        return x
+
+    result = wp.measure(model, inputs(1, 64), [path, source], runs=[sample], round_inputs=False)
+    quantized, same = result.candidates
+    with torch.no_grad():
+        expected = relative_error(sample(changed), sample())
+    assert quantized.finished_error == pytest.approx(expected, rel=1e-4)
+    assert same.finished_error == 0 and not has_hooks(model)
+    assert json.loads(json.dumps(result.to_dict()))["runs"] == 1
+    assert "in the finished result" in str(wp.save(quantized.checkpoint, dry_run=True))
+    twin = replace(quantized, error=quantized.error / 2, finished_error=2 * expected)
+    tied = replace(result, candidates=[quantized, twin])
+    assert tied.is_best(quantized) and not tied.is_best(twin)
+
+
+def test_a_run_that_a_calibration_saw_does_not_count(source):
+    model, seen, new = Model(), inputs(1, 64), inputs(2, 64)
+    calibrated = plan(source, "w4a4", calibration=record(model, seen).snapshot())
+    runs = [lambda: model(seen), lambda: model(new)]
+    (result,) = wp.measure(model, new, calibrated, runs=runs).candidates
+    assert len(result.finished) == 1 and result.finished_error == pytest.approx(result.error)
+    with pytest.raises(wp.WeightpressError, match="must call the model"):
+        wp.measure(model, new, calibrated, runs=[lambda: new])

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from types import SimpleNamespace
 
 import pytest
 from browser import set_widget, wait_for_frontend, watched_page
@@ -11,6 +12,7 @@ from small_model import Model, inputs
 
 import weightpress as wp
 from weightpress.core.reports.html import document_bytes
+from weightpress.nodes.comfy.pictures import with_pictures
 
 HOSTILE = "blocks.2.</script><img src=x onerror=alert(1)>\"'&amp;\x1b[31m\u202e{data}.weight"
 AS_TEXT = HOSTILE.replace("\x1b", "\\u001b").replace("\u202e", "\\u202e")
@@ -90,6 +92,25 @@ def test_a_measurement_is_charted_with_its_best_trade_offs(browser, tmp_path):
         assert small["x"] < exact["x"] < large["x"] and small["y"] < large["y"] < exact["y"]
         assert names(page)[1] == AS_TEXT and "NaN" in page.locator("tr").last.text_content()
         assert not page.errors and not page.locator("img").count()
+
+
+def test_finished_pictures_are_shown_side_by_side(browser, tmp_path):
+    source = write(tmp_path / "m.safetensors", Model().bfloat16().state_dict())
+    plans = [wp.quantize(wp.load(source), format) for format in ("w4a4", "int8")]
+    model = Model()
+    result = wp.measure(model, inputs(1, 64), plans, runs=[lambda: model(inputs(2, 64))])
+    vae = SimpleNamespace(decode=lambda latent: latent.reshape(1, 64, -1, 4).sigmoid())
+    document = with_pictures(result, vae)[0].to_dict("graph")
+    document["candidates"][1]["picture"] = "elsewhere.jpg"
+    path = tmp_path / "pictures.html"
+    path.write_bytes(document_bytes(document, path, "pictures"))
+    with watched_page(browser) as page:
+        page.goto(path.as_uri())
+        reference, candidate = page.locator(".pictures img").all()
+        assert reference.evaluate("image => image.naturalHeight") == 64
+        assert reference.bounding_box()["y"] == candidate.bounding_box()["y"]
+        assert "dB" in page.locator("figcaption").last.text_content() and not page.errors
+        assert "Finished" in page.locator("th").all_text_contents()
 
 
 def test_100_000_tensors_make_few_elements(browser, report, tmp_path):

@@ -1,5 +1,7 @@
 """Measuring checkpoints on the stock sampler's calls, in a real server."""
 
+import base64
+import io
 import json
 import uuid
 
@@ -7,6 +9,7 @@ import pytest
 from comfy_server import WorkflowFailed, conversion
 from faulty_files import undeclared
 from helpers import read, relative_error, write
+from PIL import Image
 from workflows import hooks, prompt, sampling
 
 import weightpress as wp
@@ -61,6 +64,51 @@ def test_it_ranks_formats_as_sampling_does_and_a_file_as_its_plan(comfy):
     assert [candidate["bytes"] for candidate in plans["candidates"]] == sizes
     assert plans["calls"] == 2 and plans["run_on"] == "as run on the CPU"
     assert all(candidate["seconds_per_step"] > 0 for candidate in plans["candidates"])
+
+
+@pytest.mark.needs_comfyui("0.31", "w4a8")
+@pytest.mark.parametrize("sampler", ["euler", "euler_ancestral"])
+def test_the_finished_figure_is_that_of_sampling_the_saved_file(comfy, sampler):
+    name = comfy.make("flux").name
+    file = saved(comfy, name, "w4a8")
+
+    def workflow(model):
+        """The sampler's model has a setting that comes after Record Calls."""
+        options = {"sampler_name": sampler, "cfg": 3, "negative": ["negative", 0]}
+        nodes = measuring(model, {"format": "w4a8"}, file, name, **options)
+        nodes["shift"] = "ModelSamplingSD3", {"model": ["record", 0], "shift": 5}
+        nodes["sampler"][1]["model"] = ["shift", 0]
+        return nodes | {"negative": prompt(3)}
+
+    def latent(model):
+        nodes = {key: node for key, node in workflow(model).items() if key != "measure"}
+        dump = {"model": ["loader", 0], "latent": ["sampler", 0], "name": f"{uuid.uuid4()}.sft"}
+        comfy.run(**nodes, dump=("ProbeDump", dump))
+        return read(comfy.base / "output" / dump["name"])["latent"]
+
+    result = panel(comfy.run(**workflow(name)))
+    sampled = relative_error(latent(file), latent(name))
+    measured = [candidate["finished_error"] for candidate in result["candidates"]]
+    assert sampled > 0 and measured == pytest.approx([sampled, sampled, 0], rel=1e-5)
+    assert result["runs"] == 1 and result["reference_picture"] is None
+
+
+def test_a_vae_gives_pictures_and_quick_gives_only_one_steps_error(comfy):
+    name = comfy.make("flux").name
+    comfy.run(make=("ProbeMakeVae", {"name": "measuring.safetensors"}))
+    nodes = measuring(name, {"format": "int8-convrot"}, {"format": "w4a4"})
+    nodes["vae"] = "VAELoader", {"vae_name": "measuring.safetensors"}
+    nodes["measure"][1]["vae"] = ["vae", 0]
+    outputs = comfy.run(**nodes, shown=("PreviewImage", {"images": ["measure", 7]}))
+    fine, coarse = panel(outputs)["candidates"]
+    assert fine["psnr"] > coarse["psnr"] and len(outputs["shown"]["images"]) == 3
+    for picture in (panel(outputs)["reference_picture"], fine["picture"], coarse["picture"]):
+        assert Image.open(io.BytesIO(base64.b64decode(picture.partition(",")[2]))).size == (64, 64)
+    nodes["measure"][1]["quick"] = True
+    outputs = comfy.run(**nodes)
+    estimate = panel(outputs)["candidates"][0]
+    assert (estimate["error"], estimate["finished_error"]) == (fine["error"], None)
+    assert "a quick estimate" in outputs["measure"]["text"][0]
 
 
 @pytest.mark.needs_comfyui("0.31", "w4a8")

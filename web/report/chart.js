@@ -1,4 +1,4 @@
-// A measurement's chart of error against size, and the table of its candidates.
+// A measurement's pictures, its chart of error against size, and the table of its candidates.
 import { counted, element, percent, printable, sizeText } from "./text.js";
 
 const [CHART_WIDTH, CHART_HEIGHT] = [480, 240];
@@ -53,26 +53,45 @@ export function drawChart(candidates, label) {
   return element("section", element("h2", label), shape("svg", frame, ...axes, front, ...dots), legend);
 }
 
-function candidateRow(candidate) {
+const errorText = (error) => (error == null ? "NaN" : percent(error));
+
+function candidateRow(candidate, isFinished) {
   const { calibrated_runs: runs, seconds_per_step: seconds } = candidate;
   return element(
     candidate.best ? "tr.best" : "tr",
     element("td.number", candidate.number),
     element("td.name", candidate.name),
-    element("td.number", candidate.error == null ? "NaN" : percent(candidate.error)),
+    isFinished ? element("td.number", errorText(candidate.finished_error)) : null,
+    element("td.number", errorText(candidate.error)),
     element("td.number", sizeText(candidate.bytes)),
     element("td.number", seconds == null ? "" : `${seconds.toPrecision(3)} s`),
     element("td", runs == null ? "no" : counted(runs, "run")),
   );
 }
 
-/** The chart and the table, as a list of elements. */
-export function drawCandidates(candidates) {
+/** Only a picture that is in the data itself is shown, so that a result can load nothing. */
+function pictureFigure(picture, caption) {
+  if (!picture?.startsWith?.("data:image/jpeg;base64,")) return null;
+  const image = Object.assign(element("img"), { src: picture, alt: caption });
+  return element("figure", image, element("figcaption.quiet", caption));
+}
+
+function drawPictures(reference, candidates) {
+  if (!reference) return null;
+  const figures = candidates.map(({ picture, number, psnr }) =>
+    pictureFigure(picture, psnr == null ? `Candidate ${number}` : `Candidate ${number}: ${psnr.toFixed(1)} dB`));
+  return element("div.pictures", pictureFigure(reference, "Reference"), ...figures);
+}
+
+/** The pictures, the chart and the table, as a list of elements. */
+export function drawCandidates(candidates, { runs, reference_picture: reference }) {
   // Results that an earlier release stored in the browser have no numbers.
   const numbered = candidates.map((candidate, index) => ({ number: index + 1, ...candidate }));
-  const titles = [["th", ""], ["th", "Checkpoint"], ["th.number", "Error"], ["th.number", "Size"],
-    ["th.number", "Step"], ["th", "Calibrated"]];
+  const titles = [["th", ""], ["th", "Checkpoint"], ...(runs ? [["th.number", "Finished"]] : []),
+    ["th.number", "One step"], ["th.number", "Size"], ["th.number", "Time"], ["th", "Calibrated"]];
   const head = element("tr", ...titles.map(([kind, title]) => element(kind, title)));
-  const chart = drawChart(numbered, "Output error against file size");
-  return [chart, element("table", head, ...numbered.map(candidateRow))];
+  const ranked = runs ? numbered.map((one) => ({ ...one, error: one.finished_error })) : numbered;
+  const chart = drawChart(ranked, `${runs ? "Finished" : "One step's"} error against file size`);
+  const rows = numbered.map((candidate) => candidateRow(candidate, runs > 0));
+  return [drawPictures(reference, numbered), chart, element("table", head, ...rows)].filter(Boolean);
 }

@@ -73,7 +73,7 @@ export function showReport(host, data, actions) {
     lines.length ? element("dl", ...lines) : null,
     data.notes?.length ? drawNotes(data.notes) : null,
     ...(table ? [drawMap(layers, table.find, data.typical_errors, data.calibrated_runs != null), table.section] : []),
-    ...(candidates ? drawCandidates(candidates) : []),
+    ...(candidates ? drawCandidates(candidates, data) : []),
     ...(outputs ? drawBatch(outputs) : []),
   );
   show(host, panel);

@@ -67,6 +67,9 @@ button:disabled { cursor: default; color: var(--soft); background: none; border-
 .point circle { fill: var(--paper); stroke: var(--soft); }
 .point.best { fill: white; font-weight: 600; }
 .point.best circle { fill: #2f78c4; stroke: var(--paper); }
+.pictures { display: grid; grid-template-columns: repeat(auto-fit, minmax(9em, 1fr)); gap: .5em; margin: .5em 0; }
+.pictures figure { margin: 0; overflow-wrap: anywhere; }
+.pictures img { display: block; width: 100%; border-radius: 4px; }
 tr.best { font-weight: 600; }
 table { width: 100%; border-collapse: collapse; margin-top: .3em; }
 th, td { padding: .2em .4em; text-align: left; border-bottom: 1px solid var(--line); white-space: nowrap; }

@@ -37,7 +37,8 @@ function conversion(data) {
     subtitle: [data.architecture, `from ${data.input}`],
     figures: [
       shrinking(data.input_bytes, data.output_bytes),
-      measured && ["Output error", percent(measured.error), `${counted(measured.calls, "call")}, ${measured.run_on}`],
+      measured?.finished_error != null && ["Finished error", percent(measured.finished_error), measured.run_on],
+      measured && ["One step's error", percent(measured.error), `${counted(measured.calls, "call")}, ${measured.run_on}`],
       worst && ["Weight error", percent(data.error), `worst layer ${percent(worst.error)}`],
       data.backend
         ? [data.skipped ? "Checked in" : "Time", `${data.seconds.toFixed(1)} s`, data.backend]
@@ -101,8 +102,8 @@ function comparison(data) {
 function measurement(data) {
   const seconds = data.reference_seconds_per_step;
   return {
-    title: "Error of the model's prediction",
-    subtitle: [counted(data.calls, "call"), data.run_on],
+    title: data.runs ? "Error of the finished result" : "One step's error, a quick estimate",
+    subtitle: [data.runs ? counted(data.runs, "run") : counted(data.calls, "call"), data.run_on],
     figures: [],
     facts: [["Reference", seconds != null && `${seconds.toPrecision(3)} s a step`]],
     candidates: data.candidates,
