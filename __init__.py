@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .core.planning.convert import convert as convert
     from .core.planning.convert import dequantize as dequantize
     from .core.planning.merge_lora import apply_lora as apply_lora
-    from .core.planning.quantize import quantize as quantize
+    from .core.planning.request import quantize as quantize
     from .core.reports.report import Report as Report
     from .core.torch_api.io import load_safetensors as load_safetensors
     from .core.torch_api.io import open_safetensors as open_safetensors
@@ -53,7 +53,7 @@ _PUBLIC = {
     "inspect": ".core.analysis.inspection",
     "load": ".core.opening",
     "load_calibration": ".core.calibration.statistics",
-    "quantize": ".core.planning.quantize",
+    "quantize": ".core.planning.request",
     "save": ".core.job",
     "save_recipe": ".core.job",
     # These need torch.

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def quantize(flags: Namespace) -> None:
     from ..core.planning.options import QuantizeOptions
-    from ..core.planning.quantize import quantize
+    from ..core.planning.request import quantize
 
     options = _given(flags, QuantizeOptions)
     options["backend"] = flags.backend or "auto"
@@ -53,12 +53,13 @@ def convert(flags: Namespace) -> None:
 
 def inspect(flags: Namespace) -> None:
     from ..core.analysis.inspection import inspect_with
+    from ..core.hardware.machine import Machine
     from ..core.loaders.options import HostOptions
     from ..core.opening import LoadOptions
 
     options = LoadOptions(**_given(flags, LoadOptions))
     with HostOptions(**_given(flags, HostOptions)).opened(_surrounding_comfyui()) as comfyui:
-        inspection = inspect_with(comfyui, flags.input, options, flags.gpu)
+        inspection = inspect_with(comfyui, flags.input, options, Machine.of(flags.gpu, flags.ram))
     answer(_json(inspection.to_dict()) if flags.json else inspection.text("cli"))
 
 
@@ -77,7 +78,7 @@ def demo(flags: Namespace) -> None:
 
     from ..core.job import save
     from ..core.opening import load
-    from ..core.planning.quantize import quantize
+    from ..core.planning.request import quantize
     from .demo import write_demo_model
 
     with ExitStack() as stack:

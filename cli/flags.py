@@ -74,6 +74,7 @@ def _inspect(parser: Parser) -> None:
     parser.add_argument(
         "--gpu", metavar="NAME", help="Such as 'RTX 3060'. Default: this machine's."
     )
+    _add_option(parser, "ram", QuantizeOptions.declared()["ram"])
     _add_options(parser, LoadOptions)
     _add_options(parser, HostOptions)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.base.errors import WeightpressError
+from ..core.base.errors import Message, WeightpressError
 from ..core.base.text import counted, some
 from ..core.batch import BatchItem, check_batch, run_batch, with_distinct_names, without_own_outputs
 from ..core.checkpoint import Checkpoint
@@ -62,14 +62,24 @@ def _write_one(
         job.extras.append(report_extra(flags.report))
     if flags.save_recipe:
         job.extras.append(recipe_extra(flags.save_recipe, job.plan))
+    shown = _show_warnings([job])
     with progress_bar(flags.quiet or options.dry_run) as progress:
         job.options = replace(options, progress=progress)
         (report,) = run([job])
-    show_report(report, flags.quiet)
-    if options.dry_run:
+    unsaid = [note for note in report.notes if note not in shown]
+    show_report(replace(report, notes=unsaid), flags.quiet)
+    if options.dry_run and not report.kept:
         answer(f"\n{report.listing()}")
     elif getattr(flags, "debug", False):
         say(f"\n{report.listing()}", sys.stdout)
+
+
+def _show_warnings(jobs: Sequence[Job]) -> list[Message]:
+    """Show the warnings that the user may want to stop the work for, and return them."""
+    notes = dict.fromkeys(note for job in jobs for note in job.plan.notes if note.is_urgent)
+    for note in notes:
+        show_note(note, quiet=False)
+    return list(notes)
 
 
 def _own_report(flags: Namespace, job: Job) -> list[Extra]:
@@ -107,10 +117,11 @@ def _write_batch(flags: Namespace, items: Sequence[BatchItem], options: SaveOpti
     check_batch(items, options, flags.report)
     early = {item for item in items if item.failure}
     _show_failures([item for item in items if item in early])
+    shown = _show_warnings([item.job for item in items if item.job and not item.failure])
     with progress_bar(flags.quiet or options.dry_run) as progress:
         run_batch(items, replace(options, progress=progress))
     _show_failures([item for item in items if item not in early])
-    _show_notes(items, flags.quiet)
+    _show_notes(items, shown, flags.quiet)
     if not flags.quiet:
         say(batch_table(items), sys.stdout)
     if flags.report:
@@ -126,12 +137,12 @@ def _show_failures(items: Sequence[BatchItem]) -> None:
         say(f"Failed: {text}", sys.stderr)
 
 
-def _show_notes(items: Sequence[BatchItem], quiet: bool) -> None:
+def _show_notes(items: Sequence[BatchItem], shown: Sequence[Message], quiet: bool) -> None:
     """A note that several outputs share is shown once."""
     reports = [item.report for item in items if item.report]
     owners = defaultdict(list)
     for report in reports:
-        for note in dict.fromkeys(report.notes):
+        for note in dict.fromkeys(note for note in report.notes if note not in shown):
             owners[note].append(report.output.name)
     for note, names in owners.items():
         show_note(

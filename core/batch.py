@@ -47,8 +47,10 @@ class BatchItem:
         return self.job.report if self.job else None
 
     @property
-    def status(self) -> Literal["planned", "written", "skipped", "failed"]:
+    def status(self) -> Literal["planned", "written", "skipped", "kept", "failed"]:
         """That of the model. It is ``written`` even if its HTML report then failed."""
+        if self.report and self.report.kept:
+            return "kept"
         if self.report and self.report.backend:
             return "skipped" if self.report.skipped else "written"
         return "failed" if self.failure else "planned"
@@ -112,7 +114,9 @@ def check_batch(items: Sequence[BatchItem], options: SaveOptions, page: Path | N
     for item, job in _pending(items):
         try:
             check(job)
-            if options.dry_run or (options.skip_existing and has_same_options(job.output)):
+            if options.dry_run or job.keeps_source:
+                continue
+            if options.skip_existing and has_same_options(job.output):
                 continue
             if not options.skip_existing:
                 JobFiles((), job.output.paths).check(options.overwrite)

@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from .formats.ggml import Ggml
 from .loaders.comfyui import ComfyUI
 from .loaders.profile import LoaderProfile, for_any
-from .output.destination import Destination
+from .output.destination import Destination, any_one_file
 from .renaming.rename import library_of
 from .weights.plan import MeasuredOutput, Plan, RequestedFormat
 from .weights.weights import Weight
@@ -51,6 +51,13 @@ class Step(ABC, Generic[T]):
     def match(self, plan: Plan) -> T:
         """Find the tensors that the step's inputs refer to, such as those a pattern matches."""
 
+    def settled(self, before: Checkpoint, destinations: Mapping[bool, Destination]) -> Checkpoint:
+        """The checkpoint with this step, or with the step that it stands for at these destinations.
+
+        They are those that the output may have, by whether each is GGUF.
+        """
+        return replace(before, steps=(*before.steps, self), is_kept=False)
+
     def with_goal(self, plan: Plan) -> Plan:
         return replace(plan, target=self.target or plan.target, goal=self.goal or plan.goal)
 
@@ -85,6 +92,8 @@ class Checkpoint:
     """For a model from ComfyUI's memory, the files that it was loaded from."""
     measured: tuple[Plan, MeasuredOutput] | None = None
     """The plan that was measured, and its result."""
+    is_kept: bool = False
+    """Whether the recommendation is to use the source as it is, so that it need not be saved."""
 
     def __repr__(self) -> str:
         name = self.opened.container.path.name
@@ -116,12 +125,22 @@ class Checkpoint:
     def is_gguf(self) -> bool:
         """Whether its layers will be in GGUF's formats, by the last request or as stored."""
         if self.goal:
-            return self.goal.gguf or self.goal.prefers_gguf
+            return bool(self.goal.gguf)
         return any(isinstance(format, Ggml) for format in self.opened.formats)
 
-    def usual_destination(self, comfyui: ComfyUI) -> Destination:
-        """One file, for the stock loaders or for ComfyUI-GGUF, whichever its formats need."""
-        return Destination.for_gguf(comfyui) if self.is_gguf else Destination(comfyui)
+    def settled(self, destinations: Mapping[bool, Destination]) -> Checkpoint:
+        """The checkpoint with ``recommended`` replaced by what it means at these destinations."""
+        result = replace(self, steps=(), measured=None)
+        for step in self.steps:
+            result = step.settled(result, destinations)
+        is_kept = self.is_kept or result.is_kept
+        return replace(result, measured=self.measured, is_kept=is_kept)
+
+    def for_one_file(self, comfyui: ComfyUI) -> tuple[Checkpoint, Destination]:
+        """The settled checkpoint, and the kind of file that its formats need."""
+        destinations = any_one_file(comfyui)
+        settled = self.settled(destinations)
+        return settled, destinations[settled.is_gguf]
 
     def with_metadata(self, metadata: Mapping[str, str]) -> Checkpoint:
         return replace(self, opened=replace(self.opened, metadata=metadata))
@@ -131,16 +150,19 @@ class Checkpoint:
         # Whether a diffusers model is renamed depends on the destination, so it is matched later.
         if not library_of(self.opened.weights):
             step.matched(self.opened)
-        return replace(self, steps=(*self.steps, step), measured=None)
+        return replace(self, steps=(*self.steps, step), measured=None, is_kept=False)
 
-    def plan(
-        self, destination: Destination | None = None, progress: Progress | None = None
-    ) -> Plan:
-        """Apply the steps for a destination, by default the usual one.
+    def plan(self, comfyui: ComfyUI | None = None, progress: Progress | None = None) -> Plan:
+        """Apply the steps for one file, of the kind that the formats need.
 
         ``progress`` is called only while a size budget reads its sample of the weights.
         """
-        return self._applied(destination or self.usual_destination(ComfyUI()), progress)[0]
+        settled, destination = self.for_one_file(comfyui or ComfyUI())
+        return settled.plan_for(destination, progress)
+
+    def plan_for(self, destination: Destination, progress: Progress | None = None) -> Plan:
+        """Apply the steps of a settled checkpoint."""
+        return self._applied(destination, progress)[0]
 
     def plan_and_profile(
         self, destination: Destination, progress: Progress | None = None

@@ -66,7 +66,18 @@ class Job:
 
     @property
     def paths(self) -> list[Path]:
-        return [*self.output.paths, *(extra.path for extra in self.extras)]
+        """All the files that the job writes."""
+        model = () if self.keeps_source else self.output.paths
+        return [*model, *(extra.path for extra in self.extras)]
+
+    @property
+    def keeps_source(self) -> bool:
+        """Whether the source is the recommended file, and no copy of it was asked for."""
+        if not (self.checkpoint.is_kept and self.path is None and self.layout.is_in_form_of_source):
+            return False
+        findings = self.diagnosis.findings if self.diagnosis else ()
+        to_mend = (found for found in findings if found.blocks_loading and found.message.command)
+        return all(found.kind == "container" for found in to_mend)
 
     @property
     def benefits_from_gpu(self) -> bool:
@@ -86,6 +97,10 @@ class Job:
     def report_with(self, stats: EncodingStats | None = None) -> Report:
         """The job's report. With no ``stats``, it has the plan and its exact size."""
         report = report_of(self.output, stats)
+        if self.keeps_source:
+            source = self.plan.container
+            path, size = source.path, source.size
+            return replace(report, output=path, files=[path], output_bytes=size, kept=True)
         has_warnings = not all(note.is_note for note in report.notes)
         if not (self.diagnosis and self.diagnosis.is_clean) or has_warnings:
             return report
@@ -98,14 +113,16 @@ def prepare(
     checkpoint: Checkpoint, options: SaveOptions, comfyui: ComfyUI, path: PathLike | None = None
 ) -> Job:
     """Choose the destination, plan, lay out, and get the loader's verdict. Nothing is written."""
-    destination = choose_destination(checkpoint, options, comfyui, path)
+    checkpoint, destination = choose_destination(checkpoint, options, comfyui, path)
     plan, profile = checkpoint.plan_and_profile(destination, options.progress)
     layout = check_loading(lay_out(plan, destination, profile))
     diagnosis = None
     if checkpoint.is_conversion and destination.is_for_comfyui(plan):
         diagnosis = diagnose_opened(checkpoint.opened, comfyui)
-        layout = _as_repair(layout, diagnosis)
-    return Job(checkpoint, layout, options, path, diagnosis)
+    job = Job(checkpoint, layout, options, path, diagnosis)
+    if diagnosis and not replace(job, path=None).keeps_source:
+        job.layout = _as_repair(layout, diagnosis)
+    return job
 
 
 def _as_repair(layout: Layout, diagnosis: Diagnosis) -> Layout:
@@ -147,7 +164,7 @@ def save_recipe(checkpoint: Checkpoint, path: PathLike, **keywords: Any) -> None
     JobFiles(checkpoint.reads, [final]).check(overwrite=True)
     if keywords or (plan := _SAVED_AS.get(checkpoint)) is None:
         with HostOptions(**keywords).opened() as comfyui:
-            plan = checkpoint.plan(checkpoint.usual_destination(comfyui))
+            plan = checkpoint.plan(comfyui)
     text = recipe_text(plan, final).encode()
     with write_file(final) as sink:
         sink.write(0, text)
@@ -164,9 +181,10 @@ def run(jobs: Sequence[Job]) -> list[Report]:
     with ExitStack() as stack:
         # The extra files are opened first, so that a bad path fails before a long conversion.
         sinks = [[stack.enter_context(write_file(e.path)) for e in job.extras] for job in jobs]
+        writing = [job for job in jobs if not job.keeps_source]
         if options.skip_existing:
-            skip_finished(jobs)
-        pending = [job for job in jobs if job.report is None]
+            skip_finished(writing)
+        pending = [job for job in writing if job.report is None]
         if pending and not options.dry_run:
             _write(pending, options)
         reports = []
@@ -183,6 +201,8 @@ def check(job: Job) -> None:
     options, output, goal = job.options, job.output, job.plan.goal
     for extra in job.extras:
         check_extra(extra.path, extra.is_earlier_copy, output.reads, options)
+    if job.keeps_source:
+        return
     if options.dry_run and not options.overwrite:
         # A dry run replaces nothing, so its output path may even be that of the ``like`` file.
         output = replace(output, reads=job.plan.container.paths)

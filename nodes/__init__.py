@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import advice, calibrate, files, measure, models, quantize, save
+from . import advice, calibrate, check, files, measure, models, quantize, save
 from .comfy.routes import add_routes
 
 _TITLES = {
@@ -24,6 +24,7 @@ _TITLES = {
     files.WeightpressCompare: "Compare Checkpoints",
     measure.WeightpressRecordCalls: "Record Calls",
     measure.WeightpressMeasure: "Measure Checkpoints",
+    check.WeightpressCheckGpu: "Check My GPU",
 }
 # Saved workflows identify a node by its class name, so these classes must never be renamed.
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}

@@ -6,7 +6,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..core.analysis.format_table import advice_for
+from ..core.analysis.format_table import format_table
 from .base import NodeError, graph_errors
 from .comfy import this_comfyui
 from .files import LoadCheckpointFP8
@@ -30,7 +30,7 @@ def advice(request: dict[str, Any]) -> dict[str, Any]:
         with graph_errors():
             options = quantize_options(**values)
             comfyui = this_comfyui.asked_quickly(checkpoint.opened.container)
-            return advice_for(checkpoint, options, comfyui, bool(request.get("brief")))
+            return format_table(checkpoint, options, comfyui, bool(request.get("brief")))
     except NodeError as error:
         return {"error": str(error)}
 

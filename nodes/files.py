@@ -9,6 +9,7 @@ from ..core.analysis.inspection import Inspection, inspect_with
 from ..core.checkpoint import Checkpoint
 from ..core.containers import locate, side_files
 from ..core.containers.folders import DESCRIPTIONS
+from ..core.hardware.machine import Machine
 from ..core.job import prepare
 from ..core.opening import LoadOptions, load
 from ..core.planning.convert import dequantize
@@ -113,7 +114,9 @@ def inspected(checkpoint: Checkpoint) -> Inspection:
     options = LoadOptions(
         source_layout=source.source_layout, weights_key=source.weights_key, part=source.part or None
     )
-    return inspect_with(this_comfyui.asked_about(source), source.whole, options, this_comfyui.gpu())
+    return inspect_with(
+        this_comfyui.asked_about(source), source.whole, options, Machine.of(this_comfyui.gpu())
+    )
 
 
 class WeightpressCompare(_Viewer):
@@ -133,6 +136,9 @@ class WeightpressCompare(_Viewer):
 
     def run(self, a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
         with graph_errors():
-            plans = [one.plan(this_comfyui.destination(one), progress_bar()) for one in (a, b)]
+            plans = [
+                one.plan(this_comfyui.asked_about(one.opened.container), progress_bar())
+                for one in (a, b)
+            ]
             comparison = compare_plans(plans[0], plans[1], "auto", progress_bar())
         return with_panel(comparison.to_dict(), str(comparison))

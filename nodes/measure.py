@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.base.errors import WeightpressError
 from ..core.checkpoint import Checkpoint
-from ..core.hardware.gpus import named_gpu
+from ..core.hardware.gpu_names import named_gpu
 from .base import CHECKPOINT, InputTypes, Node, graph_errors, switch, text, with_panel
 from .comfy.recordings import recording_key
 from .comfy.upstream import GRAPH_INPUTS

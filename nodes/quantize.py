@@ -5,17 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ..core.analysis.format_table import choice_lines, format_choices
+from ..core.analysis.format_table import table_lines, table_or_none
 from ..core.base.errors import WeightpressError
 from ..core.base.text import printable
 from ..core.checkpoint import Checkpoint
 from ..core.formats import FORMATS
-from ..core.hardware.gpus import as_gpu, runs_natively
+from ..core.hardware.gpu_names import as_gpu
+from ..core.hardware.gpus import is_fast_on
 from ..core.planning.amax import apply_amax, parse_config
-from ..core.planning.options import ConvertOptions, QuantizeOptions
-from ..core.planning.quantize import quantize
+from ..core.planning.options import RECOMMENDED, ConvertOptions, QuantizeOptions
 from ..core.planning.recipes import Recipe, parse_recipe
-from ..core.planning.recommend import RECOMMENDED
+from ..core.planning.request import quantize
 from .base import CHECKPOINT, CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, text
 from .comfy import folders, this_comfyui
 from .inputs import NONE, folded, inputs_for, keywords, other_inputs
@@ -50,9 +50,10 @@ class WeightpressQuantize(Node):
         }
         optional |= other_inputs(QuantizeOptions, required | optional)
         required["format"][1]["default"] = RECOMMENDED
-        optional["gpu"][1]["tooltip"] += " Empty is this machine's."
+        for name in ("gpu", "ram"):
+            optional[name][1]["tooltip"] += " Empty is this machine's."
         if gpu := this_comfyui.gpu():
-            native = [n for n, f in FORMATS.items() if f.support and runs_natively(f, gpu)]
+            native = [n for n, f in FORMATS.items() if is_fast_on(f, gpu)]
             required["format"][1]["tooltip"] += (
                 f" Native on your {gpu.name}: {', '.join(native) or 'none'}."
             )
@@ -65,11 +66,10 @@ class WeightpressQuantize(Node):
     def run(self, checkpoint: Checkpoint, **values: Any) -> dict[str, Any]:
         with graph_errors():
             options = quantize_options(**values)
-            gpu, result = options["gpu"], quantize(checkpoint, **options)
+            result = quantize(checkpoint, **options)
         comfyui = this_comfyui.asked_quickly(checkpoint.opened.container)
-        lines = choice_lines(
-            format_choices(checkpoint, options, comfyui), gpu.name if gpu else None
-        )
+        table = table_or_none(checkpoint, options, comfyui)
+        lines = table_lines(table) if table else []
         asked = [FORMATS[options["format"]]] if options.get("format") in FORMATS else []
         lines += [note.text("graph") for note in comfyui.notes_on(asked, result.is_gguf)]
         shown = "\n".join(map(printable, lines))

@@ -107,9 +107,13 @@ class SaveSafetensors(SavedFiles, Node):
             stays = folder == _AUTO and not filename.strip()
             if is_repair and stays and job.is_mere_copy and _is_in_its_folder(job):
                 return _nothing_to_mend(checkpoint, job)
-            job, notes = _named(job, filename, folder)
+            notes: list[Message] = []
+            if not (stays and job.keeps_source):
+                job, notes = _named(job, filename, folder)
             notes += _add_extras(job, save_recipe, save_report)
-            if job.report is None:
+            if job.report is None and not job.keeps_source:
+                for warning in (note for note in job.plan.notes if note.is_urgent):
+                    logging.warning("weightpress: %s", warning.text("graph"))
                 this_comfyui.make_room(job.plan, options.backend)
                 notes += clear_cache_if_replacing(job.output.path)
             (report,) = run([job])

@@ -1,6 +1,7 @@
 // Asks the server for a Quantize node's table of formats whenever its file or its settings change.
 import { api } from "../../scripts/api.js";
 import { slotNamed, sourceOf, valuesOf } from "./graph.js";
+import { runPrompt } from "./queue.js";
 import { requestRefresh } from "./refresh.js";
 
 const LOAD = "LoadCheckpointFP8";
@@ -33,7 +34,23 @@ async function ask(state, request) {
     requestRefresh();
   }
   state.answer = await fetchAdvice(request);
+  if (request.quantize.format === "recommended") state.usual = new Set(state.answer?.rows?.map((row) => row.format));
   state.awaited = false;
+  requestRefresh();
+}
+
+async function checkGpu(state, load) {
+  Object.assign(state, { isChecking: true, checkError: undefined });
+  requestRefresh();
+  try {
+    await runPrompt({
+      weightpress_load: { class_type: LOAD, inputs: load },
+      weightpress_check: { class_type: "WeightpressCheckGpu", inputs: { checkpoint: ["weightpress_load", 0] } },
+    });
+  } catch (error) {
+    state.checkError = error.message;
+  }
+  Object.assign(state, { isChecking: false, request: undefined });
   requestRefresh();
 }
 
@@ -47,7 +64,7 @@ export function adviceAt(place) {
   const quantize = valuesOf(place);
   const format = quantize.format;
   // The usual formats are always listed, so choosing among them does not change the table.
-  if (state.answer?.rows?.some((row) => row.format === format && row.typical_error)) quantize.format = "recommended";
+  if (state.usual?.has(format)) quantize.format = "recommended";
   const request = { load, quantize, like: loadedInto(place, "like") };
   if (JSON.stringify(request) !== state.request && !state.awaited) ask(state, request);
   return {
@@ -56,5 +73,14 @@ export function adviceAt(place) {
     isStale: state.awaited,
     isSaved: Boolean(node.outputs[0].links?.length),
     isCalibrated: Boolean(sourceOf(place, slotNamed(node, "calibration"))),
+    showsAll: Boolean(state.showsAll),
+    toggleAll() {
+      state.showsAll = !state.showsAll;
+      requestRefresh();
+    },
+    isChecking: Boolean(state.isChecking),
+    checkError: state.checkError,
+    // The check is of this PC, so it says nothing about a GPU that the user has named.
+    checkGpu: quantize.gpu?.trim() ? undefined : () => checkGpu(state, load),
   };
 }

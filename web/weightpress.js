@@ -13,7 +13,7 @@ import { watchWidgets } from "./widgets.js";
 const PANELS = ["SaveSafetensors", "WeightpressInspect", "WeightpressCompare", "WeightpressMeasure"];
 const TEXTS = [
   "WeightpressSnapshot", "WeightpressSaveAmax", "WeightpressLoadCalibration", "WeightpressToModel",
-  "WeightpressToClip",
+  "WeightpressToClip", "WeightpressCheckGpu",
 ];
 const QUANTIZE = "WeightpressQuantize";
 const OPENING_CHECK_MS = 100;

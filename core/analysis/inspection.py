@@ -19,7 +19,8 @@ from ..checkpoint import Checkpoint
 from ..conventions.claims import TensorClaims
 from ..conventions.comfy import HEADER_KEY
 from ..diagnosis import diagnose
-from ..hardware.gpus import Gpu, as_gpu, installed_gpu, native_gpus
+from ..hardware.gpus import Gpu, native_gpus
+from ..hardware.machine import Machine
 from ..loaders.comfyui import ComfyUI
 from ..loaders.options import HostOptions
 from ..loaders.releases import oldest_release, releases_from
@@ -28,7 +29,7 @@ from ..opening import LoadOptions, part_sizes
 from ..renaming.schemes import scheme_of
 from ..weights.plan import Plan
 from ..weights.weights import Weight
-from .format_table import choice_lines, format_choices
+from .format_table import table_lines, table_or_none
 
 _SHOWN = 10
 
@@ -44,6 +45,8 @@ class Inspection:
     weights: Mapping[str, Weight]
     loader: Verdict
     is_clean: bool
+    formats: Mapping[str, Any] | None
+    """The table of formats, if the model can be saved at all."""
     has_read_values: bool = False
 
     @property
@@ -118,7 +121,11 @@ class Inspection:
         if facts["calibrated_runs"] is not None:
             rows.append(("Calibrated", f"on {counted(facts['calibrated_runs'], 'run')}"))
         rows.append(("Metadata", some(facts["metadata"], _SHOWN) or "none"))
-        rows += [("Choices", line) for line in choice_lines(facts["choices"], facts["gpu"])]
+        rows += [("Choices", line) for line in (table_lines(self.formats) if self.formats else ())]
+        if chosen := facts["recommendation"]:
+            rows += [
+                ("Recommended", line) for line in (chosen["reason"], *chosen["doubts"][audience])
+            ]
         rows += [("Notes", note.without_folder().text(audience)) for note in self.notes]
         messages = [problem.message for problem in self.problems]
         for message in messages[:_SHOWN]:
@@ -148,22 +155,23 @@ def inspect(
     gpu: Gpu | str | None = None,
     weights_key: str | None = None,
     part: str | None = None,
+    ram: str | int | None = None,
     **keywords: Any,
 ) -> Inspection:
     """Describe a checkpoint. A layer that cannot be decoded is listed as a problem, not raised.
 
-    ``gpu`` is the GPU to check the formats against. The default is the one in this machine.
+    ``gpu`` and ``ram`` describe the PC that the table of formats is for, by default this one.
     With ``comfyui``, that ComfyUI is asked whether the file loads.
     """
     options = LoadOptions(source_layout=source_layout, weights_key=weights_key, part=part)
     with HostOptions(**keywords).opened() as comfyui:
-        return inspect_with(comfyui, path, options, gpu)
+        return inspect_with(comfyui, path, options, Machine.of(gpu, ram))
 
 
 def inspect_with(
-    comfyui: ComfyUI, path: PathLike, options: LoadOptions, gpu: Gpu | str | None
+    comfyui: ComfyUI, path: PathLike, options: LoadOptions, machine: Machine | None
 ) -> Inspection:
-    card = as_gpu(gpu) or installed_gpu()
+    """With no ``machine``, the result has no table of formats, which saves most of the time."""
     claims = options.with_first_model(path).open(path)
     plan = claims.plan()
     if options.part and not claims.container.part:
@@ -178,6 +186,9 @@ def inspect_with(
     problems = diagnosis.findings
     loads = not any(problem.blocks_loading for problem in problems)
     family = scheme_of(claims.stored) or family_of(claims.stored)
+    formats = None
+    if machine and not claims.problems:
+        formats = table_or_none(Checkpoint(plan), {"gpu": machine.gpu, "ram": machine.ram}, comfyui)
     facts = {
         "container": container.kind,
         "files": [file.path.name for file in container.files],
@@ -195,10 +206,9 @@ def inspect_with(
             {layer.format for layer in claims.layers.values()}, is_text_encoder(claims.stored)
         ),
         "calibrated_runs": calibrated_runs(plan),
-        "gpu": card.name if card else None,
-        "choices": []
-        if claims.problems
-        else format_choices(Checkpoint(plan), {"gpu": card}, comfyui),
+        "gpu": machine.gpu.name if machine and machine.gpu else None,
+        "choices": [row for row in formats["rows"] if row["format"]] if formats else [],
+        "recommendation": formats and formats["recommendation"],
         "metadata": dict(plan.metadata),
         "parts": [{"name": name, "bytes": size} for name, size in part_sizes(plan).items()],
     }
@@ -207,7 +217,7 @@ def inspect_with(
     lacking = comfyui.notes_on(plan.formats, container.kind == "gguf")
     notes += [note for note in lacking if note not in said]
     return Inspection(
-        container.path, facts, problems, notes, plan.weights, verdict, diagnosis.is_clean
+        container.path, facts, problems, notes, plan.weights, verdict, diagnosis.is_clean, formats
     )
 
 

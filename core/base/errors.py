@@ -49,6 +49,7 @@ TERMS = {
     "weights_key": Term("--weights-key", "the weights_key input", "weights_key="),
     "gpu": Term("--gpu", "the gpu input", "gpu="),
     "recommended": Term("--format recommended", "format to recommended", 'format="recommended"'),
+    "lora": Term("--lora", "Load LoRA and Model to Checkpoint", "apply_lora()"),
     "part": Term("--part", "the part input", "part="),
     "lora_partial": Term("--lora-partial", "lora_partial=True", "lora_partial=True"),
     "calibration": Term("--calibration", "the calibration input", "calibration="),
@@ -98,6 +99,8 @@ class Message:
     """The arguments of a ``weightpress`` command that would fix the problem."""
     is_note: bool = False
     """True if the message is shown as a note and not as a warning."""
+    is_urgent: bool = False
+    """True for a warning that is shown before the work, because the work may be pointless."""
 
     def without_folder(self) -> Message:
         return replace(self, file=os.path.basename(self.file)) if self.file else self

@@ -6,7 +6,7 @@ import re
 
 from .errors import WeightpressError
 
-_SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d*|,\d\d?)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 def parse_size(size: str | int) -> int:
@@ -15,7 +15,7 @@ def parse_size(size: str | int) -> int:
     if match := _SIZE.fullmatch(str(size)):
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        count = round(float(number) * (1024 if binary else 1000) ** power)
+        count = round(float(number.replace(",", ".")) * (1024 if binary else 1000) ** power)
     if count < 1:
         raise WeightpressError(f"{size!r} is not a size.", "Write it like 5GB, 500MB or 2GiB.")
     return count

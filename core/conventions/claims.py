@@ -23,7 +23,8 @@ from ..weights.plan import Plan
 from ..weights.weights import Inputs, Stored, Weight
 from .methods import quantization_configs, unknown_method
 
-_PIECE = 1 << 20
+_PIECE = 1 << 14
+"""Under a scale of 0, this many bytes of codes are read at each end and in the middle."""
 
 
 class TensorClaims:
@@ -192,7 +193,7 @@ class TensorClaims:
         A layer of zeros has only the codes that a writer gets from 0 / 0: zero or NaN.
         """
         tensor, seen = layer.tensors["weight"], np.zeros(256, bool)
-        for start in range(0, size, _PIECE):
+        for start in {0, size // 2, max(size - _PIECE, 0)} if size else ():
             with self.reader.borrowing():
                 seen[tensor.read(start, min(start + _PIECE, size), self.reader)] = True
         if (values := FP8_VALUES.get(layer.layout["weight"].dtype)) is not None:

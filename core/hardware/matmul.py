@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..base.errors import Message
 from ..base.text import counted
@@ -15,7 +15,7 @@ from ..formats.scaled import PER_ROW, Scaled
 from ..formats.w4a4 import W4a4
 from ..formats.w4a8 import Grouped
 from ..weights.weights import Weight
-from .gpus import Gpu, runs_natively
+from .gpus import Gpu, is_fast_on, runs_natively
 
 W = TypeVar("W", bound=Weight)
 
@@ -55,6 +55,20 @@ def input_rounding(layer: Weight, gpu: Gpu | None = None) -> InputRounding | Non
     scale = 1.0 if would_clip(layer) else layer.inputs.scale
     amax = scale * format.input_range if scale and format.input_range else None
     return InputRounding(FORMATS[format.id], amax)
+
+
+class Speed(NamedTuple):
+    is_fast: bool = False
+    """Whether it is faster than 16 bits."""
+    ratio: float | None = None
+    """How many times as fast it was measured to be, if it was."""
+
+
+def speed_of(layer: Weight, gpu: Gpu | None) -> Speed:
+    """The speed of a layer's matmul. One whose inputs stay exact gains none."""
+    if gpu is None or input_rounding(layer) is None:
+        return Speed()
+    return Speed(is_fast_on(layer.format, gpu), dict(gpu.speeds).get(layer.format.id))
 
 
 def has_exact_inputs(layer: Weight) -> bool:

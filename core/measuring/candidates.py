@@ -64,8 +64,10 @@ class Candidate:
         """Plan the checkpoint. Raises an error if it is not a form of ``model``."""
         refuse_lora(given.opened)
         checkpoint = _as_stock_loaders_run_it(given) if is_stored(given) else given
-        destination = given.usual_destination(comfyui)
-        plan = checkpoint.plan(destination, progress)
+        settled, destination = given.for_one_file(comfyui)
+        if not is_stored(given):
+            given = checkpoint = settled
+        plan = checkpoint.plan_for(destination, progress)
         source = plan.container
         # Under the names of diffusers, a stored file is renamed by the loader and not by a step.
         renamed = destination.renamed(plan)

@@ -19,7 +19,8 @@ from ..base.options import keywords_from
 from ..base.text import some
 from ..calibration.prompts import Call
 from ..checkpoint import Checkpoint
-from ..hardware.gpus import Gpu, as_gpu
+from ..hardware.gpu_names import as_gpu
+from ..hardware.gpus import Gpu
 from ..job import prepare
 from ..loaders.comfyui import ComfyUI
 from ..loaders.options import HostOptions

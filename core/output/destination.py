@@ -77,6 +77,11 @@ class Destination:
         return replace(stock, legacy=is_legacy, takes_banks=self.convention.takes_banks)
 
 
+def any_one_file(comfyui: ComfyUI) -> dict[bool, Destination]:
+    """The destinations of a file that has no name yet, by whether each is GGUF."""
+    return {False: Destination(comfyui), True: Destination.for_gguf(comfyui)}
+
+
 def output_kind_of(path: Path) -> OutputKind | None:
     """The kind of file that the path's extension selects, or None if the path means a folder."""
     for kind in OUTPUT_KINDS:

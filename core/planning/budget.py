@@ -22,7 +22,7 @@ from ..weights.encoded import Encoded
 from ..weights.plan import Plan
 from ..weights.workers import Progress
 from .choices import Choice, EncodeSettings, apply_choices, chosen_weight, with_fallback
-from .costs import LayerError, LayerOption, LayerSample, measure_costs
+from .costs import LayerError, LayerOption, LayerSample, measure_costs, typical_costs
 from .select_layers import eight_bit_format
 
 _REASON = "the size leaves room for it"
@@ -56,6 +56,10 @@ class Budget:
     backend: str
     all_exact: bool = False
     """Whether every layer will be given exact inputs, so that rounding them costs nothing."""
+    among: tuple[str, ...] = ()
+    """The formats to choose from, narrowest first, in place of those that ``format`` implies."""
+    is_sampled: bool = True
+    """If False, no weights are read, and each layer is taken to have its format's typical error."""
     _costs: dict[object, dict[str, list[float]]] = field(default_factory=dict)
     """Cached costs, so that showing a plan and then saving it reads the sample only once."""
 
@@ -64,7 +68,7 @@ class Budget:
 
         ``finish`` makes the last changes to a plan, which may add to the size of its header.
         """
-        formats = self._formats(request)
+        formats = self.among or self._formats(request)
         options = {name: _options(name, request, formats) for name in request.free}
         sizes = {name: [option.weight.nbytes for option in options[name]] for name in options}
 
@@ -101,6 +105,8 @@ class Budget:
         def error_of(sample: LayerSample, layer: Encoded) -> LayerError:
             return sample.error_as_run(with_exact_inputs(layer) if self.all_exact else layer, gpu)
 
+        if not self.is_sampled:
+            return typical_costs(options, sensitive_layers(options))
         formats = ((name, *(option.weight.format for option in options[name])) for name in options)
         key = gpu, *formats
         if key not in self._costs:

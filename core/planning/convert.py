@@ -38,6 +38,14 @@ def dequantize(checkpoint: Checkpoint, dtype: str = "bf16", **keywords: Any) -> 
     return result
 
 
+def conversion_step(target: str | None) -> Step[None]:
+    return _Convert(ConvertOptions(target=target or "comfy"))
+
+
+def dequantize_step() -> Step[None]:
+    return _Dequantize(DequantizeOptions())
+
+
 class _Convert(Step[None]):
     changes_values = False
 

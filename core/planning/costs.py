@@ -13,6 +13,7 @@ from ...kernels.numbers import Array
 from ..calibration.statistics import LayerStatistics, as_array
 from ..formats.base import LayerSettings
 from ..formats.hessian import Hessian
+from ..formats.typical import typical_weight_error
 from ..hardware.gpus import Gpu
 from ..hardware.matmul import input_rounding
 from ..weights.encoded import Encoded
@@ -161,6 +162,18 @@ def measure_costs(
         typical = [error * factor for error in in_layer]
         costs[name] = Costs(in_model or typical, typical)
     return costs
+
+
+def typical_costs(
+    options: Mapping[str, Sequence[LayerOption]], sensitive: Mapping[str, str]
+) -> dict[str, list[float]]:
+    """The costs of each layer's options by their formats alone."""
+
+    def cost(name: str, option: LayerOption) -> float:
+        error = typical_weight_error(option.weight.format) if option.choice.format else None
+        return (error or 0) ** 2 * (_SENSITIVE if name in sensitive else 1)
+
+    return {name: [cost(name, option) for option in options[name]] for name in options}
 
 
 def _costs(

@@ -16,12 +16,13 @@ from ..checkpoint import Checkpoint
 from ..formats import FORMATS
 from ..formats.mixes import MIXES
 from ..hardware.gpus import Gpu
+from ..hardware.machine import parse_ram
 from ..weights.workers import Progress
 from .choices import EFFORTS
 from .recipes import Recipe
-from .recommend import RECOMMENDED
 from .select_layers import PRESETS
 
+RECOMMENDED = "recommended"
 TARGETS = ("comfy", "any")
 
 
@@ -55,7 +56,7 @@ class QuantizeOptions(Options):
     format: str | None = option(
         None,
         Kind.CHOICE,
-        "recommended is the best for the GPU. With none, it is what the like model or the recipe "
+        "recommended is the best for your PC. With none, it is what the like model or the recipe "
         "says, or else fp8. With a size, it is mixed with wider formats and with 16 bits. The "
         "names that start with q are GGUF's.",
         choices=ChainMap[str, Any]({RECOMMENDED: None}, MIXES, FORMATS),
@@ -144,6 +145,9 @@ class QuantizeOptions(Options):
         "LoRAs will be loaded on the result. Load LoRA rounds each layer again, so this prefers "
         "the formats that suffer least from that.",
     )
+    ram: str | int | None = option(
+        None, Kind.TEXT, "The main memory of the PC that the file is for, such as 32GB."
+    )
     backend: str = "auto"
     """The backend that reads the sample of the weights for a size budget or a calibration."""
     progress: Progress | None = None
@@ -151,6 +155,8 @@ class QuantizeOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.ram is not None:
+            parse_ram(self.ram)
         if self.like_input_scales and self.like is None:
             raise WeightpressError("No model gives the input scales.", "Name one in {like}.")
         if self.like is not None and (self.size is not None or self.bits is not None):

@@ -3,69 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..base.errors import Message, WeightpressError
-from ..base.options import keywords_from
 from ..base.patterns import matching, nearest
 from ..base.sizes import parse_size
 from ..calibration.mark import with_mark
 from ..calibration.statistics import Calibration, LayerStatistics, load_calibration
 from ..checkpoint import Checkpoint, Step, StepContext
-from ..formats import is_gguf
+from ..formats import FORMATS, is_gguf
 from ..formats.mixes import MIXES, base_format
-from ..hardware.gpus import Gpu, as_gpu, installed_gpu, runs_natively
+from ..hardware.gpu_names import as_gpu
+from ..hardware.gpus import Gpu, installed_gpu, is_fast_on
 from ..loaders.profile import LoaderProfile
 from ..loaders.rule import bundled_encoder_layers, model_rule, tables
-from ..lora.apply import refuse_lora
 from ..output.destination import Destination
-from ..output.layout import lay_out
 from ..weights.plan import Plan, RequestedFormat
 from .budget import Budget, BudgetInput
 from .calibration import fp8_matmul_notes, match_calibration, with_statistics
-from .choices import Choice, EncodeSettings, apply_choices, without_old_marks
+from .choices import Choice, EncodeSettings, apply_choices
 from .exact_inputs import ExactInputs
 from .like import LikeMatch, choices_like, match_example, open_example
 from .options import QuantizeOptions
 from .recipes import KEEP, Recipe, read_recipe
-from .recommend import RECOMMENDED, Recommendation, better_than_fp8, prefers_gguf, recommend
 from .select_layers import choices_by_preset, eight_bit_format, in_format
 
-
-@keywords_from(QuantizeOptions)
-def quantize(checkpoint: Checkpoint, format: str | None = None, **keywords: Any) -> Checkpoint:
-    """Quantize the large linear layers of the model's repeated blocks, by default to FP8.
-
-    One of ``preset``, ``like`` and ``recipe`` may choose the layers instead. ``keep`` leaves out
-    the layers whose names contain a pattern. ``effort`` is ``fast``, ``best``, or ``auto``, which
-    is ``best`` below 8 bits. ``base_dtype`` casts the other floating-point tensors. ``fp8_matmul``
-    lets ComfyUI use FP8 matmul on layers with no input scale, which clips large inputs.
-    ``target="any"`` allows models that ComfyUI would misread, and renames nothing. ``tables``
-    adds the embedding tables and ``lm_head``, and ``bundled_encoder`` the text encoder of an
-    all-in-one file.
-
-    A GGUF format such as ``q4_k``, or a mix such as ``Q4_K_M``, is saved as a GGUF file.
-    ``recommended`` chooses a format for ``gpu``, unless ``like`` or ``recipe`` gives the formats.
-
-    ``calibration`` gives input scales, and the Hessians for GPTQ rounding. ``size`` or ``bits``
-    sets a budget, and each layer's format is then chosen to fit it. The candidates are ``format``
-    and its wider fallback or, with no ``format``, the formats that ``gpu`` runs natively. For a
-    budget, ``backend`` reads a sample of every layer, and ``progress`` is called as it does.
-    ``exact_inputs`` is the share of the multiply-adds whose inputs the GPU must not round.
-
-    The formats are decided when the checkpoint is saved, because they depend on the destination.
-    """
-    format = format.lower() if isinstance(format, str) else format
-    options = QuantizeOptions(format=format, **keywords)
-    if format == RECOMMENDED and (options.like or options.recipe):
-        options = replace(options, format=None)
-    is_recommended = options.format == RECOMMENDED
-    step: Step[Any] = (
-        Recommended(options, checkpoint.opened) if is_recommended else Quantize(options)
-    )
-    refuse_lora(checkpoint.opened)
-    return without_old_marks(checkpoint).then(step)
+MOST_GROWTH = 1.02
+"""A quantized file counts as enlarged if it becomes more than this many times as large."""
 
 
 class _Matches(NamedTuple):
@@ -123,18 +89,46 @@ class Quantize(Step[_Matches]):
             reads.extend(like.reads)
         self.reads = tuple(reads)
 
-    def in_format(self, format: str | None, size: int | None = None) -> Quantize:
-        """The same step with another format and size. Its files are not read again."""
+    @property
+    def for_loras(self) -> bool:
+        return self._options.for_loras
+
+    def in_format(self, format: str) -> Quantize:
+        """The same step with this format and no budget. Its files are not read again."""
+        return self._changed(format=format, size=None, bits=None)
+
+    def mixed(self, formats: Sequence[str], size: int) -> Quantize:
+        """The same step with a budget among these formats, which come narrowest first.
+
+        With no calibration, it goes by typical errors, so that its size is known from the header.
+        """
+        step = self._changed(format=None, size=size, bits=None).for_container(is_gguf(formats[0]))
+        assert step._budget
+        is_sampled = self._calibration is not None
+        step._budget = replace(step._budget, among=tuple(formats), is_sampled=is_sampled)
+        return step
+
+    def for_container(self, gguf: bool) -> Quantize:
+        """The same step, for a GGUF file or for a safetensors file."""
+        step = copy(self)
+        assert self.goal
+        step.goal = self.goal._replace(gguf=gguf)
+        return step
+
+    def share_matches(self, other: Quantize, plan: Plan) -> None:
+        """Take the matches of the step that this was made from, which may have read weights."""
+        if not self._like:  # Only an example's match depends on the format.
+            other.matched(plan)
+            self._matched = other._matched
+
+    def _changed(self, **changes: Any) -> Quantize:
+        recipe = self._recipe if self._options.recipe else None
         opened: dict[str, Any] = {
             "calibration": self._calibration,
             "keep": self._keep,
             "like": self._like,
         }
-        options = replace(self._options, format=format, size=size, bits=None, **opened)
-        step = Quantize(replace(options, recipe=self._options.recipe and self._recipe))
-        if not self._like:  # Only an example's match depends on the format.
-            step._matched = self._matched
-        return step
+        return Quantize(replace(self._options, **(opened | changes), recipe=recipe))
 
     def renamed(self, plan: Plan, destination: Destination) -> Plan:
         plan.check_scales()
@@ -165,8 +159,9 @@ class Quantize(Step[_Matches]):
         matches = self.matched(plan)
         selection = self._select_layers(plan, matches, context)
         plan, selection = self._attach_calibration(plan, selection, matches, context.profile)
-        plan = self._assign_formats(plan, selection, matches, context)
-        return plan.with_notes(self._closing_notes(plan, matches, context))
+        result = self._assign_formats(plan, selection, matches, context)
+        notes = [*_growth_notes(plan, result), *self._closing_notes(result, matches, context)]
+        return result.with_notes(notes)
 
     def _select_layers(self, plan: Plan, matches: _Matches, context: StepContext) -> _Selection:
         """The format that each tensor should get, before the loader's limits and any budget."""
@@ -222,14 +217,17 @@ class Quantize(Step[_Matches]):
         )
 
     def _closing_notes(self, plan: Plan, matches: _Matches, context: StepContext) -> list[Message]:
-        options = self._options
-        notes = [*_missing_format_notes(plan), *_gpu_notes(plan, self._gpu)]
+        options, family = self._options, context.profile.family
+        is_encoder = bool(family and family.text_encoder)
+        notes = [*_missing_format_notes(plan), *_gpu_notes(plan, self._gpu, is_encoder)]
         is_for_comfyui = context.destination.convention.for_comfyui
         if is_for_comfyui and not (options.exact_inputs or options.fp8_matmul):
             notes += fp8_matmul_notes(plan, matches.statistics)
         is_default = not (options.format or options.recipe or self._like or self._budget)
         if is_default and plan.target == "comfy":
-            notes += better_than_fp8(plan, context, self._gpu or installed_gpu())
+            notes += _better_than_fp8(context, self._gpu or installed_gpu())
+        if context.profile.loader == "stock":
+            notes += _lora_notes(plan, context.profile)
         return notes
 
     def _choose_layers(
@@ -302,62 +300,52 @@ def _missing_format_notes(plan: Plan) -> list[Message]:
     return [Message(cause)]
 
 
-def _gpu_notes(plan: Plan, gpu: Gpu | None) -> list[Message]:
-    if gpu is None:
+def _gpu_notes(plan: Plan, gpu: Gpu | None, is_encoder: bool) -> list[Message]:
+    if gpu is None or (is_encoder and gpu.encodes_on_cpu):
         return []
-    slow = sorted({format.name for format in plan.formats if not runs_natively(format, gpu)})
+    if failing := sorted({format.id for format in plan.formats} & gpu.failing):
+        return [Message(f"{', '.join(failing)} fails on {gpu.short_name}.", gpu.caveat)]
+    stock = (format for format in plan.formats if format.declaration and not is_encoder)
+    slow = sorted({format.name for format in stock if not is_fast_on(format, gpu)})
     cause = f"{gpu.name} does not run {', '.join(slow)} natively."
     return [Message(cause, gpu.caveat or "It saves memory there, but not time.")] if slow else []
 
 
-class Recommended(Step[None]):
-    """The step for the format ``recommended``, which chooses a format and quantizes to it."""
-
-    chooses_formats = True
-
-    def __init__(self, options: QuantizeOptions, opened: Plan) -> None:
-        gpu = as_gpu(options.gpu)
-        self._gpu = gpu or installed_gpu()
-        self._plain = Quantize(replace(options, format=None, gpu=self._gpu))
-        self._steps: dict[tuple[str | None, int | None], Quantize] = {}
-        assert self._plain.goal
-        self.goal = self._plain.goal._replace(prefers_gguf=prefers_gguf(opened, self._gpu))
-        self.target, self.reads = options.target, self._plain.reads
-        self._limit, self._bits = self.goal.size, options.bits
-
-    def match(self, plan: Plan) -> None:
-        self._plain.matched(plan)
-
-    def renamed(self, plan: Plan, destination: Destination) -> Plan:
-        return self._plain.renamed(plan, destination)
-
-    def choose(self, plan: Plan, context: StepContext) -> Recommendation:
-        if self._bits:
-            return Recommendation(
-                None, None, f"a mix of formats with {self._bits:g} bits a weight."
-            )
-
-        def size_in(format: str) -> int:
-            return size_of(self._step(format, None), plan, context)
-
-        return recommend(plan, context, self._gpu, self._limit, size_in)
-
-    def apply(self, plan: Plan, context: StepContext) -> Plan:
-        self._plain.matched(plan)  # The steps for the formats share this result.
-        format, size, reason = self.choose(plan, context)
-        step = self._plain if self._bits else self._step(format, size)
-        result = step.apply(step.with_goal(plan), context)
-        remedy = "" if self._gpu else "No GPU was found. For a better choice, name it in {gpu}."
-        return result.with_notes([Message(f"Recommended: {reason}", remedy, is_note=True)])
-
-    def _step(self, format: str | None, size: int | None) -> Quantize:
-        """The steps are kept, because each remembers the sample of weights that it has read."""
-        if (format, size) not in self._steps:
-            self._steps[format, size] = self._plain.in_format(format, size)
-        return self._steps[format, size]
+def _better_than_fp8(context: StepContext, gpu: Gpu | None) -> list[Message]:
+    """A note for a user who named no format, if the GPU has a better one than the default."""
+    best = FORMATS["int8-convrot"]
+    if gpu is None or not context.destination.convention.holds(best):
+        return []
+    if is_fast_on(best, gpu) and best.id in context.profile.formats:
+        cause = f"On {gpu.short_name}, {best.id} is native and has less error than fp8."
+    elif not gpu.native:
+        cause = f"No format is native on {gpu.short_name}, and q8_0 has less error than fp8."
+    else:
+        return []
+    return [Message(cause, "For the best choice, set {recommended}.", is_note=True)]
 
 
-def size_of(step: Quantize, plan: Plan, context: StepContext) -> int:
-    """The bytes of the output that the step would give. ``plan`` must be renamed already."""
-    planned = step.apply(step.with_goal(plan), context._replace(progress=None))
-    return lay_out(planned, context.destination, context.profile).max_bytes
+def _growth_notes(before: Plan, after: Plan) -> list[Message]:
+    """A warning if a quantized model grows, since more bits do not restore what it has lost."""
+    if not any(format.quantized for format in before.formats):
+        return []
+    old, new = (sum(weight.nbytes for weight in plan.weights.values()) for plan in (before, after))
+    if new <= MOST_GROWTH * old:
+        return []
+    cause = (
+        f"The source is quantized already, and this makes it {new / old - 1:.0%} larger. "
+        "More bits do not restore the quality that it has lost."
+    )
+    remedy = "If it runs as it is, keep it. Otherwise start from the 16-bit model."
+    return [Message(cause, remedy, is_urgent=True)]
+
+
+def _lora_notes(plan: Plan, profile: LoaderProfile) -> list[Message]:
+    is_encoder = profile.family and profile.family.text_encoder
+    if is_encoder or not any(format.quantized and format.packed for format in plan.formats):
+        return []
+    cause = (
+        "Load LoRA rounds each layer again. Below 8 bits that raises the error by 40% or more, and "
+        "undoes most of a calibration."
+    )
+    return [Message(cause, "Bake your LoRAs in before quantizing, with {lora}.", is_note=True)]

@@ -78,6 +78,8 @@ class Report:
     """The error of the model's prediction, if it was measured."""
     typical_errors: Mapping[str, float] = field(default_factory=dict)
     """For each format in the output, the error that its weights usually have."""
+    kept: bool = False
+    """Whether the source is the recommended file already, so that it stands as the output."""
     skipped: bool = False
     """Whether the output was there already, so that it was only measured."""
 
@@ -102,6 +104,7 @@ class Report:
             "seconds": self.seconds,
             "backend": self.backend,
             "skipped": self.skipped,
+            "kept": self.kept,
             "error": self.error,
             "typical_errors": dict(self.typical_errors),
             "worst": {"name": worst.name, "error": worst.error} if worst else None,
@@ -127,6 +130,8 @@ class Report:
             (done if self.backend else "Would write", f"{self.output}{several}"),
             ("Size", f"{sizes} ({self.output_bytes / max(self.input_bytes, 1):.1%})"),
         ]
+        if self.kept:
+            rows = [("Keep", str(self.output)), ("Size", format_size(self.output_bytes))]
         if self.architecture:
             rows.append(("Model", self.architecture))
         if self.loader:
@@ -154,7 +159,7 @@ class Report:
         if self.lora:
             rows.append(("LoRA", str(self.lora)))
         rows += [("Converted", line) for line in self._groups(converted=True)]
-        rows += [("Kept", line) for line in self._groups(converted=False)]
+        rows += [("Kept", line) for line in self._groups(converted=False) if not self.kept]
         return table(rows)
 
     def listing(self) -> str:

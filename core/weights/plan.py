@@ -29,8 +29,6 @@ class RequestedFormat(NamedTuple):
     """The maximum size of the output, in bytes."""
     gguf: bool | None = None
     """Whether the formats need a GGUF file or a safetensors file. None if either will do."""
-    prefers_gguf: bool = False
-    """Whether to write GGUF if either will do and the output has no name."""
 
 
 class MergedLora(NamedTuple):

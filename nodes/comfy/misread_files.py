@@ -21,7 +21,7 @@ def check_loaded_file(path: Path) -> list[Message]:
     """Raise the fault that Inspect finds in the file. Return a warning if it cannot be judged."""
     try:
         comfyui = this_comfyui.asked_about(open_container(path))
-        problems = inspect_with(comfyui, path, LoadOptions(), this_comfyui.gpu()).problems
+        problems = inspect_with(comfyui, path, LoadOptions(), None).problems
     except WeightpressError as error:
         return [_unchecked(error.message)] if path.exists() else []
     faults = [one for one in problems if one.blocks_loading and one.kind not in _HARMLESS]

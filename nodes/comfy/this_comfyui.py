@@ -4,40 +4,67 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
-from ...core.checkpoint import Checkpoint
 from ...core.containers.base import Container
 from ...core.formats import FORMATS
 from ...core.hardware.gpus import Gpu, amd_gpu, apple_gpu, nvidia_gpu
 from ...core.loaders.comfyui import ComfyUI
 from ...core.loaders.host import Host, Probe
-from ...core.output.destination import Destination
 from ...core.weights.encoded import benefits_from_gpu
 from ...core.weights.plan import Plan
 from ...kernels import GPU_BYTES
 from . import folders
+from .check_results import with_results
+
+_CPU = "the CPU"
 
 
 def gpu() -> Gpu | None:
-    """The GPU that ComfyUI samples on, and what it runs natively with this build of torch."""
-    import comfy.model_management
+    """The GPU that ComfyUI samples on, with the results of its check. An unchecked CPU is None."""
+    found = with_results(device())
+    return None if found.name == _CPU and not (found.speeds or found.failing) else found
+
+
+def device() -> Gpu:
+    """What ComfyUI samples on, and what it says of that with this torch and comfy-kitchen."""
+    import comfy.model_management as management
     import torch
 
-    device = comfy.model_management.get_torch_device()
-    if device.type == "cpu":
-        return None
-    if device.type == "mps":
+    chosen = management.get_torch_device()
+    if chosen.type == "cpu":
+        return Gpu(_CPU, frozenset())
+    if chosen.type == "mps":
         found = apple_gpu("Apple GPU")
-    elif device.type != "cuda":
-        found = Gpu(comfy.model_management.get_torch_device_name(device), frozenset())
+        if hasattr(management, "supports_int8_compute"):  # These releases decode INT8 there.
+            found = found._replace(failing=found.failing - {"int8", "int8-convrot"})
+    elif chosen.type != "cuda":
+        found = Gpu(management.get_torch_device_name(chosen), frozenset())
     elif torch.version.hip:
-        properties = torch.cuda.get_device_properties(device)
+        properties = torch.cuda.get_device_properties(chosen)
         found = amd_gpu(properties.name, properties.gcnArchName)
     else:
-        properties = torch.cuda.get_device_properties(device)
-        has_cuda_13 = int((torch.version.cuda or "0").partition(".")[0]) >= 13
-        found = nvidia_gpu(properties.name, (properties.major, properties.minor), has_cuda_13)
-    return found._replace(memory=comfy.model_management.get_total_memory(device))
+        found = _nvidia(torch.cuda.get_device_properties(chosen), torch.version.cuda)
+    from comfy.memory_management import aimdo_enabled
+
+    return found._replace(memory=management.get_total_memory(chosen), dynamic_vram=aimdo_enabled)
+
+
+def _nvidia(properties: Any, cuda_version: str | None) -> Gpu:
+    """The installed comfy-kitchen says on which GPUs each of its layouts has a kernel."""
+    from comfy.quant_ops import QUANT_ALGOS, get_layout_class
+
+    capability = properties.major, properties.minor
+    has_cuda_13 = int((cuda_version or "0").partition(".")[0]) >= 13
+    found = nvidia_gpu(properties.name, capability, has_cuda_13)
+    too_new = set()
+    for format in FORMATS.values():
+        if format.support and (known := QUANT_ALGOS.get((format.declaration or {}).get("format"))):
+            least = get_layout_class(known["comfy_tensor_layout"]).MIN_SM_VERSION
+            if least and capability < least:
+                too_new.add(format.support.matmul)
+    is_unified = bool(getattr(properties, "is_integrated", False))
+    return found._replace(native=found.native - too_new, is_unified=is_unified)
 
 
 def make_room(plan: Plan, backend: str) -> None:
@@ -70,11 +97,6 @@ def asked_quickly(source: Container) -> ComfyUI:
     comfyui = asked_about(source)
     has_newest_format = not comfyui.notes_on([FORMATS["w4a8"]])
     return replace(comfyui, host=Host(_advice_probe, only_if_unknown=has_newest_format))
-
-
-def destination(checkpoint: Checkpoint) -> Destination:
-    """One file, for this ComfyUI."""
-    return checkpoint.usual_destination(asked_about(checkpoint.opened.container))
 
 
 def _new_probe() -> Probe:

@@ -85,8 +85,9 @@ def _clip_again(checkpoints: Sequence[Checkpoint], kind: str, disable_dynamic: b
 def _converted(checkpoint: Checkpoint) -> InMemory:
     refuse_lora(checkpoint.opened)
     comfyui = this_comfyui.asked_about(checkpoint.opened.container)
-    plan = checkpoint.plan(checkpoint.usual_destination(comfyui), progress_bar())
-    if checkpoint.is_gguf:
+    checkpoint, destination = checkpoint.for_one_file(comfyui)
+    plan = checkpoint.plan_for(destination, progress_bar())
+    if destination.is_gguf:
         plan = _without_gguf(plan)
     if unloadable := comfyui.notes_on(plan.formats):
         remedy = "Update it, or choose another format."

@@ -6,7 +6,7 @@ from helpers import STOCK_FORMATS, declaration_of, noise, read, relative_error, 
 from one_layer import LAYER, NAME, kitchen, kitchen_decodes, skip_without_bits
 
 import weightpress as wp
-from weightpress.core.hardware.gpus import named_gpu
+from weightpress.core.hardware.gpu_names import named_gpu
 from weightpress.core.hardware.matmul import input_rounding
 
 WIDTH = 512

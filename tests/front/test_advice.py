@@ -36,6 +36,7 @@ def test_the_sizes_are_those_of_the_files(server):
     rows = {row["format"]: row for row in asked(**settings)["rows"]}
     assert {"int8-convrot", "w4a8", "q4_k_m"} < rows.keys() and "w6a8" not in rows
     assert rows["w4a8"]["native"] and not (rows["fp8"]["native"] or rows["q8_0"]["native"])
+    assert rows.pop(None)["bytes"] == (server.models / NAME).stat().st_size
     for format, row in rows.items():
         source = server.load(server.models / NAME)
         plan = server.run("WeightpressQuantize", checkpoint=source, format=format, **settings)
@@ -85,10 +86,12 @@ def test_the_table_follows_the_settings_and_a_click_chooses(host):
     page.get_by_text("No GPU was found").wait_for()
     assert chosen.text_content() == "q8_0"
     set_widget(page, QUANTIZE, "gpu", "RTX 3060")
-    page.get_by_text("For RTX 3060, 12 GB").wait_for()
+    page.get_by_text("For RTX 3060 (12 GB)").wait_for()
     assert chosen.text_content() == "int8-convrot"
-    page.get_by_role("button", name="w4a8", exact=True).click()
-    assert page.evaluate(WIDGET, [QUANTIZE, "format"]) == "w4a8"
+    assert not page.get_by_role("button", name="nvfp4", exact=True).count()
+    page.get_by_role("button", name="more formats").click()
+    page.get_by_role("button", name="nvfp4", exact=True).click()
+    assert page.evaluate(WIDGET, [QUANTIZE, "format"]) == "nvfp4"
     page.get_by_role("button", name="Use it").click()
     assert page.evaluate(WIDGET, [QUANTIZE, "format"]) == "recommended"
     set_widget(page, QUANTIZE, "keep", "<b>none")

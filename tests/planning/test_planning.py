@@ -1,11 +1,11 @@
 """Families, like, recipes, and help with the choice."""
 
 import json
+import re
 
 import pytest
 import torch
 from helpers import (
-    STOCK_FORMATS,
     block_model,
     converted,
     declaration_of,
@@ -186,12 +186,14 @@ def test_bad_recipes(model, tmp_path, refused, text, cause):
 
 def test_inspect_gives_each_formats_size_and_whether_the_gpu_runs_it(model, run):
     choices = json.loads(run("inspect", model, "--json", "--gpu", "RTX 2060")[1])["choices"]
-    assert [c["format"] for c in choices if c["native"]] == ["int8", "int8-convrot", "w4a4"]
-    assert [c["format"] for c in choices] == STOCK_FORMATS
+    native = {choice["format"] for choice in choices if choice["native"]}
+    assert native == {"int8", "int8-convrot", "w4a4", "w4a8"}
+    assert {"fp8", "nvfp4", "q4_k_m"} < {choice["format"] for choice in choices}
     for choice in choices:
-        result = converted(wp.quantize(wp.load(model), choice["format"], effort="fast"))
-        assert choice["bytes"] == sum(t.nbytes for n, t in result.items() if "comfy_quant" not in n)
-    assert "not native on RTX 2060" in run("inspect", model, "--gpu", "RTX 2060")[1]
+        saved = wp.save(wp.quantize(wp.load(model), choice["format"])).output
+        assert choice["bytes"] == saved.stat().st_size
+    text = run("inspect", model, "--gpu", "RTX 2060")[1]
+    assert re.search(r"\n *fp8 .* as 16 bits ", text) and re.search(r"\n *int8 .* faster ", text)
     assert "does not run fp8 natively" in run("quantize", model, "--gpu", "3090")[2]
 
 

@@ -20,6 +20,7 @@ class StubHost:
         folder_paths = SimpleNamespace(
             models_dir=str(self.models),
             folder_names_and_paths=self.paths,
+            get_user_directory=lambda: str(base / "user"),
             get_output_directory=lambda: str(self.output),
             get_folder_paths=self.paths.__getitem__,
             add_model_folder_path=self._add_folder,

@@ -19,7 +19,8 @@ export function errorInWords({ tensors, typical_errors: typical, calibrated_runs
 }
 
 /** Only the Save node's reports have `saved`. `actions` is missing outside the graph. */
-export function drawOutcome({ saved, loader, skipped }, actions) {
+export function drawOutcome({ saved, loader, skipped, kept }, actions) {
+  if (kept) return element("p.note.outcome", element("strong", "Keep the file that you have. "), "No file was written.");
   if (!saved) return null;
   const canAdd = saved.node && actions?.hasNode(saved.node);
   const add = canAdd ? button("use", "Add that loader", () => actions.addLoader(saved.node, saved.name)) : null;

@@ -36,7 +36,7 @@ dl { display: grid; grid-template-columns: max-content 1fr; gap: .2em 1em; }
 .choice:hover { background: var(--tile); }
 .choice.chosen { background: color-mix(in srgb, #3d8bd9 30%, var(--paper)); }
 .choice button.choose { padding: 0; border: 0; background: none; }
-.yes { font-weight: 600; }
+.bad { color: color-mix(in srgb, #dc5a4d 75%, var(--ink)); }
 button.use { border-color: #3d8bd9; }
 .obstacle { margin-top: .4em; }
 .old { position: sticky; top: 0; z-index: 3; padding: .4em 1em; color: var(--ink);

@@ -40,7 +40,7 @@ function conversion(data) {
       measured?.finished_error != null && ["Finished error", percent(measured.finished_error), measured.run_on],
       measured && ["One step's error", percent(measured.error), `${counted(measured.calls, "call")}, ${measured.run_on}`],
       worst && ["Weight error", percent(data.error), `worst layer ${percent(worst.error)}`],
-      data.backend
+      data.kept ? null : data.backend
         ? [data.skipped ? "Checked in" : "Time", `${data.seconds.toFixed(1)} s`, data.backend]
         : ["Plan only", "not written", "saving measures the error"],
     ],
@@ -68,6 +68,7 @@ function inspection(data) {
       ...whereItLoads(data),
       ["Calibrated", data.calibrated_runs != null && `on ${counted(data.calibrated_runs, "run")}`],
       ["Could be", data.choices.map((one) => `${one.format} ${sizeText(one.bytes)}`).join(", ")],
+      ["Recommended", data.recommendation?.reason],
     ],
     layers: data.layers,
   };

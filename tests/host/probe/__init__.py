@@ -139,4 +139,4 @@ def ProbeDiffusers(family, name):
 
 models.register(node)
 
-from . import calibration, new_model, node_runs  # noqa: E402, F401
+from . import calibration, faults, new_model, node_runs  # noqa: E402, F401
