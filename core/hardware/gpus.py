@@ -64,6 +64,10 @@ class Gpu(NamedTuple):
         return self.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
 
 
+CPU = Gpu("the CPU", frozenset())
+"""What a ComfyUI with no GPU samples on."""
+
+
 def nvidia_gpu(name: str, capability: tuple[int, ...], has_cuda_13: bool = True) -> Gpu:
     if capability == (7, 5) and _WITHOUT_TENSOR_CORES.search(name):
         return Gpu(name, frozenset(), "It has no tensor cores.", dynamic_vram=True)

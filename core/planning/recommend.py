@@ -16,7 +16,7 @@ from ..base.sizes import format_size
 from ..formats import FORMATS
 from ..formats.mixes import base_format
 from ..formats.typical import OUTPUT_ERRORS
-from ..hardware.gpus import is_fast_on
+from ..hardware.gpus import CPU, is_fast_on
 from ..hardware.machine import Machine
 from .quantize import MOST_GROWTH
 from .variants import Variant, Variants
@@ -325,7 +325,12 @@ class _Chooser:
             return [
                 Message("No GPU was found.", "For a better choice, name it in {gpu}.", is_note=True)
             ]
-        if machine.gpu_room or machine.streams(variant.is_gguf) or self._size:
+        if (
+            machine.gpu_room
+            or machine.streams(variant.is_gguf)
+            or self._size
+            or gpu.name == CPU.name
+        ):
             return []
         cause = f"The name {gpu.short_name} does not tell its memory, so main memory was the limit."
         return [Message(cause, "Add the memory in {gpu}, as in 'RX 7900 XT 20GB'.")]

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.containers.base import Container
 from ...core.formats import FORMATS
-from ...core.hardware.gpus import Gpu, amd_gpu, apple_gpu, nvidia_gpu
+from ...core.hardware.gpus import CPU, Gpu, amd_gpu, apple_gpu, nvidia_gpu
 from ...core.loaders.comfyui import ComfyUI
 from ...core.loaders.host import Host, Probe
 from ...core.weights.encoded import benefits_from_gpu
@@ -17,13 +17,11 @@ from ...kernels import GPU_BYTES
 from . import folders
 from .check_results import with_results
 
-_CPU = "the CPU"
-
 
 def gpu() -> Gpu | None:
     """The GPU that ComfyUI samples on, with the results of its check. An unchecked CPU is None."""
     found = with_results(device())
-    return None if found.name == _CPU and not (found.speeds or found.failing) else found
+    return None if found.name == CPU.name and not (found.speeds or found.failing) else found
 
 
 def device() -> Gpu:
@@ -33,7 +31,7 @@ def device() -> Gpu:
 
     chosen = management.get_torch_device()
     if chosen.type == "cpu":
-        return Gpu(_CPU, frozenset())
+        return CPU
     if chosen.type == "mps":
         found = apple_gpu("Apple GPU")
         if hasattr(management, "supports_int8_compute"):  # These releases decode INT8 there.

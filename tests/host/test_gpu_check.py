@@ -14,16 +14,14 @@ def test_a_format_that_fails_its_check_is_no_longer_recommended(tmp_path):
             nodes = {"load": ("LoadCheckpointFP8", load)}
             nodes["check"] = "WeightpressCheckGpu", {"checkpoint": ["load", 0]}
             lines = server.run(**nodes)["check"]["text"][0].splitlines()[1:]
-            # For this convention GGUF is no way out, so the stock formats decide.
             request = {"load": load, "quantize": {"format": "recommended"}}
             table = server.call("/weightpress/advice", request)
-            print(lines, table["recommendation"])
             rows = {row["format"]: row for row in table["rows"]}
             return dict(line.split(None, 1) for line in lines), rows["int8-convrot"]
 
         results, row = checked("none")
         assert len(results) >= 7 and all("times the speed" in text for text in results.values())
-        assert "measured" in row["speed"]
+        assert "measured" in row["speed"] and row["recommended"]
         for fault, words in ("wrong", "% wrong"), ("raises", "raises RuntimeError"):
             results, row = checked(fault)
             assert words in results["int8-convrot"] and "times" in results["fp8"]

@@ -1,5 +1,7 @@
 """A probe node that breaks the layers of one format, as a faulty GPU kernel would."""
 
+import time
+
 import comfy.ops
 
 from . import TEXT, node
@@ -9,18 +11,23 @@ pick_operations = comfy.ops.pick_operations
 
 @node({"fault": TEXT}, output=True)
 def ProbeBreakInt8(fault):
+    """It also slows the unquantized layers, so that the formats are faster, as on a GPU."""
+
     def with_fault(*arguments, **keywords):
-        class Operations(pick_operations(*arguments, **keywords)):
-            class Linear(pick_operations(*arguments, **keywords).Linear):
-                def forward(self, inputs):
-                    output = super().forward(inputs)
-                    if getattr(self, "quant_format", None) != "int8_tensorwise":
-                        return output
-                    if fault == "raises":
-                        raise RuntimeError("No kernel image is available for this device.")
-                    return output.roll(1, -1)
+        operations = pick_operations(*arguments, **keywords)
 
-        return Operations
+        class Linear(operations.Linear):
+            def forward(self, inputs):
+                output, format = super().forward(inputs), getattr(self, "quant_format", None)
+                if format is None:
+                    time.sleep(0.2)
+                if format != "int8_tensorwise" or fault == "none":
+                    return output
+                if fault == "raises":
+                    raise RuntimeError("No kernel image is available for this device.")
+                return output.roll(1, -1)
 
-    comfy.ops.pick_operations = pick_operations if fault == "none" else with_fault
+        return type("Operations", (operations,), {"Linear": Linear})
+
+    comfy.ops.pick_operations = with_fault
     return {}
