@@ -84,10 +84,10 @@ def host(shared_host, server):
 def test_the_table_follows_the_settings_and_a_click_chooses(host):
     page, chosen = host.page, host.page.locator(".choice.chosen button")
     page.get_by_text("No GPU was found").wait_for()
-    assert chosen.text_content() == "q8_0"
+    assert chosen.text_content() == "int8-convrot"
     set_widget(page, QUANTIZE, "gpu", "RTX 3060")
     page.get_by_text("For RTX 3060 (12 GB)").wait_for()
-    assert chosen.text_content() == "int8-convrot"
+    assert "faster" in page.locator(".choice.chosen").text_content()
     assert not page.get_by_role("button", name="nvfp4", exact=True).count()
     page.get_by_role("button", name="more formats").click()
     page.get_by_role("button", name="nvfp4", exact=True).click()

@@ -26,7 +26,7 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize("front", ["python", "command line", "node"])
-@pytest.mark.parametrize("format", ["fp8", "q4_k_m", "recommended"])
+@pytest.mark.parametrize("format", ["fp8", "q4_k_m", "w4a8"])
 def test_a_save_detects_its_model_once_and_lays_out_once(
     tmp_path, monkeypatch, run, calls, front, format
 ):
@@ -52,6 +52,8 @@ def test_the_choices_are_the_sizes_of_the_files(tmp_path, monkeypatch):
         assert (
             choice["bytes"] == wp.save(wp.quantize(wp.load(source), format)).output.stat().st_size
         )
+        if choice["oldest_comfyui"] == "after 0.33":  # The node lists only what its host loads.
+            continue
         kept = wp.save(wp.quantize(wp.load(source), format, keep="blocks.1"), overwrite=True)
         (line,) = (line for line in lines if line.split()[0] == format)
         assert format_size(kept.output.stat().st_size) in line

@@ -187,7 +187,7 @@ def test_bad_recipes(model, tmp_path, refused, text, cause):
 def test_inspect_gives_each_formats_size_and_whether_the_gpu_runs_it(model, run):
     choices = json.loads(run("inspect", model, "--json", "--gpu", "RTX 2060")[1])["choices"]
     native = {choice["format"] for choice in choices if choice["native"]}
-    assert native == {"int8", "int8-convrot", "w4a4", "w4a8"}
+    assert native == {"int8", "int8-convrot", "w4a4", "w3a8", "w4a8", "w5a8", "w6a8"}
     assert {"fp8", "nvfp4", "q4_k_m"} < {choice["format"] for choice in choices}
     for choice in choices:
         saved = wp.save(wp.quantize(wp.load(model), choice["format"])).output
