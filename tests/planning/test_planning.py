@@ -194,7 +194,7 @@ def test_inspect_gives_each_formats_size_and_whether_the_gpu_runs_it(model, run)
         assert choice["bytes"] == saved.stat().st_size
     text = run("inspect", model, "--gpu", "RTX 2060")[1]
     assert re.search(r"\n *fp8 .* as 16 bits ", text) and re.search(r"\n *int8 .* faster ", text)
-    assert "does not run fp8 natively" in run("quantize", model, "--gpu", "3090")[2]
+    assert "does not run fp8 natively" in run("quantize", model, "--gpu", "3090", "--overwrite")[2]
 
 
 def test_diffusers_layers_are_fused_and_keep_answers_to_their_old_names(tmp_path, small_chunks):
