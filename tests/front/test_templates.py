@@ -32,7 +32,9 @@ def test_template_fits_the_nodes(path):
     for node in ours:
         inputs = inputs_of(node["type"])
         widgets = [k for k, _ in inputs.values() if isinstance(k, list) or k in VALUES]
-        for kind, value in zip(widgets, node.get("widgets_values", []), strict=True):
+        values = node.get("widgets_values", [])  # Later inputs may be left at their defaults.
+        assert len(values) <= len(widgets)
+        for kind, value in zip(widgets, values, strict=False):
             listed = isinstance(kind, list)
             assert (value in kind or not kind) if listed else isinstance(value, VALUES[kind])
         links = {slot["name"]: slot["link"] for slot in node["inputs"] if "widget" not in slot}
