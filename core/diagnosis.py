@@ -120,11 +120,11 @@ def _library_names(plan: Plan, profile: LoaderProfile) -> list[Finding]:
 
 
 def _is_for_gguf_loader(claims: TensorClaims, plan: Plan) -> bool:
-    """Whether it is a readable GGUF file of a known family of diffusion models, in GGML's types."""
+    """Whether it is a readable GGUF file of a known family of models, in GGML's types."""
     family = family_of(plan.weights)
     if claims.container.kind != "gguf" or claims.problems or claims.unscaled or not family:
         return False
-    return not family.text_encoder and set(claims.conventions.values()) <= {"gguf"}
+    return set(claims.conventions.values()) <= {"gguf"}
 
 
 def _diagnose_gguf(

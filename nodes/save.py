@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..core.architectures.families import is_text_encoder
 from ..core.base.errors import Message, WeightpressError, check_choice, explained
 from ..core.checkpoint import Checkpoint
 from ..core.containers import shards
@@ -39,12 +40,12 @@ from .files import inspected
 from .inputs import folded, inputs_for, keywords
 
 _AUTO = "auto"
-_GGUF_KIND = "diffusion_models"
 _LISTS = {
     "UNETLoader": "diffusion_models",
     "UnetLoaderGGUF": "diffusion_models",
     "CheckpointLoaderSimple": "checkpoints",
     "CLIPLoader": "text_encoders",
+    "CLIPLoaderGGUF": "text_encoders",
     "DualCLIPLoader": "text_encoders",
     "VAELoader": "vae",
     "ControlNetLoader": "controlnet",
@@ -132,7 +133,7 @@ def _saved(report: Report) -> dict[str, str | None]:
     verdict = report.loader
     node = next((node for node, listed in _LISTS.items() if listed == kind), None)
     if report.output.suffix == ".gguf":
-        node = "UnetLoaderGGUF"
+        node = "CLIPLoaderGGUF" if kind == "text_encoders" else "UnetLoaderGGUF"
     elif verdict and verdict.identity:
         node = verdict.identity.node
     if not verdict or verdict.verdict == "wrong" or _LISTS.get(node or "") != kind:
@@ -232,12 +233,13 @@ def _folder_for(job: Job, label: str) -> tuple[str, Path]:
         job.layout.destination.is_gguf,
     )
     check_choice("folder", label, [_AUTO, *places])
+    gguf_kind = "text_encoders" if is_text_encoder(job.plan.weights) else "diffusion_models"
     if label == _AUTO:
         kind = source.loaded.model_kind if source.loaded else folders.kind_for(source)
-        kind = _GGUF_KIND if is_gguf else kind
+        kind = gguf_kind if is_gguf else kind
         return places.get(kind) or (kind, folders.paths_of(kind)[0])
-    if is_gguf and places[label][0] != _GGUF_KIND:
-        cause = f"ComfyUI-GGUF looks for diffusion models only in {_GGUF_KIND}."
+    if is_gguf and places[label][0] != gguf_kind:
+        cause = f"ComfyUI-GGUF looks for such a model only in {gguf_kind}."
         raise WeightpressError(cause, "Set the folder input to auto.")
     return places[label]
 

@@ -20,6 +20,8 @@ class ContainerFile(NamedTuple):
     metadata: Mapping[str, str]
     notes: tuple[Message, ...] = ()
     findings: tuple[Finding, ...] = ()
+    joined: tuple[InputFile, ...] = ()
+    """Other files that hold some of its tensors, such as a text encoder's vision tower."""
 
 
 class Header(NamedTuple):
@@ -96,13 +98,18 @@ class Container:
 
     @property
     def files(self) -> list[InputFile]:
-        return [*(member.file for member in (*self.members, self.scales) if member), *self.merged]
+        return [*self._own_files, *self.merged]
+
+    @property
+    def _own_files(self) -> list[InputFile]:
+        members = filter(None, (*self.members, self.scales))
+        return [file for member in members for file in (member.file, *member.joined)]
 
     @property
     def size(self) -> int:
         if self.loaded:
             return self.loaded.size
-        return sum(member.file.size for member in (*self.members, self.scales) if member)
+        return sum(file.size for file in self._own_files)
 
     def check_unchanged(self) -> None:
         for file in self.files:

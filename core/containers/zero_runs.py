@@ -51,7 +51,7 @@ def _find_gap(member: ContainerFile, probes: int, reader: Reader) -> Finding | N
     spans = sorted(
         _Span(t.offset, t.offset + t.nbytes, name, t.row_bytes)
         for name, t in member.tensors.items()
-        if isinstance(t, FileTensor) and t.nbytes
+        if isinstance(t, FileTensor) and t.nbytes and t.file is member.file
     )
     if not spans:
         return None

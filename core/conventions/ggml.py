@@ -1,7 +1,6 @@
 """GGUF's convention: the file's header gives each tensor's type.
 
 BF16 tensors other than linear layers become F32, because ComfyUI-GGUF unpacks BF16 only in those.
-Text encoders are not written, because that pack needs them as llama.cpp writes them.
 """
 
 from __future__ import annotations
@@ -12,12 +11,14 @@ import numpy as np
 
 from ..base.dtypes import BITS, COMPUTE, NUMPY
 from ..base.errors import WeightpressError
-from ..containers.gguf import GgmlType
+from ..containers.gguf import TOKEN_TABLE
 from ..containers.gguf_reader import ARCHITECTURE, FILE_TYPE
+from ..containers.gguf_tensors import GgmlType
+from ..containers.gguf_tokenizers import STORED_AS
 from ..disk.tensors import MappedTensor
 from ..formats.base import Format
 from ..formats.ggml import Ggml
-from ..loaders.gguf import label_for
+from ..loaders.gguf import encoder_label, label_for
 from ..weights.encoded import unquantized
 from ..weights.plan import Plan
 from ..weights.weights import Inputs, Stored, Weight
@@ -25,6 +26,7 @@ from .claims import TensorClaims
 from .writer import Convention, Entry
 
 _HELD = (*COMPUTE.values(), "I8", "I16", "I32", "I64")
+_TOKEN_TABLES = ("model.embed_tokens.weight", "model.language_model.embed_tokens.weight")
 _WIDER_INTEGERS = {"BOOL": "I8", "U8": "I16", "U16": "I32", "U32": "I64"}
 
 
@@ -65,15 +67,19 @@ class Gguf(Convention):
 
     def entry(self, name: str, layer: Weight) -> Entry:
         assert isinstance(layer.format, Ggml)
-        return Entry(name, layer, {"weight": name}, type_name=layer.format.type_name)
+        stored = TOKEN_TABLE if name in _TOKEN_TABLES else name
+        return Entry(name, layer, {"weight": stored}, type_name=layer.format.type_name)
 
     def prepared(self, plan: Plan) -> Plan:
         metadata = {ARCHITECTURE: "", **plan.metadata}  # Readers expect the label to come first.
+        if self.architecture and encoder_label(plan.weights):
+            cause = "ComfyUI-GGUF rearranges a text encoder by its label, so that cannot be chosen."
+            raise WeightpressError(cause, "Leave {gguf_architecture} out.", plan.container.path)
         metadata[ARCHITECTURE] = self.architecture or label_for(plan)
         if (file_type := _file_type(plan.label)) is not None:
             metadata[FILE_TYPE] = str(file_type)
         changed = {
-            name: _in_held_dtype(weight)
+            name: _in_held_dtype(name, weight)
             for name, weight in plan.weights.items()
             if not weight.format.quantized and weight.layout["weight"].dtype not in _HELD
         }
@@ -91,14 +97,14 @@ def _file_type(label: str) -> int | None:
     return next((int(known[name]) for name in names if name in known), None)
 
 
-def _in_held_dtype(weight: Weight) -> Weight:
+def _in_held_dtype(name: str, weight: Weight) -> Weight:
     dtype = weight.layout["weight"].dtype
     if weight.floating:
         return unquantized(weight, "fp32" if dtype == "F64" else "bf16")
     if dtype not in _WIDER_INTEGERS or not isinstance(weight, Stored):
         cause = f"it is {dtype}, which GGUF does not have."
         raise WeightpressError(cause, "End the name in .safetensors.", weight.path, weight.name)
-    wide = _WIDER_INTEGERS[dtype]
+    wide = STORED_AS[name] if name in STORED_AS and dtype == "U8" else _WIDER_INTEGERS[dtype]
     tensor = MappedTensor(
         wide,
         weight.shape,

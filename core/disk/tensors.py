@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -121,6 +121,39 @@ class FilledTensor(Tensor):
         size = len(self.element)
         whole = np.tile(np.frombuffer(self.element, np.uint8), (stop - start) // size + 2)
         return whole[start % size :][: stop - start]
+
+
+def overlaps(spans: Sequence[range], start: int, stop: int) -> list[tuple[int, range]]:
+    """The parts of ``spans`` that fall in ``start:stop`` if the spans are laid end to end.
+
+    Each part comes with the index of its span.
+    """
+    found = []
+    for number, span in enumerate(spans):
+        if part := span[max(start, 0) : max(stop, 0)]:
+            found.append((number, part))
+        start, stop = start - len(span), stop - len(span)
+    return found
+
+
+@dataclass(frozen=True)
+class JoinedTensor(Tensor):
+    """A tensor made of byte ranges of other tensors."""
+
+    spans: tuple[tuple[Tensor, range], ...]
+
+    @property
+    def path(self) -> Path | None:
+        return self.spans[0][0].path
+
+    @property
+    def extents(self) -> list[Extent]:
+        return [extent for tensor, _ in self.spans for extent in tensor.extents]
+
+    def read(self, start: int, stop: int, reader: Reader) -> Array:
+        parts = overlaps([span for _, span in self.spans], start, stop)
+        read = [self.spans[number][0].read(part.start, part.stop, reader) for number, part in parts]
+        return read[0] if len(read) == 1 else np.concatenate([np.empty(0, np.uint8), *read])
 
 
 def scalar(value: float) -> Tensor:

@@ -47,7 +47,7 @@ class ComfyUI:
         notes = [] if known is None else missing_formats(formats, known)
         if is_gguf and self.lacks_gguf_pack:
             cause = "This ComfyUI cannot open GGUF, because the node pack ComfyUI-GGUF is missing."
-            notes.append(Message(cause, "Install it, restart, and use its Unet Loader (GGUF)."))
+            notes.append(Message(cause, "Install it, restart, and use its GGUF loaders."))
         return notes
 
 

@@ -1,31 +1,35 @@
 """The loader of the node pack ComfyUI-GGUF.
 
-It hands the tensors to ComfyUI's own loader for diffusion models, with layers that unpack their
-weights as they run. So the stock loader tells us what the model is, and which layers are linear.
+It hands the tensors to ComfyUI's own loader, with layers that unpack their weights as they run. So
+the stock loader tells us what the model is, and which layers are linear.
+
+For a text encoder, the pack first replaces llama.cpp's names by ComfyUI's. Tensors that have
+ComfyUI's names already pass unchanged. So one file holds the model, its tower and its tokenizer.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ..architectures.families import family_of, is_text_encoder
-from ..architectures.layers import in_block
+from ..architectures.layers import in_block, other_part
 from ..architectures.prefixes import diffusion_model_names
 from ..base.errors import Message
 from ..base.sizes import format_size
 from ..base.text import brief, counted
+from ..containers.gguf import ENCODER_LABELS
 from ..containers.gguf_reader import ARCHITECTURE
 from ..weights.encoded import unquantized
 from ..weights.plan import Plan
 from ..weights.weights import Stored, Weight
 from .hazards import HAZARDS
-from .profile import LoaderProfile
+from .profile import TABLE_TOO_LARGE, LoaderProfile, is_umt5_table
 from .stock import stock_verdict, table_verdict
 from .verdict import Verdict
 
-NODE = "UnetLoaderGGUF"
+NODE, ENCODER_NODE = "UnetLoaderGGUF", "CLIPLoaderGGUF"
 LABELS = {
     "Flux.1": "flux", "Flux.2": "flux", "Chroma": "flux", "SDXL or SD1.5": "sd1", "SD3": "sd3",
     "AuraFlow": "aura", "HiDream": "hidream", "Cosmos or Anima": "cosmos", "LTX": "ltxv",
@@ -37,13 +41,30 @@ _ACCEPTED = {*LABELS.values(), "sdxl"}
 _ANY_LABEL = "flux"
 """The pack refuses a label that is not on its list, but detects the model from the tensors."""
 _SDXL = re.compile(r"(^|\.)label_emb\.")
+_ENCODER_LABELS = {
+    "T5": "t5encoder",
+    **dict.fromkeys(("Llama, Qwen, Gemma or Mistral", "Qwen3-VL", "Qwen3.5", "Gemma 4"), "qwen3"),
+}
+"""Under these two labels the pack reorders no rows, and looks for no second file."""
+_REPLACED = re.compile(
+    r"blk\.|enc\.|attn_(norm|[qkvo]|rel_b)|ffn_|token_embd|output(_norm|\.weight)"
+)
+"""Matches whatever the pack would replace in a text encoder's name."""
 _STOCK_NODES = ("UNETLoader", "CheckpointLoaderSimple")
 _TO_F32 = "ComfyUI-GGUF unpacks BF16 only in linear layers"
 _UNPACKED = "ComfyUI-GGUF would not unpack it"
 
 
+def encoder_label(names: Collection[str]) -> str | None:
+    """The label for a text encoder that the pack can run. It is None for any other model."""
+    family = family_of(names)
+    return _ENCODER_LABELS.get(family.name) if family else None
+
+
 def label_for(plan: Plan) -> str:
     """The label of the model's family, or else that of its source, or else one that is accepted."""
+    if label := encoder_label(plan.weights):
+        return label
     family = family_of(plan.weights)
     label = LABELS.get(family.name) if family else None
     if label == "sd1" and any(map(_SDXL.search, plan.weights)):
@@ -72,29 +93,42 @@ def only_diffusion_model(plan: Plan) -> Plan:
 
 
 def with_unpacked_parameters(plan: Plan, profile: LoaderProfile) -> Plan:
-    """Store as F32 each tensor that is packed or BF16, but that the pack would not unpack."""
-    reasons = {}
+    """Store as F32 each tensor that is packed or BF16, but that the pack would not unpack.
+
+    A text encoder's tables and towers are large, so they become F16 if values may change at all.
+    """
+    reasons, is_encoder = {}, bool(encoder_label(plan.weights))
+    halved = set()
     for name, weight in plan.weights.items():
-        if _is_bf16(weight) and not _is_linear(name, profile):
+        # Some towers cast their input to a weight's dtype, and the pack holds BF16 as bytes.
+        if _is_bf16(weight) and (
+            not _is_linear(name, profile) or (is_encoder and other_part(name))
+        ):
             reasons[name] = _TO_F32
+            if is_encoder and plan.goal and len(weight.shape) == 2:
+                halved.add(name)
+        elif weight.format.quantized and is_umt5_table(name, weight):
+            reasons[name] = TABLE_TOO_LARGE
+            halved.add(name)
         elif isinstance(weight, Stored) and _is_misread(name, weight, profile):
             reasons[name] = _UNPACKED
     if not reasons:
         return plan
-    widened = {name: unquantized(plan.weights[name], "fp32") for name in reasons}
+    widened = {n: unquantized(plan.weights[n], "fp16" if n in halved else "fp32") for n in reasons}
     return replace(plan, weights={**plan.weights, **widened}, reasons={**plan.reasons, **reasons})
 
 
 def why_not_this_model(profile: LoaderProfile) -> Message | None:
     """Why the pack cannot load this model in any GGUF file that weightpress writes."""
     identity = profile.identity
+    if encoder_label(profile.weights):
+        if name := next(filter(_REPLACED.search, profile.weights), None):
+            cause = "ComfyUI-GGUF would take its name for one of llama.cpp's, and change it."
+            return Message(cause, "Choose a format for the stock loader.", tensor=name)
+        return None
     if is_text_encoder(profile.weights) or (identity and "CLIPLoader" in identity.node):
-        cause = "it is a text encoder, and ComfyUI-GGUF needs those as llama.cpp writes them."
-        remedy = (
-            "Use llama.cpp's convert_hf_to_gguf.py and llama-quantize, or choose a format for "
-            "the stock loader, such as int8-convrot."
-        )
-        return Message(cause, remedy)
+        cause = "it is a kind of text encoder that ComfyUI-GGUF does not list."
+        return Message(cause, "Keep it as a .safetensors file.")
     if identity and identity.node not in _STOCK_NODES:
         cause = f"it is a model for {identity.title}, and ComfyUI-GGUF has no such loader."
         return Message(cause, "Keep it as a .safetensors file.")
@@ -112,7 +146,8 @@ def gguf_verdict(
     if reason := why_not_this_model(profile):
         return Verdict("wrong", reason, checked_by="table")
     stock = stock_verdict(profile, {name: unquantized(w, None) for name, w in weights.items()})
-    identity = stock.identity and replace(stock.identity, node=NODE)
+    node = ENCODER_NODE if encoder_label(weights) else NODE
+    identity = stock.identity and replace(stock.identity, node=node)
     own = diffusion_model_names(weights)
     if misread := [name for name in own if _is_misread(name, weights[name], profile)]:
         kind = weights[misread[0]].format.name
@@ -131,7 +166,7 @@ def gguf_verdict(
     if seen.verdict != "loads" or seen.identity is None:
         reason = Message(f"It is {identity.model}, which was not seen to load in ComfyUI-GGUF.")
         return replace(Verdict.of("unverified", identity, reason), notes=notes)
-    identity = replace(seen.identity, node=NODE, model=identity.model)
+    identity = replace(seen.identity, node=node, model=identity.model)
     return replace(Verdict.of("loads", identity), notes=notes)
 
 
@@ -156,6 +191,13 @@ def _is_misread(name: str, weight: Weight, profile: LoaderProfile) -> bool:
 
 def _label_doubt(profile: LoaderProfile, label: str | None) -> Message | None:
     family = profile.family
+    if encoder_label(profile.weights):
+        remedy = "A converted copy loads there."
+        if label not in ENCODER_LABELS:
+            cause = f"The label {brief(label)} is not on ComfyUI-GGUF's list as we know it."
+            return Message(cause, remedy)
+        cause = "ComfyUI-GGUF, as we know it, does not read the vision tower of Qwen3-VL."
+        return Message(cause, remedy) if label == "qwen3vl" else None
     if label is None:
         return Message("It names no architecture, so ComfyUI-GGUF has to guess one.")
     if label not in _ACCEPTED:

@@ -33,6 +33,8 @@ from .verdict import Identity, Survey
 
 NOT_LINEAR = "not the weight of a linear layer"
 IGNORED = "ComfyUI would ignore its scale"
+TABLE_TOO_LARGE = "ComfyUI-GGUF would unpack the whole table for each prompt"
+_LARGE_TABLE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,6 +65,10 @@ class LoaderProfile:
     @cached_property
     def family(self) -> Family | None:
         return family_of(self.weights)
+
+    @property
+    def is_text_encoder(self) -> bool:
+        return bool(self.family and self.family.text_encoder)
 
     @cached_property
     def roles(self) -> Mapping[str, Role]:
@@ -119,7 +125,11 @@ class LoaderProfile:
             return None
         role = self.roles[name]
         if self.loader == "gguf":
-            return "an embedding or position table" if role == "table" else None
+            if is_umt5_table(name, self.weights[name]):
+                return TABLE_TOO_LARGE
+            holds_tokens = name.endswith(("embed_tokens.weight", "shared.weight"))
+            is_usable = role != "table" or (holds_tokens and self.is_text_encoder)
+            return None if is_usable else "an embedding or position table"
         is_old = self.legacy or (self.release or NEWEST_TESTED) < TABLES_AND_BANKS
         if role == "table":  # It is indexed and not multiplied, so it needs no matmul kernel.
             if is_old:
@@ -192,7 +202,15 @@ def profile_from_table(
 def for_gguf(stock: LoaderProfile) -> LoaderProfile:
     """ComfyUI-GGUF passes its tensors to the stock loader, so it sees the same model."""
     formats = [name for name, format in FORMATS.items() if isinstance(format, Ggml)]
-    return replace(stock, loader="gguf", formats=formats, takes_banks=False)
+    survey = stock.survey
+    if survey and stock.is_text_encoder:  # Even the loaders that ignore scales take its layers.
+        survey = replace(survey, unscaled=())
+    return replace(stock, loader="gguf", formats=formats, takes_banks=False, survey=survey)
+
+
+def is_umt5_table(name: str, weight: Weight) -> bool:
+    """Under llama.cpp's name for this table, ComfyUI-GGUF would replace the file's tokenizer."""
+    return name == "shared.weight" and weight.matrix[0] >= _LARGE_TABLE
 
 
 def has_unsupported_rotation(layer: Weight) -> bool:

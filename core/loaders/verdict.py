@@ -14,6 +14,7 @@ Checker = Literal["host", "table"]
 TITLES = {
     "UNETLoader": "Load Diffusion Model",
     "UnetLoaderGGUF": "Unet Loader (GGUF) of the node pack ComfyUI-GGUF",
+    "CLIPLoaderGGUF": "CLIPLoader (GGUF) of the node pack ComfyUI-GGUF",
     "CheckpointLoaderSimple": "Load Checkpoint",
     "CLIPLoader": "Load CLIP",
     "DualCLIPLoader": "Load CLIP (Dual)",

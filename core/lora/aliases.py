@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from ..renaming.minimax import H3
 from ..renaming.scheme import Scheme, numbered
 from ..renaming.schemes import SCHEMES, scheme_of
 from ..renaming.unet import unet_scheme
@@ -73,7 +74,9 @@ def _width(weight: Weight) -> int:
 
 def _diffusers_names(layers: Pieces, weights: Mapping[str, Weight]) -> Aliases:
     """Yield diffusers' names for the layers of a model that has ComfyUI's names."""
-    for scheme in filter(None, [*SCHEMES, unet_scheme(layers)]):
+    # H3's blocks have the names of PixArt's, but another order of rows.
+    others = [scheme for scheme in (*SCHEMES, unet_scheme(layers)) if scheme and scheme is not H3]
+    for scheme in [H3] if "video_patch_proj" in layers else others:
         parts_of = {name: parts for name in layers if (parts := scheme.in_diffusers(name))}
         if not any(numbered(name)[1] and parts != [name] for name, parts in parts_of.items()):
             continue
@@ -83,7 +86,8 @@ def _diffusers_names(layers: Pieces, weights: Mapping[str, Weight]) -> Aliases:
             if scheme.swaps_halves(parts[0], modules):
                 yield parts[0], _halves(layer)
             else:
-                yield from _split(layer, parts, _width(weights[layer.weight]))
+                query_rows = len(layer.rows) // 3 if scheme is H3 else _width(weights[layer.weight])
+                yield from _split(layer, parts, query_rows)
 
 
 def _comfy_names(layers: Pieces, scheme: Scheme) -> Aliases:
@@ -108,18 +112,17 @@ def _stacked(parts: Sequence[Piece]) -> Place:
     return tuple(part._replace(first=start) for part, start in zip(parts, starts, strict=False))
 
 
-def _split(layer: Piece, names: Sequence[str], width: int) -> Aliases:
+def _split(layer: Piece, names: Sequence[str], query_rows: int) -> Aliases:
     """Divide a fused layer's rows among one name, two halves, q k v, or q k v and an MLP.
 
-    q has as many rows as the input is wide. k and v share the rest equally, or have as many rows as
-    q if an MLP follows them.
+    k and v share the rows that q leaves, or have as many rows as q if an MLP follows them.
     """
     height = len(layer.rows)
     cuts = {
         1: [],
         2: [height // 2],
-        3: [width, (width + height) // 2],
-        4: [width, 2 * width, 3 * width],
+        3: [query_rows, (query_rows + height) // 2],
+        4: [query_rows, 2 * query_rows, 3 * query_rows],
     }[len(names)]
     for name, (start, stop) in zip(names, pairwise([0, *cuts, height]), strict=True):
         yield name, (layer._replace(rows=layer.rows[start:stop]),)

@@ -59,6 +59,8 @@ class Lora:
         """A change that does not fit the plan is an error, unless the merge is partial."""
         changes = self.config.applied(self.changes, plan.weights) if self.config else self.changes
         modules = Modules(plan.weights, self.container.path)
+        if not self.partial:
+            _check_pruning(changes, modules, plan)
         _check_matched(changes, modules, self, plan.container.path)
         bases: dict[str, Weight] = {}
         patches = defaultdict(list)
@@ -115,6 +117,31 @@ def refuse_lora(plan: Plan) -> None:
             "ComfyUI with Load LoRA and Model to Checkpoint.",
             plan.container.path,
         )
+
+
+def _check_pruning(changes: Sequence[Change], modules: Modules, plan: Plan) -> None:
+    """Raise an error if a LoRA of the full MiniMax H3 changes what the pruned model has replaced."""
+    if not any(name.endswith("adaln_t_table") for name in plan.weights):
+        return
+
+    def needs_full_model(change: Change) -> bool:
+        if not (place := modules.find(change.module)):
+            return "time_embedder" in change.module
+        if "adaln_proj" not in place[0].weight:
+            return False
+        try:
+            _patches(change, place, plan.weights, 1.0)
+        except MisfitError:
+            return True
+        return False
+
+    if change := next(filter(needs_full_model, changes), None):
+        cause = (
+            f"it changes the modulation of the full MiniMax H3, but {plan.container.path.name} is "
+            "pruned, so it has a table and narrow layers in its place."
+        )
+        remedy = f"Merge the LoRA into the full model, or use one for the pruned model. {_PARTIAL}"
+        raise WeightpressError(cause, remedy, change.path, change.key)
 
 
 def _check_matched(changes: Sequence[Change], modules: Modules, lora: Lora, model: Path) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...kernels.numbers import Array
 from ..base.dtypes import Shape
-from ..weights.joined import overlaps
+from ..disk.tensors import overlaps
 from ..weights.weights import Weight
 from ..weights.workers import Worker
 from .matrices import Matrix, channels_of

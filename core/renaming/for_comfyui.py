@@ -25,7 +25,8 @@ def for_comfyui(plan: Plan) -> Plan:
     given, scheme = plan, scheme_of(plan.weights)
     if scheme:
         check_config(plan, scheme)
-        plan = _with_connectors(plan) if "audio_proj_in.weight" in plan.weights else plan
+        if scheme.name == "LTX" and "audio_proj_in.weight" in plan.weights:
+            plan = _with_connectors(plan)
     if result := renamed(plan.weights):
         cause = f"The layers had the names of {'diffusers' if scheme else 'transformers'}."
         cause += " They now have ComfyUI's."

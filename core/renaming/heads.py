@@ -10,8 +10,9 @@ from ..base.text import brief
 from ..containers.base import Container
 from ..containers.pipelines import class_of
 from ..containers.row_order import BY_HEAD, FUSED, HEAD_ROWS, MAKERS_CLASS, ORDER_KEY, STACKED
+from ..disk.tensors import JoinedTensor
 from ..weights.encoded import Encoded
-from ..weights.joined import JoinedTensor, stacked
+from ..weights.joined import stacked
 from ..weights.plan import Plan
 from ..weights.weights import Stored, Weight
 

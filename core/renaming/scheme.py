@@ -56,7 +56,7 @@ class Scheme:
     assumes: Mapping[str, object] = field(default_factory=dict)
     """The settings in ``config.json`` that ComfyUI cannot change, with the values that it uses."""
     swapped: str = ""
-    """A modulation whose halves are swapped: diffusers has the scale first, ComfyUI the shift."""
+    """The modules of diffusers whose two halves, such as scale and shift, ComfyUI has swapped."""
     scale_norms: str = ""
     """A regular expression for ComfyUI's modules whose weight has the name ``scale``."""
     flattened: str = ""
@@ -88,7 +88,7 @@ class Scheme:
         # The text stream of SD3's last block has no output, so its modulation has no gates.
         if is_text_modulation and self.name == "SD3":
             return f"{block}.attn.to_add_out" not in modules
-        return module == self.swapped
+        return not {module, numbered(module)[0]}.isdisjoint(self.swapped.split())
 
     @cached_property
     def _owners(self) -> dict[str, str]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from . import one_stream, two_streams, video
+from . import minimax, one_stream, two_streams, video
 from .scheme import Scheme
 from .unet import unet_scheme
 
 SCHEMES = (
+    minimax.H3,
     one_stream.Z_IMAGE,
     one_stream.KREA2,
     one_stream.PIXART,

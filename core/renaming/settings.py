@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ..base.errors import Message, WeightpressError
 from ..base.text import brief
 from ..containers.pipelines import document_in
 from ..disk.tensors import BytesTensor
 from ..weights.plan import Plan
 from ..weights.weights import Stored
+from .minimax import H3
 from .rename import KEEP_THE_NAMES
 from .scheme import Scheme
 
@@ -60,6 +63,8 @@ def with_settings(plan: Plan, scheme: Scheme | None) -> Plan:
     """Add the metadata and markers that tell ComfyUI the config. The plan must be renamed first."""
     if scheme and scheme.name == "LTX":
         return _with_ltx_config(plan)
+    if scheme is H3:
+        return _with_rope_frequencies(plan)
     if scheme and "input_blocks.0.0.weight" in plan.weights:
         return _with_prediction_type(plan)
     if plan.container.config.get("zero_cond_t") and "txt_norm.weight" in plan.weights:
@@ -73,6 +78,18 @@ def _with_markers(plan: Plan, *names: str) -> Plan:
         return plan
     markers = {name: Stored.plain(name, BytesTensor("F32", (0,), b"")) for name in names}
     return replace(plan, weights={**plan.weights, **markers})
+
+
+def _with_rope_frequencies(plan: Plan) -> Plan:
+    """diffusers computes these from H3's config, and ComfyUI reads them from the file."""
+    config = plan.container.config
+    count, theta = config.get("rope_freq_dim", 16), config.get("rope_theta", 10000.0)
+    if type(count) is not int or type(theta) not in (int, float) or not 0 < count < 4096 or theta < 1:
+        cause = f"its config has rope_freq_dim = {brief(count)} and rope_theta = {brief(theta)}."
+        raise WeightpressError(cause, "Download the config again.", plan.container.path)
+    values = (float(theta) ** -(np.arange(count) / count)).astype(np.float32)
+    added = Stored.plain("rope.inv_freq", BytesTensor("F32", (count,), values.tobytes()))
+    return replace(plan, weights={**plan.weights, added.name: added})
 
 
 def _with_prediction_type(plan: Plan) -> Plan:

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from ...kernels.numbers import Array
-from ..disk.reader import Extent, Reader
-from ..disk.tensors import Tensor
+from ..disk.reader import Extent
+from ..disk.tensors import JoinedTensor, Tensor, overlaps
 from ..formats.plain import Plain
 from .computed import Computed, is_patched, plain_after, unpatched
 from .weights import Stored, Weight
@@ -47,39 +47,6 @@ def flattened(weight: Weight) -> Weight:
         return Stored.plain(weight.name, whole)
     pieces = [(weight, range(weight.matrix[0]))]
     return _Vector(name=weight.name, shape=shape, format=plain_after(weight.format), pieces=pieces)
-
-
-def overlaps(spans: Sequence[range], start: int, stop: int) -> list[tuple[int, range]]:
-    """The parts of ``spans`` that fall in ``start:stop`` if the spans are laid end to end.
-
-    Each part comes with the index of its span.
-    """
-    found = []
-    for number, span in enumerate(spans):
-        if part := span[max(start, 0) : max(stop, 0)]:
-            found.append((number, part))
-        start, stop = start - len(span), stop - len(span)
-    return found
-
-
-@dataclass(frozen=True)
-class JoinedTensor(Tensor):
-    """A tensor made of byte ranges of other tensors."""
-
-    spans: tuple[tuple[Tensor, range], ...]
-
-    @property
-    def path(self) -> Path | None:
-        return self.spans[0][0].path
-
-    @property
-    def extents(self) -> list[Extent]:
-        return [extent for tensor, _ in self.spans for extent in tensor.extents]
-
-    def read(self, start: int, stop: int, reader: Reader) -> Array:
-        parts = overlaps([span for _, span in self.spans], start, stop)
-        read = [self.spans[number][0].read(part.start, part.stop, reader) for number, part in parts]
-        return read[0] if len(read) == 1 else np.concatenate([np.empty(0, np.uint8), *read])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

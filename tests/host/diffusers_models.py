@@ -10,6 +10,7 @@ from pathlib import Path
 import comfy.sd
 import diffusers
 import torch
+from comfy.ldm.minimax import model as minimax
 from diffusers.loaders import single_file_utils
 from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from einops import rearrange
@@ -171,6 +172,21 @@ def ltx2(newer=False, with_audio=False):
     return both, ([x, sound], (T, T), tokens, None), {"audio_length": 4}
 
 
+def minimax_h3():
+    """Its heads are wider than the model, as at full size. At sigma 1, all rows have the time 0."""
+    sizes = {"hidden_size": 192, "ffn_dim": 256, "text_dim": 64, "num_refiner_layers": 1}
+    sizes |= {"time_embed_hidden_dim": 64, "time_embed_dim": 32, "rope_theta": 5000.0}
+    model = build("MiniMaxH3Transformer3DModel", **ONE_BLOCK, **sizes)
+    x, sound, text = randn(1, 24, 2, 4, 6), randn(1, 32, 2, 3), randn(1, 5, 64)
+    places = minimax.PackedLayout(5, 2, 4, 6, 3).position_ids.float()
+    tags = tensor([1] * 5 + [2] * 6 + [0] * 12)
+    video, audio, words = (torch.where(tags == tag)[0] for tag in (0, 2, 1))
+    inputs = minimax.patchify_video(x)[None], minimax.pack_audio(sound)[None], text
+    out = model(*inputs, tensor([0.0]), 0 * tags, tags, places, video, audio, words)
+    both = minimax.unpatchify_video(out.sample[0], 2, 2, 3), minimax.unpack_audio(out.audio_sample[0])
+    return tuple(-one for one in both), ([x, sound], tensor([1000.0]), text), {}
+
+
 def cosmos_predict2():
     config = {"num_layers": 1, "num_attention_heads": 16, "rope_scale": (1.0, 4.0, 4.0)}
     model = build("CosmosTransformer3DModel", **config, extra_pos_embed_type=None)
@@ -237,7 +253,7 @@ def error_in_comfyui(folder, path):
         keywords["ref_latents_method"] = method
     result = network(*arguments, transformer_options={}, **keywords)
     pairs = (
-        zip(result, expected, strict=False) if isinstance(expected, list) else [(result, expected)]
+        zip(result, expected, strict=False) if not torch.is_tensor(expected) else [(result, expected)]
     )
     return max(float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs)
 

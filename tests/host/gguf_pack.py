@@ -95,6 +95,10 @@ def describe(path):
     )
 
 
+def encoder_names(path):
+    return list(loader.gguf_clip_loader(path))
+
+
 def decode(path, dtype, is_encoder=False):
     """Save every tensor as the pack unpacks it, beside the file."""
     state = loader.gguf_clip_loader(path) if is_encoder else loader.gguf_sd_loader(path)

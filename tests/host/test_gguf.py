@@ -1,6 +1,9 @@
 """GGUF outputs in the real ComfyUI-GGUF, on top of real ComfyUI."""
 
+import base64
+import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -22,6 +25,7 @@ pytestmark = pytest.mark.skipif(
 )
 WEIGHT_ERRORS = {"q8_0": 0.005, "q6_k": 0.017, "q5_k": 0.035, "q4_k": 0.07, "q3_k": 0.144}
 WEIGHT_ERRORS |= {"q2_k": 0.26, "q5_0": 0.04, "q4_0": 0.081}
+ENCODERS = "t5 umt5 llama mistral qwen2.5-vl qwen3 qwen3-vl qwen3.5 gemma2 gemma3 gemma4"
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +91,39 @@ def test_a_text_encoder_is_read_as_the_pack_reads_it(pack, tmp_path, make):
     assert all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
+@pytest.fixture(scope="module")
+def encoders():
+    with script_in_comfyui("gguf_encoders.py") as ask:
+        yield ask
+
+
+@pytest.mark.parametrize("name", ENCODERS.split())
+def test_a_text_encoder_encodes_like_its_source(encoders, tmp_path, name):
+    def encoded(path):
+        packed = encoders("encode", name, path, complaints=("Dequantizing token_embd",))
+        return torch.load(f"{path}.pt"), packed
+
+    spelled = [base64.b64encode(bytes([byte])).decode() for byte in range(256)]
+    tekken = {
+        "config": {"default_vocab_size": 276, "default_num_special_tokens": 20},
+        "vocab": [{"rank": rank, "token_bytes": text} for rank, text in enumerate(spelled)],
+        "special_tokens": [{"rank": rank, "token_str": f"<{rank}>"} for rank in range(20)],
+    }
+    encoders("make", name, source := tmp_path / "source.safetensors", json.dumps(tekken))
+    (exact, _), original = encoded(source), decoded(source)
+    for format, tables in (("q8_0", True), ("q4_k", False)):
+        output = wp.save(wp.quantize(wp.load(source), format, tables=tables)).output
+        result, packed = encoded(output)
+        assert packed >= 21
+        error = relative_error(result, exact)
+        print(name, format, packed, error)
+        assert 0 < error < 3 * WEIGHT_ERRORS[format]
+        read_back = decoded(output)
+        assert read_back.keys() == original.keys()
+        assert all(read_back[key].equal(original[key]) for key in original if "." not in key)
+    shutil.rmtree(tmp_path)
+
+
 @pytest.mark.parametrize("name", headers())
 def test_each_real_size_model_that_is_said_to_load_does(pack, tmp_path, name):
     source = wp.load(write_header(tmp_path / "source.safetensors", headers()[name]))
@@ -103,6 +140,10 @@ def test_each_real_size_model_that_is_said_to_load_does(pack, tmp_path, name):
     with (path := tmp_path / "sparse.gguf").open("wb") as handle:
         handle.write(file.header.data)
         handle.truncate(file.header.file_size)
+    if layout.verdict.identity.node == "CLIPLoaderGGUF":  # Its tokenizer is not in the header.
+        names = {name for entry in file.entries for name in entry.names.values()}
+        assert set(pack("encoder_names", path)) == names
+        return
     _, _, packed = pack("describe", path)
     weights = [entry.weight for entry in file.entries]
     shapes = [list(w.shape) for w in weights if w.format.quantized or w.format.id == "bf16"]

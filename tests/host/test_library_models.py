@@ -15,7 +15,7 @@ from weightpress.core.saving.options import SaveOptions
 MODELS = [
     "wan", "wan image", "wan vace", "flux", "flux2", "chroma", "longcat", "qwen_image", "krea2",
     "hunyuan_video", "hunyuan_video_15", "ltx", "ltx2", "ltx2 newer", "ltx2 with_audio",
-    "ltx2 newer with_audio", "cogvideox", "cosmos_predict2", "unet", "unet xl",
+    "ltx2 newer with_audio", "cogvideox", "cosmos_predict2", "unet", "unet xl", "minimax_h3",
 ]  # fmt: skip
 """Each is a function in ``diffusers_models.py``, and the options to turn on."""
 
