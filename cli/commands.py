@@ -46,9 +46,9 @@ def apply_amax(flags: Namespace) -> None:
 
 def convert(flags: Namespace) -> None:
     from ..core.planning.convert import convert
-    from ..core.planning.options import ConvertOptions
+    from ..core.planning.options import CastOptions
 
-    _write(flags, {"": partial(convert, **_given(flags, ConvertOptions))})
+    _write(flags, {"": partial(convert, **_given(flags, CastOptions))})
 
 
 def inspect(flags: Namespace) -> None:

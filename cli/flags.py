@@ -14,7 +14,7 @@ from ..core.base.sizes import parse_size
 from ..core.disk.reader import absolute
 from ..core.loaders.options import HostOptions
 from ..core.opening import LoadOptions
-from ..core.planning.options import ConvertOptions, DequantizeOptions, QuantizeOptions
+from ..core.planning.options import CastOptions, ConvertOptions, DequantizeOptions, QuantizeOptions
 from ..core.saving.options import SaveOptions
 
 Parser = argparse.ArgumentParser
@@ -64,7 +64,7 @@ def _apply_amax(parser: Parser) -> None:
 
 
 def _convert(parser: Parser) -> None:
-    _add_options(parser, ConvertOptions)
+    _add_options(parser, CastOptions)
     _add_writing(parser)
 
 

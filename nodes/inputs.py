@@ -14,7 +14,7 @@ _WIRES = {"like": CHECKPOINT, "calibration": CALIBRATION}
 _RARE = {
     "effort", "recipe", "recipe_text", "fp8_matmul", "target", "bits", "preset", "base_dtype",
     "tables", "bundled_encoder", "exact_inputs", "source_layout", "weights_key", "shard_size",
-    "backend", "convention", "save_recipe", "gguf_architecture", "ram",
+    "backend", "convention", "save_recipe", "gguf_architecture", "ram", "drop_unused",
 }  # fmt: skip
 
 

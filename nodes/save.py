@@ -17,7 +17,9 @@ from ..core.job import Job, first_finished, prepare, run
 from ..core.loaders.verdict import TITLES
 from ..core.output.destination import output_kind_of
 from ..core.output.files import default_name
-from ..core.planning.convert import convert
+from ..core.planning.convert import cast, convert
+from ..core.planning.drop_unused import without_unused
+from ..core.planning.options import CastOptions
 from ..core.reports.extras import recipe_extra, report_extra
 from ..core.reports.report import Report
 from ..core.saving.options import SaveOptions
@@ -59,7 +61,7 @@ class SaveSafetensors(SavedFiles, Node):
         "Runs the conversion and streams it to disk, in a few hundred MB of memory. The file "
         "appears only when it is complete, and the report has a button that adds its loader."
     )
-    SEARCH_ALIASES = ("save gguf", "convert", "repair")
+    SEARCH_ALIASES = ("save gguf", "convert", "repair", "fp16", "prune")
     OUTPUT_NODE = True
     RETURN_TYPES = ("STRING",)
     RETURN_NAMES = ("report",)
@@ -83,6 +85,7 @@ class SaveSafetensors(SavedFiles, Node):
                 "save_recipe": switch("Also write the layer plan to output/weightpress, to share."),
                 "save_report": switch("Also write the report to output/weightpress, as HTML."),
                 **inputs_for(SaveOptions, "gguf_architecture"),
+                **inputs_for(CastOptions, "dtype", "drop_unused"),
             },
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
@@ -96,6 +99,8 @@ class SaveSafetensors(SavedFiles, Node):
         save_recipe: bool = False,
         save_report: bool = False,
         unique_id: str | None = None,
+        dtype: str = "unchanged",
+        drop_unused: bool = False,
         **values: Any,
     ) -> dict[str, Any]:
         with graph_errors():
@@ -103,6 +108,9 @@ class SaveSafetensors(SavedFiles, Node):
             is_repair = not checkpoint.steps
             if is_repair:
                 checkpoint = replace(convert(checkpoint), measured=checkpoint.measured)
+            checkpoint = without_unused(checkpoint, drop_unused)
+            if cast_to := CastOptions(**keywords(CastOptions, {"dtype": dtype})).dtype:
+                checkpoint = cast(checkpoint, cast_to)
             comfyui = this_comfyui.asked_about(checkpoint.opened.container)
             job = prepare(checkpoint, options, comfyui, _typed_path(filename, options))
             stays = folder == _AUTO and not filename.strip()

@@ -30,6 +30,7 @@ from ..renaming.schemes import scheme_of
 from ..weights.plan import Plan
 from ..weights.weights import Weight
 from .format_table import table_lines, table_or_none
+from .savings import Saving, savings_of
 
 _SHOWN = 10
 
@@ -47,6 +48,7 @@ class Inspection:
     is_clean: bool
     formats: Mapping[str, Any] | None
     """The table of formats, if the model can be saved at all."""
+    savings: Sequence[Saving] = ()
     has_read_values: bool = False
 
     @property
@@ -78,6 +80,7 @@ class Inspection:
             **self.facts,
             "loader": self.loader.to_dict("cli"),
             "problems": problems,
+            "savings": [saving.to_dict() for saving in self.savings],
         }
 
     def view(self, audience: Audience) -> dict[str, Any]:
@@ -95,6 +98,7 @@ class Inspection:
             "problems": [{"kind": problem.kind} for problem in self.problems],
             "notes": [replace(message, file=None).to_dict(audience) for message in self.messages],
             "without_problems": self.without_problems,
+            "savings": self._savings_in_words(audience),
             "layers": layers,
         }
 
@@ -126,6 +130,7 @@ class Inspection:
             rows += [
                 ("Recommended", line) for line in (chosen["reason"], *chosen["doubts"][audience])
             ]
+        rows += [("Could save", line) for line in self._savings_in_words(audience)]
         rows += [("Notes", note.without_folder().text(audience)) for note in self.notes]
         messages = [problem.message for problem in self.problems]
         for message in messages[:_SHOWN]:
@@ -142,6 +147,11 @@ class Inspection:
         if not messages:
             rows.append(("Problems", self.without_problems))
         return table(rows)
+
+    def _savings_in_words(self, audience: Audience) -> list[str]:
+        if audience == "cli":
+            return [f"{saving}: {command_line(saving.command)}" for saving in self.savings]
+        return [str(saving) for saving in self.savings]
 
     def __str__(self) -> str:
         return self.text("python")
@@ -216,8 +226,17 @@ def inspect_with(
     said = [*notes, *(problem.message for problem in problems)]
     lacking = comfyui.notes_on(plan.formats, container.kind == "gguf")
     notes += [note for note in lacking if note not in said]
+    savings = [] if claims.problems or claims.unscaled else savings_of(plan)
     return Inspection(
-        container.path, facts, problems, notes, plan.weights, verdict, diagnosis.is_clean, formats
+        container.path,
+        facts,
+        problems,
+        notes,
+        plan.weights,
+        verdict,
+        diagnosis.is_clean,
+        formats,
+        savings,
     )
 
 

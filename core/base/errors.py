@@ -32,6 +32,9 @@ TERMS = {
     "shard_size": Term("--shard-size", "the shard_size input", "shard_size="),
     "output": Term("-o", "the filename or folder input", "the output path"),
     "dtype": Term("--dtype", "the dtype input", "dtype="),
+    "cast": Term(
+        "`weightpress convert --dtype`", "the dtype input of Save Safetensors", "convert(dtype=)"
+    ),
     "keep_unscaled": Term(
         "`weightpress dequantize --keep-unscaled`",
         "Dequantize to BF16 with keep_unscaled on",

@@ -11,7 +11,14 @@ import numpy as np
 
 from ..disk.tensors import Tensor
 from .gguf_reader import ARCHITECTURE, Field
-from .gguf_tensors import reshaped, shape_of, some_rows, transposed_runs, with_values, with_zero_rows
+from .gguf_tensors import (
+    reshaped,
+    shape_of,
+    some_rows,
+    transposed_runs,
+    with_values,
+    with_zero_rows,
+)
 
 Tensors = dict[str, Tensor]
 Setting = Callable[[str], int]

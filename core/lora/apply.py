@@ -120,7 +120,7 @@ def refuse_lora(plan: Plan) -> None:
 
 
 def _check_pruning(changes: Sequence[Change], modules: Modules, plan: Plan) -> None:
-    """Raise an error if a LoRA of the full MiniMax H3 changes what the pruned model has replaced."""
+    """Raise an error if a LoRA of the full MiniMax H3 changes what a pruned one has replaced."""
     if not any(name.endswith("adaln_t_table") for name in plan.weights):
         return
 

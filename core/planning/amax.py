@@ -33,6 +33,7 @@ from .choices import (
     skipped_layers_warning,
     without_old_marks,
 )
+from .drop_unused import without_unused
 from .options import ConvertOptions
 
 DTYPES = {
@@ -83,8 +84,9 @@ def apply_amax(
     refuse_lora(checkpoint.opened)
     if not isinstance(config, Config):
         config = _read_config(config) if config else Config()
-    step = _ApplyAmax(absolute(artefact), config, ConvertOptions(**keywords))
-    return without_old_marks(checkpoint).then(step)
+    options = ConvertOptions(**keywords)
+    step = _ApplyAmax(absolute(artefact), config, options)
+    return without_old_marks(without_unused(checkpoint, options.drop_unused)).then(step)
 
 
 class _ApplyAmax(Step[Mapping[str, str]]):

@@ -1,7 +1,9 @@
-"""The steps that choose no format for each layer: convert and dequantize."""
+"""The steps that choose no format for each layer: convert, cast and dequantize."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +19,38 @@ from ..weights.encoded import unquantized
 from ..weights.plan import Plan, RequestedFormat
 from ..weights.weights import Weight
 from .choices import unused_fp8_matmul
-from .options import ConvertOptions, DequantizeOptions
+from .drop_unused import without_unused
+from .options import CastOptions, ConvertOptions, DequantizeOptions
 
 
-@keywords_from(ConvertOptions)
+@keywords_from(CastOptions)
 def convert(checkpoint: Checkpoint, **keywords: Any) -> Checkpoint:
-    """Keep every value unchanged, to save the model in another convention, container or layout."""
-    return checkpoint.then(_Convert(ConvertOptions(**keywords)))
+    """Save the model in another convention, container or layout.
+
+    No value changes, unless ``dtype`` casts the tensors that are not quantized. ``drop_unused``
+    leaves out EMA copies and the state of a trainer.
+    """
+    options = CastOptions(**keywords)
+    result = without_unused(checkpoint, options.drop_unused).then(_Convert(options))
+    return cast(result, options.dtype) if options.dtype else result
+
+
+def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
+    """Cast what is not quantized. The output is named after the dtype only if nothing is."""
+    is_quantized = any(format.quantized for format in checkpoint.opened.formats)
+    return checkpoint.then(_Cast(dtype, is_goal=not (checkpoint.goal or is_quantized)))
+
+
+def cast_step(target: str | None) -> Step[None]:
+    """The step to FP16, for a caller that adds it itself."""
+    step = _Cast("fp16", is_goal=True)
+    step.target = target
+    return step
+
+
+def bytes_saved_in_16_bits(weights: Iterable[Weight]) -> int:
+    wide = (weight for weight in weights if weight.format.id in ("fp32", "f64"))
+    return sum(w.nbytes - 2 * math.prod(w.shape) for w in wide if not _is_frequencies(w.name))
 
 
 @keywords_from(DequantizeOptions)
@@ -32,7 +59,8 @@ def dequantize(checkpoint: Checkpoint, dtype: str = "bf16", **keywords: Any) -> 
 
     A weight whose scale is missing raises an error. With ``keep_unscaled``, it stays in FP8.
     """
-    result = checkpoint.then(_Dequantize(DequantizeOptions(dtype=dtype, **keywords)))
+    options = DequantizeOptions(dtype=dtype, **keywords)
+    result = without_unused(checkpoint, options.drop_unused).then(_Dequantize(options))
     if "deepseek" in checkpoint.conventions:
         return result.with_metadata({**checkpoint.metadata, CONVERTED: f"fp8_to_{dtype}"})
     return result
@@ -84,6 +112,34 @@ def _renamed_unchanged(plan: Plan, destination: Destination) -> Plan:
     return renamed
 
 
+class _Cast(Step[None]):
+    def __init__(self, dtype: str, is_goal: bool) -> None:
+        self._dtype = dtype
+        self.goal = RequestedFormat(dtype) if is_goal else None
+
+    def match(self, plan: Plan) -> None:
+        pass
+
+    def apply(self, plan: Plan, context: StepContext) -> Plan:
+        weights, reasons = dict(plan.weights), dict(plan.reasons)
+        for name, weight in plan.weights.items():
+            if _is_frequencies(name):
+                reasons[name] = "rotary frequencies need their precision"
+            elif not holds_codes(weight):
+                weights[name] = unquantized(weight, self._dtype)
+        cause = f"No tensor is cast: each is {self._dtype} already, quantized, or an integer."
+        notes = [Message(cause, is_note=True)] if weights == plan.weights else []
+        return replace(plan, weights=weights, reasons=reasons).with_notes(notes)
+
+
+def _is_frequencies(name: str) -> bool:
+    return name.endswith("inv_freq")
+
+
+def holds_codes(weight: Weight) -> bool:
+    return weight.format.quantized or weight.layout["weight"].dtype in FP8_VALUES
+
+
 class _Dequantize(Step[None]):
     def __init__(self, options: DequantizeOptions) -> None:
         self._options = options
@@ -109,11 +165,10 @@ class _Dequantize(Step[None]):
                 reasons[name] = "not quantized"
         if len(reasons) == len(weights):
             cause = "Nothing in this checkpoint can be dequantized: it is only copied."
-            notes.append(Message(cause))
+            notes.append(Message(cause, "To cast what is not quantized, use {cast}."))
         return replace(plan, weights=weights, reasons=reasons, unscaled={}).with_notes(notes)
 
 
 def _is_or_was_quantized(weight: Weight) -> bool:
     """True if the weight is quantized or plain FP8, or was before a LoRA was merged."""
-    holds_codes = weight.format.quantized or weight.layout["weight"].dtype in FP8_VALUES
-    return holds_codes or isinstance(weight.format, Decoded)
+    return holds_codes(weight) or isinstance(weight.format, Decoded)

@@ -41,6 +41,24 @@ class ConvertOptions(Options):
         "nothing.",
         choices=TARGETS,
     )
+    drop_unused: bool = option(
+        False,
+        Kind.SWITCH,
+        "Leave out what no loader reads: EMA copies of the weights, and the state of a trainer.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CastOptions(ConvertOptions):
+    """The options of ``convert``. ``apply_amax`` has only those of the base class."""
+
+    dtype: str | None = option(
+        None,
+        Kind.CHOICE,
+        "Cast the floating-point tensors that are not quantized. An overflow is an error.",
+        choices=COMPUTE,
+        unset="unchanged",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +67,7 @@ class DequantizeOptions(Options):
     keep_unscaled: bool = option(
         False, Kind.SWITCH, "Leave a weight whose scale is missing in FP8, with a warning."
     )
+    drop_unused: bool = same_as(ConvertOptions, "drop_unused")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +167,7 @@ class QuantizeOptions(Options):
     ram: str | int | None = option(
         None, Kind.TEXT, "The main memory of the PC that the file is for, such as 32GB."
     )
+    drop_unused: bool = same_as(ConvertOptions, "drop_unused")
     backend: str = "auto"
     """The backend that reads the sample of the weights for a size budget or a calibration."""
     progress: Progress | None = None

@@ -160,11 +160,14 @@ class _Chooser:
                 why = "it has the least error that fits" if self._fits(variant) else ""
                 why = why or "the smaller formats have too much error"
             return self._answer(variant, f"{variant.label}, because {why}.")
-        if (present := self._model.present) is None or (self._size and not self._is_share):
-            raise self._model.errors[0]
         cause = "No quantized format is known to work for it here."
         if self._model.errors:
             cause = f"It cannot be quantized: {self._model.errors[0].message.cause}"
+        must_fit = self._size and not self._is_share
+        if (cast := self._model.cast) and (not must_fit or self._fits(cast)):
+            return self._answer(cast, f"fp16, because that halves it. {cause}")
+        if (present := self._model.present) is None or must_fit:
+            raise self._model.errors[0]
         return self._answer(present, f"Keep it as it is. {cause}")
 
     def _for_quantized(self, present: Variant) -> Recommendation:

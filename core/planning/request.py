@@ -16,6 +16,7 @@ from ..lora.apply import refuse_lora
 from ..output.destination import any_one_file
 from ..weights.plan import Plan
 from .choices import without_old_marks
+from .drop_unused import without_unused
 from .options import RECOMMENDED, QuantizeOptions
 from .quantize import Quantize
 from .recommend import STOCK_LADDER, Recommendation, recommend_one
@@ -51,6 +52,7 @@ def quantize(checkpoint: Checkpoint, format: str | None = None, **keywords: Any)
     if format == RECOMMENDED and (options.like or options.recipe):
         options = replace(options, format=None)
     refuse_lora(checkpoint.opened)
+    checkpoint = without_unused(checkpoint, options.drop_unused)
     if options.format == RECOMMENDED:
         return checkpoint.then(Recommended(options))
     return without_old_marks(checkpoint).then(Quantize(options))
@@ -63,7 +65,7 @@ def variants_of(
     refuse_lora(checkpoint.opened)
     destinations = any_one_file(comfyui)
     step = Quantize(replace(options, format=None, gpu=machine.gpu))
-    checkpoint = checkpoint.settled(destinations)
+    checkpoint = without_unused(checkpoint, options.drop_unused).settled(destinations)
     checkpoint.then(step)  # This raises an error if a pattern matches nothing.
     return Variants(checkpoint, step, destinations, machine.gpu)
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from ..architectures.families import is_text_encoder
 from ..architectures.layers import BUNDLED_ENCODER, other_part
 from ..architectures.parts import parts_in
-from ..base.dtypes import FP8_VALUES
 from ..base.errors import WeightpressError
 from ..checkpoint import Checkpoint, Step, StepContext
 from ..formats import FORMATS, is_gguf
@@ -24,7 +23,13 @@ from ..output.destination import Destination
 from ..output.layout import Layout, lay_out
 from ..weights.plan import Plan
 from ..weights.weights import Weight
-from .convert import conversion_step, dequantize_step
+from .convert import (
+    bytes_saved_in_16_bits,
+    cast_step,
+    conversion_step,
+    dequantize_step,
+    holds_codes,
+)
 from .like import format_name
 from .quantize import Quantize
 
@@ -127,6 +132,15 @@ class Variants:
         """The model in 16 bits."""
         return self._unquantized(dequantize_step(), False not in self.destinations)
 
+    @cached_property
+    def cast(self) -> Variant | None:
+        """The model in FP16, if most of it has more bits than that."""
+        weights = self.checkpoint.opened.weights.values()
+        is_wide = 4 * bytes_saved_in_16_bits(weights) > sum(weight.nbytes for weight in weights)
+        if not is_wide or False not in self.destinations:
+            return None
+        return self._unquantized(cast_step(self.step.target), gguf=False)
+
     def _unquantized(self, step: Step[None], gguf: bool) -> Variant | None:
         destination = self.destinations[gguf]
         try:
@@ -189,14 +203,10 @@ class Variants:
         )
 
 
-def _holds_codes(weight: Weight) -> bool:
-    return weight.format.quantized or weight.layout["weight"].dtype in FP8_VALUES
-
-
 def _shares(weights: Iterable[Weight]) -> Shares:
     """One example of each kind of quantized weight, with its share of their values."""
     counts, examples = Counter[object](), dict[object, Weight]()
-    for weight in filter(_holds_codes, weights):
+    for weight in filter(holds_codes, weights):
         inputs = weight.inputs.native_matmul, bool(weight.inputs.scale)
         kind = weight.format, weight.original.format, weight is weight.original, inputs
         counts[kind] += math.prod(weight.shape)
@@ -209,7 +219,7 @@ def _shares(weights: Iterable[Weight]) -> Shares:
 def _roundings(weight: Weight) -> list[Weight]:
     """The weight, and its source if that was rounded already."""
     source = weight.original
-    return [weight, source] if source is not weight and _holds_codes(source) else [weight]
+    return [weight, source] if source is not weight and holds_codes(source) else [weight]
 
 
 def _name_of(weight: Weight) -> str:

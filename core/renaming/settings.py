@@ -84,7 +84,12 @@ def _with_rope_frequencies(plan: Plan) -> Plan:
     """diffusers computes these from H3's config, and ComfyUI reads them from the file."""
     config = plan.container.config
     count, theta = config.get("rope_freq_dim", 16), config.get("rope_theta", 10000.0)
-    if type(count) is not int or type(theta) not in (int, float) or not 0 < count < 4096 or theta < 1:
+    if (
+        type(count) is not int
+        or type(theta) not in (int, float)
+        or not 0 < count < 4096
+        or theta < 1
+    ):
         cause = f"its config has rope_freq_dim = {brief(count)} and rope_theta = {brief(theta)}."
         raise WeightpressError(cause, "Download the config again.", plan.container.path)
     values = (float(theta) ** -(np.arange(count) / count)).astype(np.float32)

@@ -183,7 +183,10 @@ def minimax_h3():
     video, audio, words = (torch.where(tags == tag)[0] for tag in (0, 2, 1))
     inputs = minimax.patchify_video(x)[None], minimax.pack_audio(sound)[None], text
     out = model(*inputs, tensor([0.0]), 0 * tags, tags, places, video, audio, words)
-    both = minimax.unpatchify_video(out.sample[0], 2, 2, 3), minimax.unpack_audio(out.audio_sample[0])
+    both = (
+        minimax.unpatchify_video(out.sample[0], 2, 2, 3),
+        minimax.unpack_audio(out.audio_sample[0]),
+    )
     return tuple(-one for one in both), ([x, sound], tensor([1000.0]), text), {}
 
 
@@ -253,7 +256,9 @@ def error_in_comfyui(folder, path):
         keywords["ref_latents_method"] = method
     result = network(*arguments, transformer_options={}, **keywords)
     pairs = (
-        zip(result, expected, strict=False) if not torch.is_tensor(expected) else [(result, expected)]
+        zip(result, expected, strict=False)
+        if not torch.is_tensor(expected)
+        else [(result, expected)]
     )
     return max(float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs)
 

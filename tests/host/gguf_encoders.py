@@ -107,7 +107,9 @@ def usual_value(name, key):
     if "bias" in key or not ("norm" in key or "scalar" in key):
         return 0
     scale = 0.2 if name.startswith("gemma") and ".post_" in key else 1
-    adds_one = name in ("gemma2", "gemma3", "qwen3.5") and not ("visual" in key or "attn.norm" in key)
+    adds_one = name in ("gemma2", "gemma3", "qwen3.5") and not (
+        "visual" in key or "attn.norm" in key
+    )
     return scale - adds_one
 
 

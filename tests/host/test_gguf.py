@@ -116,8 +116,11 @@ def test_a_text_encoder_encodes_like_its_source(encoders, tmp_path, name):
         result, packed = encoded(output)
         assert packed >= 21
         error = relative_error(result, exact)
-        print(name, format, packed, error)
-        assert 0 < error < 3 * WEIGHT_ERRORS[format]
+        assert 0 < error < 5 * WEIGHT_ERRORS[format]
+        if tables:  # All of that error is the rounding's: Load CLIP gives the same on these values.
+            plain = wp.save(wp.dequantize(wp.load(output), "fp16")).output
+            print(name, error, relative_error(result, encoded(plain)[0]))
+            assert relative_error(result, encoded(plain)[0]) < error / 5
         read_back = decoded(output)
         assert read_back.keys() == original.keys()
         assert all(read_back[key].equal(original[key]) for key in original if "." not in key)

@@ -30,20 +30,20 @@ ADVICE = """
 Wan2.x i2v      | fp8          | mix   | mix   | int8 | int8 | int8  | q6_k
 Wan2.x i2v      | 16           | mix   | mix   | int8 | int8 | int8  | q6_k
 umt5-xxl        | fp8          | keep  | keep  | keep | keep | keep  | keep
-umt5-xxl        | 16           | int8  | int8  | int8 | int8 | int8  | int8
+umt5-xxl        | 16           | int8  | int8  | int8 | int8 | int8  | q8_0
 Qwen-Image      | plain        | w4a8! | w4a8! | int8 | int8 | keep! | q4_k_m
 Qwen-Image      | 16           | w4a8! | w4a8! | int8 | int8 | mix   | q4_k_m
 Qwen2.5-VL 7B   | fp8          | keep  | keep  | keep | keep | keep  | keep
-Qwen2.5-VL 7B   | 16           | int8  | int8  | int8 | int8 | int8  | int8
+Qwen2.5-VL 7B   | 16           | int8  | int8  | int8 | int8 | int8  | q8_0
 Flux.2 dev      | fp8          | w4a8! | w4a8! | mix  | int8 | w4a8  | q4_k_m!
 Flux.2 dev      | 16           | w4a8! | w4a8! | mix  | int8 | w4a8  | q4_k_m!
-Mistral3 24B    | 16           | mix   | mix   | int8 | int8 | mix   | mix
+Mistral3 24B    | 16           | mix   | mix   | int8 | int8 | mix   | q4_k_m
 Z-Image         | 16           | int8  | int8  | int8 | int8 | int8  | q8_0
-Qwen3 4B zimage | 16           | int8  | int8  | int8 | int8 | int8  | int8
+Qwen3 4B zimage | 16           | int8  | int8  | int8 | int8 | int8  | q8_0
 LTX-2 AV        | fp8          | mix   | mix   | int8 | int8 | keep! | q4_k_m
 LTX-2 AV        | 16           | mix   | mix   | int8 | int8 | mix   | q4_k_m
 Gemma3 12B      | nvfp4        | keep  | keep  | keep | keep | keep  | keep
-Gemma3 12B      | 16           | int8  | int8  | int8 | int8 | int8  | int8
+Gemma3 12B      | 16           | int8  | int8  | int8 | int8 | int8  | q8_0
 MiniMax H3      | int8-convrot | w4a8! | w4a8! | mix  | keep | w4a8! | q4_k_m!
 MiniMax H3      | 16           | w4a8! | w4a8! | mix  | int8 | w4a8! | q4_k_m!
 Qwen3-VL 32B H3 | nvfp4        | keep! | keep! | keep | keep | keep  | keep!

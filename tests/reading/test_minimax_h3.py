@@ -36,7 +36,9 @@ def test_a_lora_with_the_names_of_diffusers_reaches_its_rows(tmp_path):
         assert relative_error(result[key] - MODEL[key], change) < 1e-4
 
 
-@pytest.mark.parametrize("layer", ["transformer_blocks.0.adaln_proj.linear", "time_embedder.linear_2"])
+@pytest.mark.parametrize(
+    "layer", ["transformer_blocks.0.adaln_proj.linear", "time_embedder.linear_2"]
+)
 def test_a_lora_of_the_full_model_is_refused_on_a_pruned_one(tmp_path, layer):
     shapes = {"blocks.0.mlp.fc1": (512, 192), layer: (384, 64)}
     with pytest.raises(wp.WeightpressError, match=r"h3\.safetensors is pruned"):

@@ -17,7 +17,7 @@ from helpers import (
     write,
     write_gguf,
 )
-from llama_cpp_files import t5_file
+from llama_cpp_files import llama_file
 
 import weightpress as wp
 
@@ -132,9 +132,16 @@ def test_a_name_that_is_too_long_is_refused(refused, tmp_path):
     assert "127 bytes" in refused("quantize", source, "--format", "q8_0")
 
 
-def test_a_text_encoder_is_left_to_llama_cpp(refused, tmp_path):
-    plain = wp.save(wp.dequantize(wp.load(t5_file(tmp_path / "t5.gguf")[0]))).output
-    assert "llama.cpp" in refused("quantize", plain, "--format", "q8_0")
+def test_a_text_encoder_gets_a_label_under_which_the_pack_moves_no_rows(refused, tmp_path):
+    source, expected = llama_file(tmp_path / "llama.gguf")
+    output = wp.save(wp.convert(wp.load(source))).output
+    reader = gguf.GGUFReader(output)
+    assert reader.get_field("general.architecture").contents() == "qwen3"
+    found = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in reader.tensors}
+    found["model.embed_tokens.weight"] = found.pop("token_embd.weight")
+    assert all((found[name] == values).all() for name, values in expected.items())
+    labelled = "convert", source, "-o", tmp_path / "new.gguf", "--gguf-architecture", "llama"
+    assert "rearranges a text encoder" in refused(*labelled)
 
 
 def test_an_unlisted_family_is_said_to_be_so_and_takes_a_label(run, model):

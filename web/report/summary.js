@@ -69,6 +69,7 @@ function inspection(data) {
       ["Calibrated", data.calibrated_runs != null && `on ${counted(data.calibrated_runs, "run")}`],
       ["Could be", data.choices.map((one) => `${one.format} ${sizeText(one.bytes)}`).join(", ")],
       ["Recommended", data.recommendation?.reason],
+      ["Could save", data.savings?.length && `${data.savings.join("; ")}. Use dtype and drop_unused on Save Safetensors.`],
     ],
     layers: data.layers,
   };
