@@ -15,7 +15,7 @@ WEB_DIRECTORY = "web"
 
 if TYPE_CHECKING:
     from .core.analysis.compare import compare as compare
-    from .core.analysis.inspection import inspect as inspect
+    from .core.analysis.listing import inspect as inspect
     from .core.base.errors import WeightpressError as WeightpressError
     from .core.calibration.recorder import Recorder as Recorder
     from .core.calibration.statistics import Calibration as Calibration
@@ -50,7 +50,7 @@ _PUBLIC = {
     "compare": ".core.analysis.compare",
     "convert": ".core.planning.convert",
     "dequantize": ".core.planning.convert",
-    "inspect": ".core.analysis.inspection",
+    "inspect": ".core.analysis.listing",
     "load": ".core.opening",
     "load_calibration": ".core.calibration.statistics",
     "quantize": ".core.planning.request",

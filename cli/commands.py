@@ -52,15 +52,34 @@ def convert(flags: Namespace) -> None:
 
 
 def inspect(flags: Namespace) -> None:
-    from ..core.analysis.inspection import inspect_with
+    from ..core.analysis.inspection import Inspection, inspect_with, with_values_checked
+    from ..core.analysis.listing import Listing, listing_of
+    from ..core.base.errors import WeightpressError
+    from ..core.base.text import counted
+    from ..core.containers.trees import is_tree
     from ..core.hardware.machine import Machine
     from ..core.loaders.options import HostOptions
     from ..core.opening import LoadOptions
+    from .inputs import is_wildcard, paths_in
 
-    options = LoadOptions(**_given(flags, LoadOptions))
-    with HostOptions(**_given(flags, HostOptions)).opened(_surrounding_comfyui()) as comfyui:
-        inspection = inspect_with(comfyui, flags.input, options, Machine.of(flags.gpu, flags.ram))
-    answer(_json(inspection.to_dict()) if flags.json else inspection.text("cli"))
+    given, parts = _given(flags, LoadOptions), dict.fromkeys(flags.part or [None])
+    options = [LoadOptions(**given | {"part": part}) for part in parts]
+    sources = [(path, one) for path in paths_in(flags.input) for one in options]
+    host = HostOptions(**_given(flags, HostOptions))
+    result: Inspection | Listing
+    with progress_bar(quiet=False) as progress:
+        if len(sources) > 1 or is_wildcard(flags.input[0]) or is_tree(sources[0][0]):
+            with host.opened() as comfyui:  # Asking a ComfyUI takes seconds for each model.
+                result = listing_of(sources, comfyui, flags.check, progress)
+            faulty = sum(bool(model.problems) for model in result.models)
+        else:
+            with host.opened(_surrounding_comfyui()) as comfyui:
+                result = inspect_with(comfyui, *sources[0], Machine.of(flags.gpu, flags.ram))
+            result = with_values_checked(result, progress) if flags.check else result
+            faulty = int(bool(result.problems))
+    answer(_json(result.to_dict()) if flags.json else result.text("cli"))
+    if flags.check and faulty:
+        raise WeightpressError(f"The check found problems in {counted(faulty, 'model')}.")
 
 
 def compare(flags: Namespace) -> None:

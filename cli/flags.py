@@ -5,21 +5,53 @@ from __future__ import annotations
 import argparse
 import os
 import re
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..core.base.errors import WeightpressError
 from ..core.base.options import Kind, Option, Options
 from ..core.base.sizes import parse_size
+from ..core.base.text import brief
 from ..core.disk.reader import absolute
+from ..core.formats.spellings import format_named
 from ..core.loaders.options import HostOptions
 from ..core.opening import LoadOptions
 from ..core.planning.options import CastOptions, ConvertOptions, DequantizeOptions, QuantizeOptions
 from ..core.saving.options import SaveOptions
 
-Parser = argparse.ArgumentParser
 _INPUT = "A model file, any one of its shards, an index or a folder."
 _OTHER_SPELLINGS = {"base_dtype": ["--base_dtype"]}
+_COMMON = {
+    "input", "a", "b", "--format", "--size", "--bits", "--gpu", "--dtype", "--drop-unused",
+    "--keep", "--artefact", "--config", "--lora", "--part", "-o", "--overwrite", "--dry-run",
+    "--check", "--json",
+}  # fmt: skip
+
+
+class Parser:
+    """Adds the flags of one command, so that its help shows the common ones first."""
+
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        self._common = parser.add_argument_group("common options")
+        self._others = parser.add_argument_group("other options")
+        self._exclusive: dict[str, argparse._MutuallyExclusiveGroup] = {}
+
+    def add_argument(self, *flags: str, exclusive_group: str | None = None, **details: Any) -> None:
+        section = self._common if flags[0] in _COMMON else self._others
+        if exclusive_group and exclusive_group not in self._exclusive:
+            self._exclusive[exclusive_group] = section.add_mutually_exclusive_group()
+        self._exclusive.get(exclusive_group or "", section).add_argument(*flags, **details)
+
+
+def add_flags(command: str, parser: argparse.ArgumentParser) -> None:
+    _FLAGS[command](sections := Parser(parser))
+    sections.add_argument("-h", "--help", action="help", help="Show this help.")
+
+
+def spellings_of(parser: argparse.ArgumentParser) -> dict[str, str]:
+    return {flag: flag for action in parser._actions for flag in action.option_strings}
 
 
 def apply_aliases(flags: argparse.Namespace) -> None:
@@ -43,18 +75,21 @@ def apply_aliases(flags: argparse.Namespace) -> None:
 
 
 def _quantize(parser: Parser) -> None:
+    _add_inputs(parser)
     _add_options(parser, QuantizeOptions)
     _add_writing(parser)
     _add_input_alias(parser, "--file", "with --convention legacy --preset text-encoder, in BF16")
 
 
 def _dequantize(parser: Parser) -> None:
+    _add_inputs(parser)
     _add_options(parser, DequantizeOptions)
     _add_writing(parser, "--output-bf16-hf-path")
     _add_input_alias(parser, "--input-fp8-hf-path", "with --keep-unscaled")
 
 
 def _apply_amax(parser: Parser) -> None:
+    _add_inputs(parser)
     parser.add_argument("--artefact", required=True, metavar="JSON", help="The measured ranges.")
     parser.add_argument("--config", metavar="YAML", help="Formats and disabled layers.")
     parser.add_argument("--debug", action="store_true", help="List every tensor after the summary.")
@@ -64,12 +99,19 @@ def _apply_amax(parser: Parser) -> None:
 
 
 def _convert(parser: Parser) -> None:
+    _add_inputs(parser)
     _add_options(parser, CastOptions)
     _add_writing(parser)
 
 
 def _inspect(parser: Parser) -> None:
-    parser.add_argument("input", metavar="IN", help=_INPUT)
+    several = f"{_INPUT} Several, or a folder of many models, give one table."
+    parser.add_argument("input", metavar="IN", nargs="+", help=several)
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="Also read every value, and exit with 1 if a file has a problem.",
+    )
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     parser.add_argument(
         "--gpu", metavar="NAME", help="Such as 'RTX 3060'. Default: this machine's."
@@ -92,7 +134,7 @@ def _demo(parser: Parser) -> None:
     parser.add_argument("-o", "--output", metavar="FOLDER", help="Keep the two files here.")
 
 
-FLAGS = {
+_FLAGS = {
     "quantize": _quantize,
     "dequantize": _dequantize,
     "apply-amax": _apply_amax,
@@ -103,10 +145,13 @@ FLAGS = {
 }
 
 
-def _add_writing(parser: Parser, *output_aliases: str) -> None:
-    """Add the flags that all commands that write a model share."""
+def _add_inputs(parser: Parser) -> None:
     several = f"{_INPUT} Several, or a wildcard, make a batch."
     parser.add_argument("input", metavar="IN", nargs="*", help=several)
+
+
+def _add_writing(parser: Parser, *output_aliases: str) -> None:
+    """Add the flags that all commands that write a model share."""
     parser.add_argument(
         "--lora",
         action="append",
@@ -121,8 +166,7 @@ def _add_writing(parser: Parser, *output_aliases: str) -> None:
         help="Merge the layers of each LoRA that fit the model, and list the others.",
     )
     _add_options(parser, LoadOptions)
-    group = parser.add_argument_group("output")
-    group.add_argument(
+    parser.add_argument(
         "-o",
         "--output",
         *output_aliases,
@@ -130,35 +174,32 @@ def _add_writing(parser: Parser, *output_aliases: str) -> None:
         help="A .safetensors or .gguf file, or else a folder. A batch puts its outputs there. "
         "Default: a file beside the input.",
     )
-    _add_options(group, SaveOptions)
-    group.add_argument(
+    _add_options(parser, SaveOptions)
+    parser.add_argument(
         "--report",
         type=_report,
         metavar="FILE",
         help="Write every figure, as .html or .json. In a batch, it compares the outputs.",
     )
-    group.add_argument(
+    parser.add_argument(
         "--report-each", action="store_true", help="Write an HTML report beside each output."
     )
-    group.add_argument(
+    parser.add_argument(
         "--save-recipe", type=absolute, metavar="FILE", help="Write the plan, as .yaml or .json."
     )
-    group.add_argument("--quiet", action="store_true", help="Show no progress bar and no summary.")
+    parser.add_argument("--quiet", action="store_true", help="Show no progress bar and no summary.")
 
 
 def _add_input_alias(parser: Parser, flag: str, meaning: str) -> None:
     parser.add_argument(flag, dest="input_alias", metavar="IN", help=f"The input, {meaning}.")
 
 
-def _add_options(parser: argparse._ActionsContainer, options: type[Options]) -> None:
-    groups: dict[str | None, argparse._ActionsContainer] = {None: parser}
+def _add_options(parser: Parser, options: type[Options]) -> None:
     for name, declared in options.declared().items():
-        if declared.exclusive_group not in groups:
-            groups[declared.exclusive_group] = parser.add_mutually_exclusive_group()
-        _add_option(groups[declared.exclusive_group], name, declared)
+        _add_option(parser, name, declared)
 
 
-def _add_option(parser: argparse._ActionsContainer, name: str, declared: Option) -> None:
+def _add_option(parser: Parser, name: str, declared: Option) -> None:
     """Add the flag for an option. Its default is None, so that the option's default applies."""
     by_kind: dict[Kind, dict[str, Any]] = {
         Kind.CHOICE: {"choices": declared.choices, "type": str.lower},
@@ -178,10 +219,15 @@ def _add_option(parser: argparse._ActionsContainer, name: str, declared: Option)
         text += f" Default: {declared.default}."
     arguments = by_kind[declared.kind]
     if name == "format":
-        arguments = {"type": _formats, "choices": _SeveralOf(declared.choices), "metavar": "F[,F]"}
+        formats = partial(_formats, choices=declared.choices)
+        arguments = {"type": formats, "choices": _SeveralOf(declared.choices), "metavar": "F[,F]"}
+        arguments["action"] = "extend"
         text += " One or several of: %(choices)s."
-    flag = "--" + name.replace("_", "-")
-    parser.add_argument(flag, *_OTHER_SPELLINGS.get(name, ()), help=text, **arguments)
+    elif name == "part":
+        arguments["action"] = "append"
+        text += " May be repeated."
+    flags = "--" + name.replace("_", "-"), *_OTHER_SPELLINGS.get(name, ())
+    parser.add_argument(*flags, exclusive_group=declared.exclusive_group, help=text, **arguments)
 
 
 def _size(text: str) -> int:
@@ -195,8 +241,12 @@ def _lora(text: str) -> tuple[str | None, str, float]:
     """Parse ``[PART=]FILE[:STRENGTH]``. A colon with no number after it is part of the path."""
     path, _, number = text.rpartition(":")
     try:
-        strength = float(number)
+        # The number may have a decimal comma, which PowerShell turns into a space.
+        strength = float(re.sub(r"(?<=\d)[, ](?=\d)", ".", number))
     except ValueError:
+        if os.path.isfile(path) and not os.path.exists(text):
+            cause = f"{brief(number)} is not a strength. Write it like {path}:0.8"
+            raise argparse.ArgumentTypeError(cause) from None
         path = ""
     if not path or os.path.exists(text):
         path, strength = text, 1.0
@@ -204,9 +254,12 @@ def _lora(text: str) -> tuple[str | None, str, float]:
     return (for_part[1], for_part[2], strength) if for_part else (None, path, strength)
 
 
-def _formats(text: str) -> list[str]:
+def _formats(text: str, choices: Collection[str]) -> list[str]:
     """PowerShell turns ``a,b`` into ``a b``, so spaces separate the names too."""
-    return text.lower().replace(",", " ").split() or [text]
+    try:
+        return [format_named(name, choices) for name in text.replace(",", " ").split() or [text]]
+    except WeightpressError as error:
+        raise argparse.ArgumentTypeError(error.message.text("cli")) from None
 
 
 class _SeveralOf(list[str]):

@@ -14,8 +14,7 @@ from ..core.base.errors import WeightpressError
 from ..core.base.text import brief
 from ..core.checkpoint import Checkpoint
 from ..core.containers import locate, pipelines
-from ..core.disk.reader import absolute
-from ..core.opening import is_whole_pipeline, load
+from ..core.opening import is_whole_pipeline, load, model_path
 from ..core.planning.merge_lora import apply_lora
 
 
@@ -44,13 +43,11 @@ def is_wildcard(text: str) -> bool:
 
 
 def inputs_of(flags: Namespace) -> list[Input]:
-    """Wildcards are expanded here, because Windows' shell leaves that to the program."""
-    paths = [absolute(path) for text in flags.input for path in _expanded(text)]
-    named = {absolute(text) for text in flags.input}
+    named = {model_path(text) for text in flags.input}
     inputs = [
         Input(path, part, path in named)
-        for path in _distinct(paths)
-        for part in _parts(path, flags.part)
+        for path in _distinct(paths_in(flags.input))
+        for part in dict.fromkeys(flags.part or _default_parts(path))
     ]
     for part, path, _ in flags.lora:
         if part and part not in [one.part for one in inputs]:
@@ -59,6 +56,11 @@ def inputs_of(flags: Namespace) -> list[Input]:
     if flags.lora_partial and not flags.lora:
         raise WeightpressError("No LoRA is given.", "Leave {lora_partial} out.")
     return inputs
+
+
+def paths_in(texts: Sequence[str]) -> list[Path]:
+    """Wildcards are expanded here, because Windows' shell leaves that to the program."""
+    return [model_path(path) for text in texts for path in _expanded(text)]
 
 
 def _expanded(text: str) -> list[str]:
@@ -81,8 +83,8 @@ def _distinct(paths: Sequence[Path]) -> list[Path]:
     return list(by_first_file.values())
 
 
-def _parts(path: Path, part: str | None) -> Sequence[str | None]:
+def _default_parts(path: Path) -> Sequence[str | None]:
     with suppress(WeightpressError, OSError):
-        if not part and is_whole_pipeline(path, None):
+        if is_whole_pipeline(path, None):
             return pipelines.diffusion_models_of(path) or [None]
-    return [part]
+    return [None]

@@ -53,12 +53,12 @@ def answer(text: str) -> None:
 
 def show_report(report: Report, quiet: bool) -> None:
     """Print the summary and the notes. Warnings are printed even if ``quiet`` is set."""
-    if not quiet and report.backend is None:
-        answer(report.summary("cli"))  # In a dry run, the summary is the command's main result.
-    elif not quiet:
+    if not quiet and report.backend:
         say(report.summary("cli"), sys.stdout)
     for note in report.notes:
         show_note(note, quiet)
+    if not quiet and not report.backend:  # In a dry run, the summary is the command's main result.
+        answer(report.summary("cli"))
 
 
 def show_note(note: Message, quiet: bool, prefix: str = "") -> None:
@@ -84,6 +84,7 @@ def progress_bar(quiet: bool) -> Iterator[Progress | None]:
             if bar is None:  # Planning usually reads nothing, and then shows no bar.
                 bar = tqdm(total=total, unit="B", unit_scale=True, leave=False, dynamic_ncols=True)
                 stack.enter_context(bar)
+            bar.total = total
             bar.update(done - bar.n)
 
         yield show

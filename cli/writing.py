@@ -67,10 +67,10 @@ def _write_one(
         job.options = replace(options, progress=progress)
         (report,) = run([job])
     unsaid = [note for note in report.notes if note not in shown]
-    show_report(replace(report, notes=unsaid), flags.quiet)
     if options.dry_run and not report.kept:
-        answer(f"\n{report.listing()}")
-    elif getattr(flags, "debug", False):
+        answer(f"{report.grouped_listing()}\n")
+    show_report(replace(report, notes=unsaid), flags.quiet)
+    if getattr(flags, "debug", False):
         say(f"\n{report.listing()}", sys.stdout)
 
 

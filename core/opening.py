@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from .base.options import Kind, Options, option
 from .base.text import brief, some
 from .checkpoint import Checkpoint
 from .containers import locate, open_container, pipelines
-from .containers.folders import checkpoints_in, files_of
+from .containers.folders import CONFIG, checkpoints_in, files_of
 from .conventions import read_layers
 from .conventions.claims import TensorClaims
 from .conventions.fp4 import LAYOUTS
@@ -45,7 +46,7 @@ class LoadOptions(Options):
 
     def with_first_model(self, given: PathLike) -> LoadOptions:
         """For a pipeline with two diffusion models, these options with the first as the part."""
-        path = absolute(given)
+        path = model_path(given)
         with explained("read", path):
             if self.part or not is_whole_pipeline(path, None):
                 return self
@@ -54,7 +55,7 @@ class LoadOptions(Options):
 
     def open(self, given: PathLike) -> TensorClaims:
         """Open the files. For an all-in-one file, this gives all parts whatever ``part`` is."""
-        path = absolute(given)
+        path = model_path(given)
         with explained("read", path):
             if not is_whole_pipeline(path, self.part):
                 return read_layers(open_container(path, self.source_layout, self.weights_key))
@@ -82,6 +83,12 @@ def load(
     if not part or checkpoint.opened.container.part:
         return checkpoint
     return replace(checkpoint, opened=_part_of_file(checkpoint.opened, part))
+
+
+def model_path(given: PathLike) -> Path:
+    """The absolute path. A pipeline's index, or a model's config, stands for its folder."""
+    path = absolute(given)
+    return path.parent if path.name in (pipelines.INDEX, CONFIG) and os.path.isfile(path) else path
 
 
 def checkpoint_of(claims: TensorClaims) -> Checkpoint:

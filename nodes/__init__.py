@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import advice, calibrate, check, files, measure, models, quantize, save
+from . import advice, calibrate, check, files, listing, measure, models, quantize, save
 from .comfy.routes import add_routes
 
 _TITLES = {
@@ -30,4 +30,4 @@ _TITLES = {
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}
 
-add_routes({advice.ROUTE: advice.serve})
+add_routes({advice.ROUTE: advice.serve, listing.ROUTE: listing.serve})

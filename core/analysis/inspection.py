@@ -11,7 +11,6 @@ from typing import Any
 
 from ..architectures.families import family_of, is_text_encoder
 from ..base.errors import Audience, Finding, Message, PathLike, WeightpressError
-from ..base.options import keywords_from
 from ..base.sizes import format_size
 from ..base.text import command_line, counted, some, table
 from ..calibration.mark import calibrated_runs
@@ -19,18 +18,21 @@ from ..checkpoint import Checkpoint
 from ..conventions.claims import TensorClaims
 from ..conventions.comfy import HEADER_KEY
 from ..diagnosis import diagnose
-from ..hardware.gpus import Gpu, native_gpus
+from ..disk.reader import InputFile
+from ..hardware.gpus import native_gpus
 from ..hardware.machine import Machine
 from ..loaders.comfyui import ComfyUI
-from ..loaders.options import HostOptions
 from ..loaders.releases import oldest_release, releases_from
 from ..loaders.verdict import Verdict
+from ..lora.keys import is_lora
 from ..opening import LoadOptions, part_sizes
 from ..renaming.schemes import scheme_of
+from ..weights.not_finite import find_not_finite, not_finite_warning
 from ..weights.plan import Plan
 from ..weights.weights import Weight
+from ..weights.workers import Progress
 from .format_table import table_lines, table_or_none
-from .savings import Saving, savings_of
+from .savings import Saving, saving_by_quantizing, savings_of
 
 _SHOWN = 10
 
@@ -48,12 +50,21 @@ class Inspection:
     is_clean: bool
     formats: Mapping[str, Any] | None
     """The table of formats, if the model can be saved at all."""
-    savings: Sequence[Saving] = ()
+    savings: Sequence[Saving]
+    files: Sequence[InputFile]
     has_read_values: bool = False
 
     @property
     def messages(self) -> list[Message]:
         return [*(problem.message for problem in self.problems), *self.notes]
+
+    @property
+    def what(self) -> str:
+        """A few words on the model and its main format."""
+        identity = self.loader.identity
+        model = "LoRA" if is_lora(self.weights) else self.facts["architecture"]
+        model = model or (identity and f"for {identity.title}") or "unknown model"
+        return ", ".join([model, *list(self.facts["formats"])[:1]])
 
     @property
     def without_problems(self) -> str:
@@ -65,21 +76,12 @@ class Inspection:
         return "none found in the header; the values were not read"
 
     def to_dict(self) -> dict[str, Any]:
-        problems = [
-            {
-                "kind": kind,
-                "message": message.text("cli"),
-                "tensor": message.tensor,
-                "command": command_line(message.command) if message.command else None,
-            }
-            for kind, message, _ in self.problems
-        ]
         return {
             "version": 1,
             "path": str(self.path),
             **self.facts,
             "loader": self.loader.to_dict("cli"),
-            "problems": problems,
+            "problems": [problem_as_dict(problem) for problem in self.problems],
             "savings": [saving.to_dict() for saving in self.savings],
         }
 
@@ -157,25 +159,22 @@ class Inspection:
         return self.text("python")
 
 
-@keywords_from(HostOptions)
-def inspect(
-    path: PathLike,
-    *,
-    source_layout: str | None = None,
-    gpu: Gpu | str | None = None,
-    weights_key: str | None = None,
-    part: str | None = None,
-    ram: str | int | None = None,
-    **keywords: Any,
-) -> Inspection:
-    """Describe a checkpoint. A layer that cannot be decoded is listed as a problem, not raised.
+def problem_as_dict(problem: Finding) -> dict[str, Any]:
+    message = problem.message
+    return {
+        "kind": problem.kind,
+        "message": message.text("cli"),
+        "tensor": message.tensor,
+        "command": command_line(message.command) if message.command else None,
+    }
 
-    ``gpu`` and ``ram`` describe the PC that the table of formats is for, by default this one.
-    With ``comfyui``, that ComfyUI is asked whether the file loads.
-    """
-    options = LoadOptions(source_layout=source_layout, weights_key=weights_key, part=part)
-    with HostOptions(**keywords).opened() as comfyui:
-        return inspect_with(comfyui, path, options, Machine.of(gpu, ram))
+
+def with_values_checked(inspection: Inspection, progress: Progress | None) -> Inspection:
+    """Read every value, and add a problem if any is NaN or infinity."""
+    problems = list(inspection.problems)
+    if found := find_not_finite(inspection.weights, "auto", progress):
+        problems.append(Finding("not_finite", not_finite_warning(found, inspection.path)))
+    return replace(inspection, problems=problems, has_read_values=True)
 
 
 def inspect_with(
@@ -192,7 +191,8 @@ def inspect_with(
     for weight in plan.weights.values():
         sizes[weight.format.name] += weight.nbytes
         counts[weight.format.name] += 1
-    diagnosis = diagnose(claims, plan, comfyui.profile(plan))
+    profile = comfyui.profile(plan)
+    diagnosis = diagnose(claims, plan, profile)
     problems = diagnosis.findings
     loads = not any(problem.blocks_loading for problem in problems)
     family = scheme_of(claims.stored) or family_of(claims.stored)
@@ -227,6 +227,8 @@ def inspect_with(
     lacking = comfyui.notes_on(plan.formats, container.kind == "gguf")
     notes += [note for note in lacking if note not in said]
     savings = [] if claims.problems or claims.unscaled else savings_of(plan)
+    if not machine and verdict.verdict == "loads":  # The table of formats would say it better.
+        savings = sorted([*savings, *saving_by_quantizing(plan, profile)], key=lambda s: -s.bytes)
     return Inspection(
         container.path,
         facts,
@@ -237,6 +239,7 @@ def inspect_with(
         diagnosis.is_clean,
         formats,
         savings,
+        container.files,
     )
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from ..architectures.unused import unused_tensors
 from ..base.sizes import format_size
 from ..base.text import command_line
-from ..planning.convert import bytes_saved_in_16_bits
+from ..loaders.profile import LoaderProfile
+from ..loaders.rule import model_rule
+from ..planning.convert import bytes_saved_in_16_bits, holds_codes
 from ..weights.plan import Plan
 
-LEAST_SHARE = 0.05
+_LEAST_SHARE = 0.05
 """A saving of less than this share of the file is not worth a new file."""
 
 
@@ -37,15 +40,33 @@ def savings_of(plan: Plan) -> list[Saving]:
     unused = [plan.weights[name] for name in unused_tensors(plan.weights)]
     by_dropping = sum(weight.nbytes for weight in unused)
     by_casting = bytes_saved_in_16_bits(plan.weights.values())
-    convert = "convert", str(source.whole), *(("--part", source.part) if source.part else ())
+    convert = _command("convert", plan)
     cast, drop = ("--dtype", "fp16"), ("--drop-unused",)
     single = [
         Saving("cast", by_casting, "in FP16", (*convert, *cast)),
         Saving("drop_unused", by_dropping, "without its unused tensors", (*convert, *drop)),
     ]
-    savings = [saving for saving in single if saving.bytes > LEAST_SHARE * source.size]
+    savings = [saving for saving in single if saving.bytes > _LEAST_SHARE * source.size]
     if len(savings) == len(single):
         both = by_casting + by_dropping - bytes_saved_in_16_bits(unused)
         how = "in FP16 and without its unused tensors"
         savings.append(Saving("cast_and_drop_unused", both, how, (*convert, *cast, *drop)))
     return sorted(savings, key=lambda saving: -saving.bytes)
+
+
+def saving_by_quantizing(plan: Plan, profile: LoaderProfile) -> list[Saving]:
+    """An estimate for a model that is not quantized, from the layers that the rule would choose."""
+    if not (profile.survey and profile.survey.roles) or any(
+        map(holds_codes, plan.weights.values())
+    ):
+        return []
+    layers = (plan.weights[name] for name, reason in model_rule(profile).items() if not reason)
+    saved = sum(layer.nbytes - math.prod(layer.shape) for layer in layers)
+    command = *_command("quantize", plan), "--format", "recommended"
+    is_worth_it = saved > _LEAST_SHARE * plan.container.size
+    return [Saving("quantize", saved, "or so in 8 bits", command)] if is_worth_it else []
+
+
+def _command(name: str, plan: Plan) -> tuple[str, ...]:
+    source = plan.container
+    return name, str(source.whole), *(("--part", source.part) if source.part else ())

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 import reprlib
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring = 3, 1000
@@ -40,6 +41,15 @@ def some(names: Iterable[str], limit: int = 3) -> str:
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
+
+
+def suggestion(text: str, names: Mapping[str, str]) -> str:
+    """Ask whether the name with the nearest spelling was meant. It is empty if none is near.
+
+    ``names`` maps each spelling to the name to show.
+    """
+    near = difflib.get_close_matches(text[:100], names, 1)
+    return f"Did you mean {names[near[0]]}?" if near else ""
 
 
 def counted(count: int, noun: str) -> str:

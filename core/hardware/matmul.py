@@ -97,13 +97,8 @@ def matmul_notes(layers: Mapping[str, Weight]) -> list[Message]:
     safe = sum(map(full_precision, uncalibrated))
     notes = []
     if safe:
-        cause = (
-            f"With no input scale, {counted(safe, 'FP8 layer')} will multiply in full precision so "
-            "that large inputs do not clip. This saves memory but not time."
-        )
-        remedy = (
-            "Input scales from {calibration} or {apply_amax}, or {fp8_matmul}, bring the speed."
-        )
+        cause = "Uncalibrated FP8 saves memory but not time."
+        remedy = "For speed, see {fp8_matmul}."
         notes.append(Message(cause, remedy, is_note=True))
     if fast := len(uncalibrated) - safe:
         cause = f"FP8 matmul is on for {counted(fast, 'layer')} with no input scale"

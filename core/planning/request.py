@@ -9,6 +9,7 @@ from ..base.errors import Message
 from ..base.options import keywords_from
 from ..checkpoint import Checkpoint, Step, StepContext
 from ..formats import FORMATS
+from ..formats.spellings import format_named
 from ..hardware.gpus import is_fast_on
 from ..hardware.machine import Machine
 from ..loaders.comfyui import ComfyUI
@@ -47,7 +48,8 @@ def quantize(checkpoint: Checkpoint, format: str | None = None, **keywords: Any)
 
     The formats are decided when the checkpoint is saved, because they depend on the destination.
     """
-    format = format.lower() if isinstance(format, str) else format
+    if format and isinstance(format, str):
+        format = format_named(format, QuantizeOptions.declared()["format"].choices)
     options = QuantizeOptions(format=format, **keywords)
     if format == RECOMMENDED and (options.like or options.recipe):
         options = replace(options, format=None)

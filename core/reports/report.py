@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..loaders.verdict import Verdict
 from ..weights.plan import MeasuredOutput
 
 VERSION = 1
+_BLOCK = re.compile(r"(?<=\.)([0-9]{1,9})(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,19 @@ class Report:
                 lines.append(printable(f"{line}  {tensor.reason}".rstrip()))
         return "\n".join(lines)
 
+    def grouped_listing(self) -> str:
+        """Like ``listing``, with one line for a layer in all the blocks that treat it alike."""
+        groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for tensor in sorted(self.tensors, key=lambda tensor: _in_numeric_order(tensor.name)):
+            if tensor.converted or len(tensor.shape) == 2:
+                before, number, after = (*_BLOCK.split(tensor.name, maxsplit=1), "", "")[:3]
+                details = f"{list(tensor.shape)}  {tensor.reason}"
+                groups[tensor.format, before, after, details].append(number)
+        return "\n".join(
+            printable(f"{format:13}{before}{_ranges(numbers)}{after} {details}".rstrip())
+            for (format, before, after, details), numbers in groups.items()
+        )
+
     def text(self, audience: Audience) -> str:
         """The summary, followed by the notes and warnings as worded for ``audience``."""
         notes = (f"{'Note' if n.is_note else 'Warning'}: {n.text(audience)}" for n in self.notes)
@@ -209,3 +224,12 @@ def _calibrated_text(runs: int, weight_error: float | None, audience: Audience) 
 
 def _in_numeric_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+
+def _ranges(numbers: Sequence[str]) -> str:
+    """Join ascending numbers, as in ``{0-3,7}``. A single one stays as it is."""
+    if len(numbers) == 1:
+        return numbers[0]
+    runs = groupby(enumerate(map(int, numbers)), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return "{" + ",".join(f"{s[0]}-{s[-1]}" if s[1:] else str(s[0]) for s in spans) + "}"

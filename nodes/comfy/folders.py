@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from ...core.base.errors import WeightpressError
@@ -26,6 +27,7 @@ _KINDS_OF_PARTS = {
 }
 """By the start of a part's name. An all-in-one file's other parts are text encoders."""
 _OURS = "weightpress"
+_NO_MODELS = ("custom_nodes", "configs", _OURS)
 
 
 def paths_of(kind: str) -> list[Path]:
@@ -55,6 +57,25 @@ def checkpoints() -> list[str]:
         if kind_of(name) and not shards.is_index(name) and not Path(name).name.startswith(".")
         if Path(name).name not in side_files.SIDECARS and not name.endswith("_map.pt")
     ] + [f"diffusers/{index.parent.as_posix()}" for index in indexes]
+
+
+def model_roots() -> dict[Path, str]:
+    """Every existing folder that ComfyUI or a node pack has for models, with its kind."""
+    import folder_paths
+
+    others = [kind for kind in folder_paths.folder_names_and_paths if kind not in _NO_MODELS]
+    roots: dict[Path, str] = {}
+    for kind in (*_LOAD_KINDS, *others):
+        for path in filter(os.path.isdir, paths_of(kind)):
+            roots.setdefault(path, kind)
+    return roots
+
+
+def is_listed_as(path: Path, name: str) -> bool:
+    """Whether Load Checkpoint finds this file by the name. Another folder's file may hide it."""
+    with suppress(WeightpressError):
+        return find_checkpoint(name) == path
+    return False
 
 
 def documents(*suffixes: str) -> list[str]:

@@ -74,17 +74,19 @@ def make_room(plan: Plan, backend: str) -> None:
         management.free_memory(GPU_BYTES, device)
 
 
-def asked_about(source: Container) -> ComfyUI:
-    """This ComfyUI, to be asked about a model from ``source``."""
+def unasked() -> ComfyUI:
+    """This ComfyUI, with the table of known models in place of its own loaders."""
     import folder_paths
     from comfy.quant_ops import QUANT_ALGOS
 
-    return ComfyUI(
-        host=Host(_probe),
-        folder=None if source.loaded else folders.kind_for(source),
-        declared_formats=QUANT_ALGOS,
-        lacks_gguf_pack="unet_gguf" not in folder_paths.folder_names_and_paths,
-    )
+    has_gguf_pack = "unet_gguf" in folder_paths.folder_names_and_paths
+    return ComfyUI(declared_formats=QUANT_ALGOS, lacks_gguf_pack=not has_gguf_pack)
+
+
+def asked_about(source: Container) -> ComfyUI:
+    """This ComfyUI, to be asked about a model from ``source``."""
+    folder = None if source.loaded else folders.kind_for(source)
+    return replace(unasked(), host=Host(_probe), folder=folder)
 
 
 def asked_quickly(source: Container) -> ComfyUI:

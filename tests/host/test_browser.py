@@ -182,3 +182,22 @@ def test_help_pages_are_served(host, page):
         assert (
             title in page.request.get(f"{host.url}/extensions/weight press/docs/{name}.md").text()
         )
+
+
+@pytest.mark.ci
+def test_the_table_of_all_models_repairs_a_file(host, page):
+    faulty = undeclared(read(host.make("flux")), "single_blocks.0.linear1")
+    path = write(host.base / "drive_d/big/<img src=x> noise.safetensors", *faulty)
+    page.evaluate("app.extensionManager.command.execute('Weightpress.InspectModels')")
+    dialog = page.locator("dialog.weightpress-models")
+    row = dialog.get_by_role("row").filter(has_text=f"diffusion_models/{path.name}")
+    assert "no declaration" in row.inner_text() and host.base.name not in dialog.inner_text()
+    assert dialog.get_by_text("as it is a copy of diffusion_models/flux1-dev.safetensors").count()
+    row.get_by_role("button", name="Repair").click()
+    row.get_by_text("Saved as").wait_for()
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=Path(folder) / "all models.png")
+    repaired = host.models / f"{path.stem}_converted.safetensors"
+    assert path.exists() and not wp.inspect(repaired).to_dict()["problems"]
+    dialog.get_by_role("button", name="Close").click()
+    dialog.wait_for(state="detached")

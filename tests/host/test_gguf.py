@@ -119,8 +119,7 @@ def test_a_text_encoder_encodes_like_its_source(encoders, tmp_path, name):
         assert 0 < error < 5 * WEIGHT_ERRORS[format]
         if tables:  # All of that error is the rounding's: Load CLIP gives the same on these values.
             plain = wp.save(wp.dequantize(wp.load(output), "fp16")).output
-            print(name, error, relative_error(result, encoded(plain)[0]))
-            assert relative_error(result, encoded(plain)[0]) < error / 5
+            assert relative_error(result, encoded(plain)[0]) < error / 100
         read_back = decoded(output)
         assert read_back.keys() == original.keys()
         assert all(read_back[key].equal(original[key]) for key in original if "." not in key)
@@ -196,3 +195,13 @@ def test_a_comfyui_without_the_pack_is_told_so(tmp_path, monkeypatch):
     with serve("COMFYUI_ROOT", tmp_path) as comfy:
         report = panel(comfy.run(**conversion(comfy.make("flux").name, step)), "save")
     assert any("ComfyUI-GGUF is missing" in warning for warning in report["warnings"])
+
+
+def test_a_text_encoder_is_saved_where_the_packs_loader_looks(comfy, tmp_path):
+    source = wp.dequantize(wp.load(llama_file(tmp_path / "llama.gguf")[0]))
+    wp.save(source, comfy.base / "models/text_encoders/small_llama.safetensors")
+    nodes = conversion("", ("WeightpressQuantize", {"format": "q8_0", "effort": "auto"}))
+    nodes["load"][1]["ckpt_name"] = "text_encoders/small_llama.safetensors"
+    saved = panel(comfy.run(**nodes), "save")["saved"]
+    assert saved["node"] == "CLIPLoaderGGUF"
+    assert saved["name"] in comfy.choices(saved["node"], "clip_name")

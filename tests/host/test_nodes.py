@@ -172,3 +172,13 @@ def test_every_input_has_a_tooltip(comfy):
     for node in nodes:
         inputs = node["input"]["required"] | node["input"].get("optional", {})
         assert node["description"] and all(options["tooltip"] for _, options in inputs.values())
+
+
+@pytest.mark.ci
+def test_save_casts_and_drops(comfy):
+    model = {name: tensor.float() for name, tensor in read(comfy.make("flux")).items()}
+    write(comfy.models / "trained.safetensors", model | {"model_ema.img_inweight": noise(256, 64)})
+    comfy.run(**conversion("trained.safetensors", dtype="fp16", drop_unused=True))
+    result = read(comfy.models / "trained_pruned_fp16.safetensors")
+    assert result.keys() == model.keys()
+    assert all(result[name].equal(tensor.half()) for name, tensor in model.items())

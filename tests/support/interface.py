@@ -36,7 +36,7 @@ def nodes():
 def flags(command):
     """For each flag or positional argument, its choices and whether it takes a value."""
     parse = mock.patch.object(
-        argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit
+        argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit
     )
     with parse as called, contextlib.suppress(SystemExit):
         main([command])

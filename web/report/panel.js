@@ -11,7 +11,7 @@ import { element } from "./text.js";
 
 const MOST_NOTES = 20;
 
-function show(host, content) {
+export function show(host, content) {
   const root = host.shadowRoot ?? host.attachShadow({ mode: "open" });
   const sheet = new CSSStyleSheet();
   sheet.replaceSync(STYLE);

@@ -73,6 +73,8 @@ button:disabled { cursor: default; color: var(--soft); background: none; border-
 tr.best { font-weight: 600; }
 table { width: 100%; border-collapse: collapse; margin-top: .3em; }
 th, td { padding: .2em .4em; text-align: left; border-bottom: 1px solid var(--line); white-space: nowrap; }
+.words { white-space: normal; }
+.models td { vertical-align: top; min-width: 7em; }
 .name { width: 100%; white-space: normal; }
 .number { text-align: right; font-variant-numeric: tabular-nums; }
 button.sort { padding: 0; border: 0; background: none; color: var(--soft); }
