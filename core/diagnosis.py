@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from .architectures.families import family_of
 from .base.errors import Finding, Message
 from .base.text import counted
+from .containers.gguf import is_mmproj
 from .conventions import read_layers
 from .conventions.claims import TensorClaims
 from .conventions.comfy import HEADER_KEY
@@ -84,6 +85,9 @@ def _findings_and_verdict(
 ) -> tuple[list[Finding], Verdict]:
     if _is_for_gguf_loader(claims, plan):
         return _diagnose_gguf(claims, plan, profile)
+    if claims.container.kind == "gguf" and is_mmproj(plan.metadata) and not claims.problems:
+        cause = "It is a vision tower, which is loaded only together with its text encoder."
+        return claims.container.findings, Verdict("unverified", Message(cause))
     findings = _findings_of_the_file(claims, plan, profile)
     if is_lora(plan.weights):
         cause = "It is a LoRA, not a model. Whether it fits a model is not checked."

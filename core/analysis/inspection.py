@@ -15,6 +15,7 @@ from ..base.sizes import format_size
 from ..base.text import command_line, counted, some, table
 from ..calibration.mark import calibrated_runs
 from ..checkpoint import Checkpoint
+from ..containers.gguf import is_mmproj
 from ..conventions.claims import TensorClaims
 from ..conventions.comfy import HEADER_KEY
 from ..diagnosis import diagnose
@@ -61,9 +62,15 @@ class Inspection:
     @property
     def what(self) -> str:
         """A few words on the model and its main format."""
-        identity = self.loader.identity
-        model = "LoRA" if is_lora(self.weights) else self.facts["architecture"]
-        model = model or (identity and f"for {identity.title}") or "unknown model"
+        identity, model = self.loader.identity, self.facts["architecture"]
+        if is_lora(self.weights):
+            model = "LoRA"
+        elif is_mmproj(self.facts["metadata"]):
+            model = "vision tower"
+        elif identity and is_text_encoder(self.weights):
+            model = f"text encoder {identity.model}"
+        elif not model:
+            model = f"for {identity.title}" if identity else "unknown model"
         return ", ".join([model, *list(self.facts["formats"])[:1]])
 
     @property

@@ -78,6 +78,11 @@ class Listing:
     has_read_values: bool
 
     @property
+    def size(self) -> int:
+        """A file that belongs to two models, as a vision tower can, counts once."""
+        return sum(file.size for file in {file for model in self.models for file in model.files})
+
+    @property
     def bytes_to_save(self) -> int:
         return sum(model.savings[0].bytes for model in self.models if model.savings)
 
@@ -86,14 +91,14 @@ class Listing:
         return {
             "version": 1,
             "kind": "listing",
-            "bytes": sum(model.size for model in self.models),
+            "bytes": self.size,
             "bytes_to_save": self.bytes_to_save,
             "copies": [[str(model.path) for model in group] for group in groups],
             "files": [model.to_dict() for model in self.models],
         }
 
     def summary(self) -> str:
-        size = format_size(sum(model.size for model in self.models))
+        size = format_size(self.size)
         faulty = sum(bool(model.problems) for model in self.models)
         copies = sum(model in model.copies[1:] for model in self.models)
         read = "" if self.has_read_values else " The values were not checked."
@@ -177,7 +182,8 @@ def listing_of(
         for model in copies:
             model.copies = copies
         for model in copies[1:]:
-            model.savings = [Saving("copy", model.size, f"as it is a copy of {copies[0].path}")]
+            size = sum(file.size for file in model.files if file not in copies[0].files)
+            model.savings = [Saving("copy", size, f"as it is a copy of {copies[0].path}")]
     return Listing(models, check)
 
 

@@ -55,6 +55,11 @@ def has_encoder_label(metadata: Mapping[str, str]) -> bool:
     return metadata.get(ARCHITECTURE) in ENCODER_LABELS
 
 
+def is_mmproj(metadata: Mapping[str, str]) -> bool:
+    """Whether a GGUF file holds only the vision tower of a text encoder."""
+    return metadata.get(ARCHITECTURE) == "clip"
+
+
 def _read(path: Path) -> tuple[ContainerFile, dict[str, Field]]:
     file = InputFile.at(path)
     fields, described = read_header(file)
@@ -124,7 +129,7 @@ def _as_text_encoder(member: ContainerFile, fields: Mapping[str, Field]) -> Cont
     if not architecture or not (tensors := text_model(member.tensors, fields)):
         cause = "its tensors have llama.cpp's names, which weightpress cannot translate for it."
         remedy = "For ComfyUI's stock loaders, convert the model's safetensors file instead."
-        if architecture == "clip":
+        if is_mmproj(member.metadata):
             cause = "it is the vision tower of a text encoder."
             remedy = "Give the encoder's file, and this one is joined with it."
         return member._replace(notes=(Message(cause, remedy, path),))

@@ -32,7 +32,11 @@ def models(tmp_path):
 def listed(run, *arguments):
     code, out, _ = run("inspect", *arguments, "--json")
     document = json.loads(out)
-    return code, document, {one["path"].replace("\\", "/").split("/")[-1]: one for one in document["files"]}
+    return (
+        code,
+        document,
+        {one["path"].replace("\\", "/").split("/")[-1]: one for one in document["files"]},
+    )
 
 
 def test_each_model_is_listed_with_its_problems_and_savings(run, models):
@@ -96,7 +100,9 @@ def test_a_models_own_folder_is_still_one_model(models, tmp_path):
 
 def test_check_reads_the_values(run, model):
     assert run("inspect", model, "--check")[0] == 0
-    damaged = write(model.with_name("nan.safetensors"), block_model() | {"x": torch.tensor([torch.nan])})
+    damaged = write(
+        model.with_name("nan.safetensors"), block_model() | {"x": torch.tensor([torch.nan])}
+    )
     assert run("inspect", damaged)[0] == 0 and run("inspect", damaged, "--check")[0] == 1
     code, _, files = listed(run, model.parent, "--check")
     kinds = {name: [problem["kind"] for problem in one["problems"]] for name, one in files.items()}

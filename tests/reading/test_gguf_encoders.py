@@ -159,3 +159,10 @@ def test_gemma_3_gets_the_rows_that_llama_cpp_leaves_out(tmp_path):
     table = decoded(write_gguf(tmp_path / "g.gguf", "gemma3", tensors))["model.embed_tokens.weight"]
     assert table.shape == (262208, 32) and not table[262144:].any()
     assert relative_error(table[:262144], tensors["token_embd.weight"][0]) < 0.01
+
+
+def test_a_tower_beside_its_encoder_is_no_problem(converted):
+    paths = sorted((converted / "qwen2vl").glob("*.gguf"))
+    listing = wp.inspect(paths).to_dict()
+    assert [one["problems"] for one in listing["files"]] == [[], []]
+    assert listing["bytes"] == sum(path.stat().st_size for path in paths)
