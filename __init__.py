@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .core.calibration.statistics import Calibration as Calibration
     from .core.calibration.statistics import load_calibration as load_calibration
     from .core.checkpoint import Checkpoint as Checkpoint
+    from .core.fitting.fit import fit as fit
     from .core.job import save as save
     from .core.job import save_recipe as save_recipe
     from .core.measuring.measure import measure as measure
@@ -50,6 +51,7 @@ _PUBLIC = {
     "compare": ".core.analysis.compare",
     "convert": ".core.planning.convert",
     "dequantize": ".core.planning.convert",
+    "fit": ".core.fitting.fit",
     "inspect": ".core.analysis.listing",
     "load": ".core.opening",
     "load_calibration": ".core.calibration.statistics",

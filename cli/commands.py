@@ -18,6 +18,34 @@ if TYPE_CHECKING:
     from .writing import Steps
 
 
+def fit(flags: Namespace) -> None:
+    from ..core.base.text import printable
+    from ..core.fitting.fit import fit
+    from ..core.fitting.options import FitOptions
+
+    options = _given(flags, FitOptions)
+    if not (flags.comfyui or flags.models):
+        options["comfyui"] = _surrounding_comfyui()
+    with ExitStack() as bars:
+        show = None
+
+        def announce(text: str) -> None:
+            nonlocal show
+            bars.close()
+            if not flags.quiet:
+                say(printable(text), sys.stderr)
+            show = bars.enter_context(progress_bar(flags.quiet))
+
+        def progress(done: int, total: int) -> None:
+            if show:
+                show(done, total)
+
+        told = {"report": flags.report, "announce": announce, "progress": progress}
+        report = fit(flags.workflow, flags.output, **options, **told)
+    if flags.json or not flags.quiet:
+        answer(_json(report.to_dict()) if flags.json else report.text("cli"))
+
+
 def quantize(flags: Namespace) -> None:
     from ..core.planning.options import QuantizeOptions
     from ..core.planning.request import quantize

@@ -16,6 +16,7 @@ from ..core.base.sizes import parse_size
 from ..core.base.text import brief
 from ..core.disk.reader import absolute
 from ..core.formats.spellings import format_named
+from ..core.fitting.options import FitOptions
 from ..core.loaders.options import HostOptions
 from ..core.opening import LoadOptions
 from ..core.planning.options import CastOptions, ConvertOptions, DequantizeOptions, QuantizeOptions
@@ -26,7 +27,7 @@ _OTHER_SPELLINGS = {"base_dtype": ["--base_dtype"]}
 _COMMON = {
     "input", "a", "b", "--format", "--size", "--bits", "--gpu", "--dtype", "--drop-unused",
     "--keep", "--artefact", "--config", "--lora", "--part", "-o", "--overwrite", "--dry-run",
-    "--check", "--json",
+    "--check", "--json", "workflow", "--ram", "--models", "--calibrate", "--bake-loras",
 }  # fmt: skip
 
 
@@ -72,6 +73,21 @@ def apply_aliases(flags: argparse.Namespace) -> None:
         flags.base_dtype = flags.base_dtype or "bf16"
     if alias and flags.command == "dequantize":
         flags.keep_unscaled = True
+
+
+def _fit(parser: Parser) -> None:
+    parser.add_argument("workflow", metavar="WORKFLOW", help="Its JSON, or a PNG that it made.")
+    parser.add_argument(
+        "-o", "--output", metavar="NEW.json", help="The new workflow. Default: beside the old one."
+    )
+    _add_options(parser, FitOptions)
+    parser.add_argument(
+        "--report",
+        metavar="FILE",
+        help="Write the result as .html, .json, or .md for a model card.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    parser.add_argument("--quiet", action="store_true", help="Show no progress and no summary.")
 
 
 def _quantize(parser: Parser) -> None:
@@ -135,6 +151,7 @@ def _demo(parser: Parser) -> None:
 
 
 _FLAGS = {
+    "fit": _fit,
     "quantize": _quantize,
     "dequantize": _dequantize,
     "apply-amax": _apply_amax,

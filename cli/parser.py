@@ -22,6 +22,15 @@ class _Command(NamedTuple):
 
 
 _COMMANDS = {
+    "fit": _Command(
+        commands.fit,
+        "Convert all models of a workflow for one PC, and switch its loaders.",
+        "WORKFLOW --comfyui DIR",
+        (
+            "workflow.json --comfyui D:/ComfyUI",
+            "picture.png --comfyui D:/ComfyUI --calibrate --report proof.html",
+        ),
+    ),
     "quantize": _Command(
         commands.quantize,
         "Make a model smaller: scaled FP8, unless another format is given.",
@@ -96,7 +105,7 @@ def make_parser(wanted: str) -> argparse.ArgumentParser:
     Adding flags imports the core, which is slow.
     """
     summary = "Convert model checkpoints between precisions, in a few hundred MB of memory."
-    usual = (f"{name} {_COMMANDS[name].examples[0]}" for name in ("quantize", "convert", "inspect"))
+    usual = (f"{name} {_COMMANDS[name].examples[0]}" for name in ("fit", "quantize", "convert", "inspect"))
     parser = _Parser(
         prog="weightpress",
         description=_with_examples(summary, ["model.safetensors", *usual]),

@@ -159,6 +159,15 @@ def _continuing(job: Job, before: int, total: int, options: SaveOptions) -> Job:
 
 
 def _check_room(outputs: Sequence[Output]) -> None:
+    for folder, size, free in disk_needs(outputs):
+        if size > free:
+            cause = f"the batch needs {format_size(size)}, but {format_size(free)} is free."
+            remedy = "Free some space, or choose another disk with {output}."
+            raise WeightpressError(cause, remedy, folder)
+
+
+def disk_needs(outputs: Sequence[Output]) -> list[tuple[Path, int, int]]:
+    """For each disk that gets an output: a folder on it, the bytes needed and those free."""
     by_folder = Counter[Path]()
     for output in outputs:
         by_folder[output.folder] += output.size
@@ -169,10 +178,8 @@ def _check_room(outputs: Sequence[Output]) -> None:
             disk = folder.stat().st_dev
         needed[disk] += size - clear_dead_work(wanted)
         folders[disk] = folder
+    needs = []
     for disk, size in needed.items():
         with explained("written", folders[disk]):
-            free = shutil.disk_usage(folders[disk]).free
-        if size > free:
-            cause = f"the batch needs {format_size(size)}, but {format_size(free)} is free."
-            remedy = "Free some space, or choose another disk with {output}."
-            raise WeightpressError(cause, remedy, folders[disk])
+            needs.append((folders[disk], size, shutil.disk_usage(folders[disk]).free))
+    return needs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import advice, calibrate, check, files, listing, measure, models, quantize, save
+from . import advice, calibrate, check, files, fit, fit_routes, listing, measure, models, quantize, save
 from .comfy.routes import add_routes
 
 _TITLES = {
@@ -25,9 +25,10 @@ _TITLES = {
     measure.WeightpressRecordCalls: "Record Calls",
     measure.WeightpressMeasure: "Measure Checkpoints",
     check.WeightpressCheckGpu: "Check My GPU",
+    fit.WeightpressFitStep: "Fit Step",
 }
 # Saved workflows identify a node by its class name, so these classes must never be renamed.
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}
 
-add_routes({advice.ROUTE: advice.serve, listing.ROUTE: listing.serve})
+add_routes({advice.ROUTE: advice.serve, listing.ROUTE: listing.serve, **fit_routes.ROUTES})

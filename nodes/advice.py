@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..core.analysis.format_table import format_table
 from .base import NodeError, graph_errors
 from .comfy import this_comfyui
+from .comfy.routes import json_route
 from .files import LoadCheckpointFP8
 from .quantize import quantize_options
 
 ROUTE = "/weightpress/advice"
-_THREAD = ThreadPoolExecutor(1, "weightpress")
-"""The work is done here, one request at a time, so that the server goes on answering."""
 
 
 def advice(request: dict[str, Any]) -> dict[str, Any]:
@@ -41,12 +38,4 @@ def _widget_values(given: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name not in wires}
 
 
-async def serve(request: Any) -> Any:
-    from aiohttp import web
-
-    try:
-        asked = await request.json()
-        answer = await asyncio.get_running_loop().run_in_executor(_THREAD, advice, asked)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise web.HTTPBadRequest(text="The request does not hold the nodes' values.") from None
-    return web.json_response(answer)
+serve = json_route(advice)

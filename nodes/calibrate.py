@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,103 +14,38 @@ from ..core.base.text import counted, some
 from ..core.calibration.statistics import load_calibration
 from .base import CALIBRATION, InputTypes, Node, choice, graph_errors, switch, text
 from .comfy import folders
-from .comfy.compiler import without_memory_compiler
-from .comfy.fused_layers import observed, training_mode
+from .comfy.recording_hooks import Recording, recording_clip, recording_model, recording_of
 from .comfy.recordings import Recordings, recording_key
 from .comfy.saved_files import SavedFiles, document_paths
 from .comfy.upstream import GRAPH_INPUTS
 
 if TYPE_CHECKING:
-    from ..core.calibration.prompts import Call
-    from ..core.calibration.recorder import RecordedRuns, Recorder
+    from ..core.calibration.recorder import RecordedRuns
     from ..core.calibration.statistics import Calibration
 
-_KEY = "weightpress_calibrate"
-_WRAPPER = "sampler_sample"
 _CONNECT_ONE = "Connect either a model or a clip."
 _RECORDINGS: Recordings[RecordedRuns] = Recordings()
 
 
-class _Recording:
-    """A recorder that goes on where an earlier one with the same key stopped."""
+class _LastingRecording(Recording):
+    """A recording that goes on where an earlier one with the same key stopped."""
 
-    def __init__(self, recorder: Recorder, key: str) -> None:
-        self._recorder, self._key = recorder, key
-        recorder.recorded = _RECORDINGS.get(key, lambda: recorder.recorded)
+    def __init__(self, module: Any, key: str, **options: Any) -> None:
+        super().__init__(module, **options)
+        self._key = key
+        self.recorder.recorded = _RECORDINGS.get(key, lambda: self.recorder.recorded)
 
-    @contextmanager
-    def one_run(self) -> Iterator[None]:
+    def one_run(self) -> AbstractContextManager[None]:  # type: ignore[override]
         _RECORDINGS.hold(self._key)
-        with graph_errors(), without_memory_compiler(), self._recorder.recording(), observed():
-            yield
-
-    def snapshot(self) -> Calibration:
-        return self._recorder.snapshot()
+        return super().one_run()
 
     def reset(self) -> None:
-        self._recorder.reset()
+        self.recorder.reset()
         _RECORDINGS.forget(self._key)
 
     @property
     def warnings(self) -> list[Message]:
         return _RECORDINGS.warnings(self._key)
-
-
-class _Sampling:
-    """A sampler wrapper that records the run.
-
-    Clones of a model share their modules, so the hooks must exist only while this clone is sampled.
-    """
-
-    def __init__(self, recording: _Recording) -> None:
-        self.recording = recording
-
-    def __call__(self, executor: Any, *arguments: Any, **options: Any) -> Any:
-        with self.recording.one_run():
-            return executor(*arguments, **options)
-
-
-class _Encoding:
-    """A proxy for a CLIP's ``cond_stage_model`` that records each encoding. Clones inherit it."""
-
-    def __init__(self, inner: Any, recording: _Recording) -> None:
-        self.__dict__.update(_inner=inner, recording=recording)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_inner"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._inner, name, value)
-
-    def encode_token_weights(self, tokens: Any) -> Any:
-        with self.recording.one_run():
-            return self._inner.encode_token_weights(tokens)
-
-
-@contextmanager
-def _differentiable(call: Call) -> Iterator[Call]:
-    """Prepare ComfyUI for repeating a call to the model with gradients.
-
-    Its kernels have gradients only in training mode. The model's wrappers are removed from the
-    call, so that those that cache results do not see it.
-    """
-    import comfy.model_management as management
-
-    management.throw_exception_if_processing_interrupted()
-    arguments, options = call
-    if "transformer_options" in options:
-        plain = {"wrappers": {}, "prefetch_dynamic_vbars": False}
-        options = options | {"transformer_options": options["transformer_options"] | plain}
-    with training_mode():
-        yield arguments, options
-
-
-def _largest_encoder(clip: Any) -> Any:
-    parts = clip.cond_stage_model.named_modules()
-    encoders = [part for name, part in parts if name.endswith(".transformer")]
-    if not encoders:
-        raise WeightpressError("This clip has no transformer to calibrate.")
-    return max(encoders, key=lambda part: sum(weight.numel() for weight in part.parameters()))
 
 
 class WeightpressCalibrate(Node):
@@ -159,27 +94,15 @@ class WeightpressCalibrate(Node):
         graph: Any = None,
         unique_id: str | None = None,
     ) -> tuple[Any, Any]:
-        from ..core.calibration.recorder import Recorder
-
         key = recording_key(graph, unique_id) or uuid.uuid4().hex
-
-        def recording(module: Any, kind: str) -> _Recording:
-            memory = round(memory_gb * 1e9)
-            recorder = Recorder(module, memory=memory, probes=probes, around_probe=_differentiable)
-            return _Recording(recorder, f"{kind} {key}")
-
+        make = partial(_LastingRecording, memory=round(memory_gb * 1e9), probes=probes)
         with graph_errors():
             if model is None and clip is None:
                 raise WeightpressError("There is nothing to calibrate.", _CONNECT_ONE)
             if model is not None:
-                model = model.clone()
-                sampling = _Sampling(recording(model.model.diffusion_model, "model"))
-                model.remove_wrappers_with_key(_WRAPPER, _KEY)
-                model.add_wrapper_with_key(_WRAPPER, _KEY, sampling)
+                model = recording_model(model, partial(make, key=f"model {key}"))
             if clip is not None:
-                clip = clip.clone()
-                inner = getattr(clip.cond_stage_model, "_inner", clip.cond_stage_model)
-                clip.cond_stage_model = _Encoding(inner, recording(_largest_encoder(clip), "clip"))
+                clip = recording_clip(clip, partial(make, key=f"clip {key}"))
         return model, clip
 
 
@@ -208,17 +131,13 @@ class WeightpressSnapshot(Node):
         with graph_errors():
             if (model is None) == (clip is None):
                 raise WeightpressError("A snapshot is of one model.", _CONNECT_ONE)
-            if model is None:
-                wrappers = [clip.cond_stage_model]
-            else:
-                wrappers = model.get_wrappers(_WRAPPER, _KEY)
-            if not wrappers or not isinstance(wrappers[0], _Sampling | _Encoding):
+            recording = recording_of(clip if model is None else model)
+            if not isinstance(recording, _LastingRecording):
                 raise WeightpressError("This model does not record.", "Take it from Calibrate.")
             if not after:
                 remedy = "Connect the sampler's latent, or the encoder's conditioning."
                 raise WeightpressError("Nothing puts this node after the run.", remedy)
-            recording = wrappers[0].recording
-            calibration = recording.snapshot()
+            calibration = recording.recorder.snapshot()
         warnings = [*recording.warnings, *calibration.warnings]
         if reset:
             recording.reset()

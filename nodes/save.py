@@ -16,7 +16,7 @@ from ..core.containers import shards
 from ..core.job import Job, first_finished, prepare, run
 from ..core.loaders.verdict import TITLES
 from ..core.output.destination import output_kind_of
-from ..core.output.files import default_name
+from ..core.output.files import default_name, numbered_names
 from ..core.planning.convert import cast, convert
 from ..core.planning.drop_unused import without_unused
 from ..core.planning.options import CastOptions
@@ -37,7 +37,7 @@ from .base import (
 )
 from .comfy import folders, this_comfyui
 from .comfy.node_cache import clear_cache_if_replacing
-from .comfy.saved_files import SavedFiles, check_name, document_paths, numbered_names
+from .comfy.saved_files import SavedFiles, check_name, document_paths
 from .files import inspected
 from .inputs import folded, inputs_for, keywords
 

@@ -1,7 +1,6 @@
 // Asks the server for a Quantize node's table of formats whenever its file or its settings change.
-import { api } from "../../scripts/api.js";
 import { slotNamed, sourceOf, valuesOf } from "./graph.js";
-import { runPrompt } from "./queue.js";
+import { ask as askRoute, runPrompt } from "./queue.js";
 import { requestRefresh } from "./refresh.js";
 
 const LOAD = "LoadCheckpointFP8";
@@ -15,14 +14,10 @@ function loadedInto(place, input) {
   return source?.node.comfyClass === LOAD ? valuesOf(source) : null;
 }
 
+/** With no answer, the node shows its last run, as it does with no Load node. */
 async function fetchAdvice(request) {
-  try {
-    const response = await api.fetchApi("/weightpress/advice", { method: "POST", body: JSON.stringify(request) });
-    const answer = await response.json();
-    return answer.rows || answer.error ? answer : undefined;
-  } catch {
-    return undefined; // The node then shows its last run, as it does with no Load node.
-  }
+  const answer = await askRoute("/weightpress/advice", request);
+  return answer.rows || answer.error ? answer : undefined;
 }
 
 /** The whole table of a large model takes seconds, so another file first gets a brief one. */

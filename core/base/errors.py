@@ -68,6 +68,9 @@ TERMS = {
     ),
     "comfyui": Term("--comfyui", "comfyui=", "comfyui="),
     "comfyui_python": Term("--comfyui-python", "comfyui_python=", "comfyui_python="),
+    "models": Term("--models", "models=", "models="),
+    "calibrate": Term("--calibrate", "Calibrate", "calibrate=True"),
+    "bake_loras": Term("--bake-loras", "the tick Bake LoRAs", "bake_loras=True"),
     "ask_host": Term(
         "add --comfyui with the folder of your ComfyUI, or use the nodes",
         "run it in a ComfyUI that knows the model",

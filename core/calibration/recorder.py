@@ -26,7 +26,7 @@ from .sums import InputSums, structure_for
 
 
 @dataclass
-class _Layer:
+class RecordedLayer:
     shape: tuple[int, ...]
     weight_amax: float
     fingerprint: Array
@@ -43,7 +43,7 @@ class RecordedRuns:
         self.clear()
 
     def clear(self) -> None:
-        self.layers: dict[str, _Layer] = {}
+        self.layers: dict[str, RecordedLayer] = {}
         self.runs = self.probed = 0
         self.effects: Effects = {}
         self.prompts = PromptLog()
@@ -162,12 +162,12 @@ class Recorder:
         self.recorded.layers[name] = layer
         self._last = weakref.ref(x), layer.sums
 
-    def _new_layer(self, module: Any, x: Tensor) -> _Layer:
+    def _new_layer(self, module: Any, x: Tensor) -> RecordedLayer:
         weight = weight_of(module)
         # Consecutive layers with the same input, such as q, k and v, share their sums.
         shared = self._last[1] if self._last and self._last[0]() is x else None
         sums = shared or InputSums(x.shape[-1], self._structure)
-        return _Layer(
+        return RecordedLayer(
             tuple(weight.shape), _amax(weight), fingerprint_of(weight), sums, shared is None
         )
 

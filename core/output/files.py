@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,6 +79,13 @@ class Output:
 def default_name(plan: Plan) -> str:
     source = plan.container
     return "_".join(filter(None, [stem_of(source.whole), source.part, source.variant, plan.label]))
+
+
+def numbered_names(stem: str) -> Iterator[str]:
+    """Yield ``stem``, then ``stem_00001``, ``stem_00002`` and so on."""
+    yield stem
+    for number in itertools.count(1):
+        yield f"{stem}_{number:05}"
 
 
 def default_path(layout: Layout) -> Path:

@@ -108,6 +108,15 @@ class Quantize(Step[_Matches]):
         step._budget = replace(step._budget, among=tuple(formats), is_sampled=is_sampled)
         return step
 
+    def calibrated(self, calibration: Calibration) -> Quantize:
+        """The same step with these statistics."""
+        step, budget = self._changed(calibration=calibration), self._budget
+        return (
+            step.mixed(budget.among, budget.size)
+            if budget and budget.among and budget.size
+            else step
+        )
+
     def for_container(self, gguf: bool) -> Quantize:
         """The same step, for a GGUF file or for a safetensors file."""
         step = copy(self)

@@ -54,11 +54,12 @@ class Advice(NamedTuple):
 
 
 def recommend(
-    stages: Sequence[Sequence[Variants]], machine: Machine, size: int | None = None
+    stages: Sequence[Sequence[Variants]], machine: Machine, size: int | None = None, others: int = 0
 ) -> Advice:
     """Each stage lists the models that run at one time. ``size`` bounds all models together.
 
-    A model that is in several stages has one recommendation, in the order of first appearance.
+    ``others`` are the bytes of the workflow's other files, which count in its totals. A model
+    that is in several stages has one recommendation, in the order of first appearance.
     """
     chosen: dict[Variants, Recommendation] = {}
     beside: dict[Variants, int] = {}
@@ -71,16 +72,18 @@ def recommend(
             taken += chosen[model].variant.resident
     best = [chosen[model] for model in dict.fromkeys(m for stage in stages for m in stage)]
     if size:
-        return Advice(_within(best, size, machine, beside, is_asked=True))
-    total, room = _total(best), machine.ram_room
+        return Advice(_within(best, size - others, machine, beside, is_asked=True))
+    total, room = _total(best) + others, machine.ram_room
     if len(stages) < 2 or total <= room:
         return Advice(best)
     note = (
         f"Together these models take {format_size(total)}, and main memory has "
         f"{format_size(room)} for them. So some will be read from the disk again between stages."
     )
-    smaller = _within(best, room, machine, beside, is_asked=False)
-    return Advice(best, smaller if _total(smaller) <= _WORTH_ROUNDING * total else None, note)
+    smaller = _within(best, room - others, machine, beside, is_asked=False)
+    return Advice(
+        best, smaller if _total(smaller) + others <= _WORTH_ROUNDING * total else None, note
+    )
 
 
 def recommend_one(model: Variants, machine: Machine, size: int | None = None) -> Recommendation:
@@ -112,7 +115,7 @@ def _within(
             model, variant = result[index].model, result[index].variant
             # What the smaller models could not give up falls to the larger ones.
             share = variant.bytes / sum(result[i].variant.bytes for i in order[position:])
-            limit = variant.bytes - math.ceil(excess * share)
+            limit = max(variant.bytes - math.ceil(excess * share), 1)
             chooser = _Chooser(model, machine, beside[model], limit, below_floor, is_share=True)
             if (found := chooser.choose()).variant.bytes < variant.bytes:
                 result[index] = found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -61,11 +62,18 @@ def quantize(checkpoint: Checkpoint, format: str | None = None, **keywords: Any)
 
 
 def variants_of(
-    checkpoint: Checkpoint, options: QuantizeOptions, machine: Machine, comfyui: ComfyUI
+    checkpoint: Checkpoint,
+    options: QuantizeOptions,
+    machine: Machine,
+    comfyui: ComfyUI,
+    kinds: Collection[bool] = (False, True),
 ) -> Variants:
-    """The forms of a model as one file of either kind, with every option but the format."""
+    """The forms of a model as one file, with every option but the format.
+
+    ``kinds`` has True if the file may be GGUF, and False if it may be safetensors.
+    """
     refuse_lora(checkpoint.opened)
-    destinations = any_one_file(comfyui)
+    destinations = {gguf: one for gguf, one in any_one_file(comfyui).items() if gguf in kinds}
     step = Quantize(replace(options, format=None, gpu=machine.gpu))
     checkpoint = without_unused(checkpoint, options.drop_unused).settled(destinations)
     checkpoint.then(step)  # This raises an error if a pattern matches nothing.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from ..formats.ggml import Ggml
 from ..formats.typical import OUTPUT_ERRORS, typical_weight_error
 from ..hardware.gpus import Gpu
 from ..hardware.matmul import speed_of
+from ..loaders.comfyui import ComfyUI
 from ..output.destination import Destination
 from ..output.layout import Layout, lay_out
 from ..weights.plan import Plan
@@ -98,6 +100,12 @@ class Variants:
         if self.gpu is None or (self.is_encoder and self.gpu.encodes_on_cpu):
             return frozenset()
         return self.gpu.failing
+
+    def for_comfyui(self, comfyui: ComfyUI) -> Variants:
+        """The same model for a ComfyUI that differs only in its node packs."""
+        other = copy(self)
+        other.destinations = {k: replace(d, comfyui=comfyui) for k, d in self.destinations.items()}
+        return other
 
     def loads(self, format: str) -> bool:
         """Whether the destination has this format, and its loader is known to take it."""

@@ -22,6 +22,7 @@ _MODULES = (
     "chart",
     "batch",
     "advice",
+    "fit",
     "panel",
 )
 """The modules are joined in this order, so each must come after those that it imports."""
@@ -30,7 +31,8 @@ _START = """
 showReport(document.querySelector("main"), JSON.parse(document.getElementById("data").textContent));
 """
 _OPENING = re.compile(
-    rb'<noscript>This weightpress report|\A{\s*"version": \d+,\s*"kind": "(conversion|batch)",'
+    rb"<noscript>This weightpress report|\A<!-- This is a weightpress report"
+    rb'|\A{\s*"version": \d+,\s*"kind": "(conversion|batch|fit)",'
 )
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -50,7 +52,7 @@ _PAGE = """<!doctype html>
 
 
 def is_report(path: Path) -> bool:
-    """Whether the file is a report that weightpress wrote, as HTML or as JSON."""
+    """Whether the file is a report that weightpress wrote, as HTML, JSON or Markdown."""
     try:
         with path.open("rb") as file:
             return bool(_OPENING.search(file.read(1024)))

@@ -37,8 +37,8 @@ def with_pictures(result: Measurement, vae: Any) -> tuple[Measurement, Tensor | 
         pictures = [_decoded(latent, vae) for latent in row.finished]
         shown.append(_middle(pictures[-1]))
         psnr = None if row.finished_error is None else _psnr(exact, pictures)
-        rows.append(replace(row, psnr=psnr, picture=_thumbnail(shown[-1])))
-    result = replace(result, candidates=rows, reference_picture=_thumbnail(shown[0]))
+        rows.append(replace(row, psnr=psnr, picture=thumbnail(shown[-1])))
+    result = replace(result, candidates=rows, reference_picture=thumbnail(shown[0]))
     return result, torch.stack(shown)
 
 
@@ -61,7 +61,7 @@ def _psnr(exact: Sequence[Tensor], pictures: Sequence[Tensor]) -> float | None:
     return -10 * math.log10(sum(squares) / len(squares)) if any(squares) else None
 
 
-def _thumbnail(picture: Tensor) -> str:
+def thumbnail(picture: Tensor) -> str:
     image = Image.fromarray((255 * picture[..., :3]).round().byte().numpy())
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     image.save(data := io.BytesIO(), "JPEG", quality=92, subsampling=0)

@@ -6,14 +6,42 @@ the first dot when it looks for help pages.
 
 from __future__ import annotations
 
+import asyncio
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ...core.base.errors import WeightpressError
+
+_THREAD = ThreadPoolExecutor(1, "weightpress")
+"""The routes work here, one request at a time, so that the server goes on answering."""
 _ROOT = Path(__file__).absolute().parents[2]
 _ROUTES = {"/extensions": "web", "/api/workflow_templates": "example_workflows"}
+
+
+def json_route(answer: Callable[[Any], dict[str, Any]]) -> Any:
+    """A handler that takes and gives JSON. A ``WeightpressError`` becomes its key ``error``."""
+
+    async def serve(request: Any) -> Any:
+        from aiohttp import web
+
+        try:
+            asked = await request.json()
+            result = await asyncio.get_running_loop().run_in_executor(_THREAD, answer, asked)
+        except WeightpressError as error:
+            result = {"error": error.message.without_folder().text("graph")}
+        except (ValueError, LookupError, TypeError, AttributeError):
+            logging.debug("weightpress: a request could not be answered.", exc_info=True)
+            raise web.HTTPBadRequest(
+                text="The request does not hold what this route needs."
+            ) from None
+        return web.json_response(result)
+
+    return serve
 
 
 def add_routes(posts: Mapping[str, Any]) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import count
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from ...core.base.errors import WeightpressError
 from ...core.base.text import brief
 from ...core.containers import shards
+from ...core.output.files import numbered_names
 from . import folders
 
 _NOT_ON_WINDOWS = re.compile(r'[<>"|?*]|(^|[/\\])(con|prn|aux|nul|com\d|lpt\d)($|[./\\])', re.I)
@@ -22,13 +22,6 @@ def check_name(stem: str) -> None:
     if not shards.stays_inside(stem) or _NOT_ON_WINDOWS.search(stem) or stem[-1] in "/\\":
         cause = f"{brief(stem)} is not a file name inside the chosen folder."
         raise WeightpressError(cause, "Set filename to a plain name, or subfolder/name.")
-
-
-def numbered_names(stem: str) -> Iterator[str]:
-    """Yield ``stem``, then ``stem_00001``, ``stem_00002`` and so on."""
-    yield stem
-    for number in count(1):
-        yield f"{stem}_{number:05}"
 
 
 def document_paths(name: str, suffixes: Sequence[str], overwrite: bool = False) -> list[Path]:

@@ -100,12 +100,16 @@ def until(condition, seconds=180):
     return result
 
 
-@contextlib.contextmanager
-def serve(variable, base, frontend=None, arguments=()):
-    """``arguments`` are added to the server's command line."""
-    root = os.environ.get(variable)
-    if not root:
+def root_in(variable):
+    if not os.environ.get(variable):
         pytest.skip(f"set {variable} to a ComfyUI checkout to run the host tests")
+    return os.environ[variable]
+
+
+@contextlib.contextmanager
+def serve(variable, base, frontend=None, arguments=(), root=None):
+    """``arguments`` are added to the server's command line, and ``root`` is a changed copy."""
+    root = root or root_in(variable)
     packs = base / "custom_nodes"
     shutil.copytree(Path(__file__).parents[1] / "host" / "probe", packs / "probe")
     if (

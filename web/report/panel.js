@@ -2,6 +2,7 @@
 import { drawAdvice } from "./advice.js";
 import { drawBatch } from "./batch.js";
 import { drawCandidates } from "./chart.js";
+import { drawFit } from "./fit.js";
 import { drawMap } from "./map.js";
 import { drawOutcome } from "./outcome.js";
 import { STYLE } from "./style.js";
@@ -11,12 +12,17 @@ import { element } from "./text.js";
 
 const MOST_NOTES = 20;
 
-export function show(host, content) {
+/** Returns the host's shadow root, in which our style applies and the page's does not. */
+export function adoptStyle(host) {
   const root = host.shadowRoot ?? host.attachShadow({ mode: "open" });
   const sheet = new CSSStyleSheet();
   sheet.replaceSync(STYLE);
   root.adoptedStyleSheets = [sheet];
-  root.replaceChildren(content);
+  return root;
+}
+
+export function show(host, content) {
+  adoptStyle(host).replaceChildren(content);
 }
 
 function drawNotes(notes) {
@@ -59,6 +65,10 @@ export function showAdvice(host, advice, actions) {
 
 /** Draws a report in `host`, and returns the `setKeeping` function of its table of layers, if any. */
 export function showReport(host, data, actions) {
+  if (data.kind === "fit") {
+    show(host, element("div.panel", element("h1", `${data.input ?? "A workflow"}, for ${data.machine}`), ...drawFit(data)));
+    return undefined;
+  }
   const { title, subtitle, figures, facts, layers, candidates, outputs } = summaryOf(data);
   const table = layers && drawTable(layers);
   const tiles = figures.filter(Boolean).map(([label, value, note]) => {

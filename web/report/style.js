@@ -44,7 +44,7 @@ button.use { border-color: #3d8bd9; }
 .old + .panel > * { opacity: .6; }
 header, footer { display: flex; align-items: center; gap: .3em; }
 footer { justify-content: space-between; margin-top: .4em; }
-button, input { font: inherit; color: inherit; background: var(--tile); border: 1px solid var(--line);
+button, input, select, textarea { font: inherit; color: inherit; background: var(--tile); border: 1px solid var(--line);
   border-radius: 4px; padding: .1em .6em; }
 button { cursor: pointer; white-space: nowrap; }
 button:hover, button[aria-pressed=true] { background: var(--line); border-color: var(--soft); }
@@ -70,6 +70,22 @@ button:disabled { cursor: default; color: var(--soft); background: none; border-
 .pictures { display: grid; grid-template-columns: repeat(auto-fit, minmax(9em, 1fr)); gap: .5em; margin: .5em 0; }
 .pictures figure { margin: 0; overflow-wrap: anywhere; }
 .pictures img { display: block; width: 100%; border-radius: 4px; }
+.proof { grid-template-columns: repeat(auto-fit, minmax(9em, 20em)); justify-content: center; }
+.joined td { border: 0; padding-top: .5em; }
+.details td { white-space: normal; padding-bottom: .5em; }
+.details .note, .details .tick { margin-top: .3em; }
+.window { display: grid; grid-template-rows: auto 1fr auto; max-height: calc(100vh - 76px); font-size: 13px;
+  color: var(--ink); background: var(--paper); }
+.window > header, .window > footer { justify-content: space-between; gap: 1em; margin: 0; padding: .7em 1em; background: var(--tile); }
+.window .body { overflow: auto; min-height: 0; gap: .7em; }
+.window button { padding: .3em .9em; }
+button.main { flex: none; color: white; background: #2f78c4; border-color: #2f78c4; font-weight: 600; }
+button.main:disabled { color: var(--soft); background: var(--line); border-color: var(--line); }
+.fields { display: grid; grid-template-columns: repeat(3, 1fr); gap: .5em; }
+.fields input, textarea, progress { width: 100%; }
+.ticks { display: grid; gap: .2em; }
+.tick { display: flex; align-items: baseline; gap: .5em; cursor: pointer; }
+summary { cursor: pointer; }
 tr.best { font-weight: 600; }
 table { width: 100%; border-collapse: collapse; margin-top: .3em; }
 th, td { padding: .2em .4em; text-align: left; border-bottom: 1px solid var(--line); white-space: nowrap; }

@@ -105,6 +105,23 @@ def ProbeMakeVae(name):
     return {}
 
 
+@node({"name": TEXT}, output=True)
+def ProbeMakeWanVae(name):
+    from comfy.ldm.wan.vae import WanVAE
+
+    sizes = {"dim": 8, "z_dim": 16, "dim_mult": [1, 2, 4, 4], "attn_scales": []}
+    state = WanVAE(**sizes, temperal_downsample=[False, True, True]).state_dict()
+    torch.manual_seed(0)
+    tensors = {
+        key: torch.ones(t.shape)
+        if "gamma" in key
+        else torch.randn(t.shape) * t[0].numel() ** -0.5 / 2
+        for key, t in state.items()
+    }
+    save_file(tensors, os.path.join(folder_paths.models_dir, "vae", name))
+    return {}
+
+
 @node({"text": TEXT}, ("*",))
 def ProbeText(text):
     return (text,)

@@ -1,10 +1,10 @@
-"""A probe node that breaks the layers of one format, as a faulty GPU kernel would."""
+"""Probe nodes that go wrong on purpose, as a faulty GPU kernel or a broken workflow would."""
 
 import time
 
 import comfy.ops
 
-from . import TEXT, node
+from . import NODE_CLASS_MAPPINGS, TEXT, node
 
 pick_operations = comfy.ops.pick_operations
 
@@ -31,3 +31,16 @@ def ProbeBreakInt8(fault):
 
     comfy.ops.pick_operations = with_fault
     return {}
+
+
+@node({"samples": ("LATENT",)}, ("LATENT",))
+def ProbeNanLatent(samples):
+    return ({"samples": samples["samples"] * float("nan")},)
+
+
+@node({"samples": ("LATENT",)}, ("LATENT",))
+def ProbePaid(samples):
+    raise AssertionError("A paid node must not run.")
+
+
+NODE_CLASS_MAPPINGS["ProbePaid"].API_NODE = True
