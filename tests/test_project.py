@@ -11,10 +11,10 @@ import weightpress
 
 ROOT = Path(__file__).parents[1]
 ORDER = """
-    kernels, core.probe < core.base < core.disk < core.containers, core.formats
-    < core.weights, core.workflows < core.renaming, core.architectures, core.hardware < core.loaders < core.conventions
-    < core.lora, core.calibration < core.output < core.checkpoint < core.opening
-    < core.planning, core.saving, core.diagnosis < core.reports < core.job
+    kernels, core.probe < core.base < core.disk < core.containers, core.formats < core.weights,
+    core.workflows < core.renaming, core.architectures, core.hardware < core.loaders
+    < core.conventions < core.lora, core.calibration < core.output < core.checkpoint
+    < core.opening < core.planning, core.saving, core.diagnosis < core.reports < core.job
     < core.batch, core.analysis, core.torch_api < core.measuring, core.fitting < cli, nodes
 """
 """A package imports only those before it. Two that a comma joins do not import each other."""

@@ -16,7 +16,6 @@ from official_templates import ALL_IN_ONE, EXPERTS, FLUX, WAN, shrunk, tiny_comf
 import weightpress as wp
 
 PROMPT = "async () => (await app.graphToPrompt()).output"
-pytestmark = pytest.mark.ci
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +38,8 @@ def shared_page(host, browser):
 def page(host, shared_page):
     yield shared_page
     forget(host)
-    shared_page.evaluate(
-        "document.querySelector('.weightpress-dialog div')?.shadowRoot.querySelector('.close').click()"
-    )
+    for close in shared_page.locator(".weightpress-dialog .close").all():
+        close.click()
     assert not [error for error in shared_page.errors if "press" in error]
 
 
@@ -111,6 +109,7 @@ def servers_of(host):
     return [p for p in processes if p.info["cwd"] == str(host.base) and p.pid != host.pid]
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("name", [WAN, FLUX, ALL_IN_ONE])
 def test_a_template_goes_to_a_proved_result_and_headless_to_the_same(host, page, name, tmp_path):
     dialog, before = open_fit(page, shrunk(name), name)
@@ -149,6 +148,7 @@ def test_a_template_goes_to_a_proved_result_and_headless_to_the_same(host, page,
     assert all(text.startswith("Checking") for text in said)
 
 
+@pytest.mark.ci
 def test_cancel_in_each_phase_loses_nothing(host, page):
     dialog, _ = open_fit(page, shrunk(FLUX))
     start(page, dialog)
@@ -183,8 +183,8 @@ def test_a_kill_in_each_phase_loses_nothing(host, page, tmp_path):
         )
         said = []
         while phase not in "".join(said):
-            assert (line := process.stderr.readline()), said
-            said.append(line)
+            said.append(process.stderr.readline())
+            assert said[-1], said
         process.kill()
         process.communicate()
         until(lambda: not servers_of(host))
@@ -217,6 +217,7 @@ def test_a_baked_lora_gives_what_its_node_gave(host, page):
     assert not any("Lora" in node["class_type"] for node in page.evaluate(PROMPT).values())
 
 
+@pytest.mark.ci
 def test_a_workflow_that_fails_or_gives_nothing_is_not_switched(host, page):
     workflow = shrunk(ALL_IN_ONE)
     sampler = next(node for node in workflow["nodes"] if node["type"] == "KSampler")

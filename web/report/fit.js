@@ -51,7 +51,7 @@ function drawSide(title, side) {
 
 function drawProof(proof) {
   const sides = [["Original", proof.before], ["Converted", proof.after]].filter(([, side]) => side);
-  const likeness = proof.psnr == null ? "" : `PSNR is ${proof.psnr.toFixed(1)} dB: above 35 the two look alike, and below 25 details differ. `;
+  const likeness = proof.psnr == null ? "" : `PSNR is ${proof.psnr.toFixed(1)} dB. As a rule, the two look alike above 35, and differ in details below 25. `;
   return element(
     "section",
     element("div.pictures.proof", ...sides.map(([title, side]) => drawSide(title, side))),
