@@ -49,7 +49,7 @@ export class FitForm {
   }
 
   smallerSet({ smaller_bytes: bytes }) {
-    const use = () => this.change({ size: (this.fields.size.value = `${(bytes / 1e9 + 0.005).toFixed(2)}GB`) });
+    const use = () => this.change({ size: (this.fields.size.value = `${(bytes / 1e9).toFixed(2)}GB`) });
     return bytes && element("p", button("use", `Use a smaller set of ${sizeText(bytes)}`, use), " It has more error.");
   }
 

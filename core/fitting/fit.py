@@ -51,7 +51,7 @@ def fit(workflow: PathLike, output: PathLike | None = None, **keywords: Any) -> 
     """
     options = FitOptions(**keywords)
     source = read_workflow(absolute(workflow))
-    root, models = (absolute(p) if p else None for p in (options.comfyui, options.models))
+    root, models = _path(options.comfyui), _path(options.models)
     prompts = _prompts(options, source)
     if not (root or models):
         raise WeightpressError("Where the models are is not known.", "Give {comfyui} or {models}.")
@@ -66,7 +66,7 @@ def fit(workflow: PathLike, output: PathLike | None = None, **keywords: Any) -> 
         fitting = Fitting(plan, root and root / "output" / STORE, prompts, proves=bool(prompts))
         assert source.path
         usual = source.path.with_name(f"{source.path.stem}_fit.json") if plan.converted else None
-        result = FitReport(fitting, absolute(output) if output else usual)
+        result = FitReport(fitting, _path(output) or usual)
         _check_files(result, options)
         if not options.dry_run:
             _run(fitting, options, root)
@@ -82,6 +82,10 @@ def fit(workflow: PathLike, output: PathLike | None = None, **keywords: Any) -> 
     return result
 
 
+def _path(given: PathLike | None) -> Path | None:
+    return absolute(given) if given else None
+
+
 def _prompts(options: FitOptions, workflow: Workflow) -> list[str]:
     if not options.calibrate:
         if options.prompts:
@@ -92,7 +96,7 @@ def _prompts(options: FitOptions, workflow: Workflow) -> list[str]:
         raise error
     if not options.comfyui:
         raise WeightpressError("Calibrating needs a ComfyUI to run in.", "Give it in {comfyui}.")
-    file = options.prompts and absolute(options.prompts)
+    file = _path(options.prompts)
     return list(prompts_in(read_text(file), file) if file else PROMPTS)
 
 
@@ -123,14 +127,14 @@ def _comfyui(
 def _check_files(result: FitReport, options: FitOptions) -> None:
     """Refuse before the work what could not be written after it."""
     plan = result.fitting.plan
-    report = options.report and absolute(options.report)
+    report = _path(options.report)
     if report and report.suffix.lower() not in REPORT_SUFFIXES:
         raise WeightpressError(
             "it is no name for a report.", "End it in .html, .json or .md.", report
         )
     if result.output and result.output.suffix.lower() != ".json":
         raise WeightpressError("it is no name for a workflow.", "End it in .json.", result.output)
-    reads = [plan.workflow.path, options.prompts and absolute(options.prompts)]
+    reads = [plan.workflow.path, _path(options.prompts)]
     writes = [path for path in (result.output, report) if path]
     JobFiles([path for path in reads if path], writes).check(overwrite=True)
     if report:

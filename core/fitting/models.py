@@ -62,7 +62,7 @@ class Model:
     @property
     def output_name(self) -> str | None:
         """The new file as its loader lists it, which is with this system's kind of slash."""
-        return self.job and self._listed(self.job.output.path)
+        return self._listed(self.job.output.path) if self.job else None
 
     @property
     def replacement(self) -> Replacement:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -32,6 +33,7 @@ from .models import Model
 
 KEEP = "keep"
 _OFFERED = (*STOCK_LADDER, "fp8", "nvfp4", *GGUF_LADDER)
+_SIZE_STEP = 10_000_000
 _COSTLY_ERROR = 0.04
 """Above this typical error, Load LoRA's second rounding costs enough to propose baking."""
 
@@ -120,8 +122,13 @@ class _Planner:
             raise WeightpressError(cause, "Give a larger size.")
         notes = [Message(advice.note, is_note=True)] if advice.note else []
         notes += dict.fromkeys(note for one in advice.best for note in one.warnings)
-        smaller = advice.smaller and others + sum(one.variant.bytes for one in advice.smaller)
-        return FitPlan(self._workflow, setting, models, notes, smaller or None)
+        plan = FitPlan(self._workflow, setting, models, notes)
+        if advice.smaller:
+            smaller = others + sum(one.variant.bytes for one in advice.smaller)
+            # Rounding must neither make it exceed main memory, nor ask for less than can be had.
+            rounded = math.floor if smaller <= setting.machine.ram_room else math.ceil
+            plan.smaller_bytes = rounded(smaller / _SIZE_STEP) * _SIZE_STEP
+        return plan
 
     def _listed(self, use: Use) -> Model:
         if use.kind is None:
@@ -259,7 +266,7 @@ class _Planner:
 
 
 def _as_chosen(candidate: _Candidate) -> Recommendation:
-    variants, format = candidate.variants, candidate.choice.format
+    variants, format = candidate.variants, candidate.choice.format or ""
     if format == KEEP and variants.present:
         return Recommendation(variants, variants.present, "You chose to keep it.")
     variant = variants.in_format(format) if format in candidate.model.formats else None

@@ -76,7 +76,7 @@ class FitReport:
             )
         lines += [_labelled(note, audience) for note in self.fitting.plan.notes]
         if smaller := data["smaller_bytes"]:
-            size = f"{smaller / 1e9 + 0.005:.2f}GB"
+            size = f"{smaller / 1e9:.2f}GB"
             option = f"--size {size}" if audience == "cli" else f'size="{size}"'
             lines.append(f"Note: For a smaller set with more error, use {option}.")
         if data["proof"]:
