@@ -15,8 +15,8 @@ from ..core.base.options import Kind, Option, Options
 from ..core.base.sizes import parse_size
 from ..core.base.text import brief
 from ..core.disk.reader import absolute
-from ..core.formats.spellings import format_named
 from ..core.fitting.options import FitOptions
+from ..core.formats.spellings import format_named
 from ..core.loaders.options import HostOptions
 from ..core.opening import LoadOptions
 from ..core.planning.options import CastOptions, ConvertOptions, DequantizeOptions, QuantizeOptions

@@ -105,7 +105,10 @@ def make_parser(wanted: str) -> argparse.ArgumentParser:
     Adding flags imports the core, which is slow.
     """
     summary = "Convert model checkpoints between precisions, in a few hundred MB of memory."
-    usual = (f"{name} {_COMMANDS[name].examples[0]}" for name in ("fit", "quantize", "convert", "inspect"))
+    usual = (
+        f"{name} {_COMMANDS[name].examples[0]}"
+        for name in ("fit", "quantize", "convert", "inspect")
+    )
     parser = _Parser(
         prog="weightpress",
         description=_with_examples(summary, ["model.safetensors", *usual]),

@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
-from . import advice, calibrate, check, files, fit, fit_routes, listing, measure, models, quantize, save
+from . import (
+    advice,
+    calibrate,
+    check,
+    files,
+    fit,
+    fit_routes,
+    listing,
+    measure,
+    models,
+    quantize,
+    save,
+)
 from .comfy.routes import add_routes
 
 _TITLES = {

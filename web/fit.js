@@ -8,7 +8,7 @@ import { drawFit } from "./report/fit.js";
 import { button, element } from "./report/text.js";
 
 const TITLE = "Fit this workflow to my PC";
-const COMMAND = "weightpress.fit";
+const COMMAND = "Weightpress.Fit";
 let openFit = null;
 
 class Fit {

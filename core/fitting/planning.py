@@ -159,11 +159,11 @@ class _Planner:
             wants_baking = setting.bakes if choice.bakes is None else choice.bakes
             if not wants_baking or choice.format == KEEP:
                 baking = Baking(source, obstacle=None if baking.names else baking.obstacle)
-            elif not loras.common and loras.count:
+            elif not loras.common and loras.possible:
                 baking = Baking(
                     source, obstacle="Its LoRAs are off, or not on for every use of it."
                 )
-            options = QuantizeOptions(for_loras=loras.count > len(baking.names))
+            options = QuantizeOptions(for_loras=loras.possible > len(baking.names))
             comfyui = setting.comfyui_for(source.opened.container)
             variants = variants_of(baking.checkpoint, options, setting.machine, comfyui, kinds)
             if not choice.format:

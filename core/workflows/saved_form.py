@@ -131,7 +131,7 @@ class _Instance:
         inputs = node.get("inputs") or []
         if node.get("mode") == BYPASSED:
             passed = passed_input(node, slot, type)
-            return passed and self._source(passed.get("link"), passed.get("type"))
+            return self._source(passed.get("link"), passed.get("type")) if passed else None
         if node["type"] == "GetNode":
             inputs = self._own.setters.get(str(node.get("widgets_values")), {}).get("inputs", [])
         if node["type"] in (*_PASSING, "GetNode"):

@@ -98,7 +98,7 @@ class Loras(NamedTuple):
     """Those that are the same for every loader, up to the first that is not."""
     always: int
     """How many of the common ones, counted from the first, no switch can turn off."""
-    count: int
+    possible: int
     """The number of LoRA nodes that the model can pass at all, with those of other packs."""
 
 
@@ -116,7 +116,8 @@ def loras_on(use: Use, graph: Graph) -> Loras:
     routes = _routes(graph, use.outputs)
     starts = [routes[output] for output in use.outputs if routes[output].always is not None]
     chains = [start.now or () for start in starts]
-    common, always = [], 0
+    common: list[AppliedLora] = []
+    always = 0
     for nodes in zip(*chains, strict=False):
         applied = {_applied(graph, node) for node in nodes}
         if len(applied) > 1:
