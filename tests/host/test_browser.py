@@ -187,7 +187,7 @@ def test_help_pages_are_served(host, page):
 @pytest.mark.ci
 def test_the_table_of_all_models_repairs_a_file(host, page):
     faulty = undeclared(read(host.make("flux")), "single_blocks.0.linear1")
-    path = write(host.base / "drive_d/big/<img src=x> noise.safetensors", *faulty)
+    path = write(host.base / "drive_d/big/&lt;b&gt; noise.safetensors", *faulty)
     page.evaluate("app.extensionManager.command.execute('Weightpress.InspectModels')")
     dialog = page.locator("dialog.weightpress-models")
     row = dialog.get_by_role("row").filter(has_text=f"diffusion_models/{path.name}")
