@@ -2,7 +2,8 @@
 
     python benchmarks/weight_error.py
 
-Every linear layer of T5-base's encoder is rounded to BF16 and then quantized.
+Every linear layer of T5-base's encoder is rounded to BF16 and then quantized. With ``--write``, it
+measures only the default effort, in every format, and those errors become the typical ones.
 """
 
 from __future__ import annotations
@@ -15,8 +16,10 @@ import kitchen
 import torch
 from quality import STOCK_FORMATS
 from subjects import Subject
+from typical import write_typical
 
 import weightpress as wp
+from weightpress.core.formats import FORMATS
 
 Tensors = dict[str, torch.Tensor]
 
@@ -35,18 +38,29 @@ def ours(source: Path, format: str, effort: str) -> tuple[Tensors, int]:
     return wp.load_safetensors(path), small.output_bytes
 
 
+def reported_error(source: Path, format: str) -> float:
+    planned = wp.quantize(wp.load(source), format, preset="all", target="any")
+    report = wp.save(planned)
+    report.output.unlink()
+    return report.error
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--formats", nargs="+", default=STOCK_FORMATS)
-    formats = parser.parse_args().formats
+    parser.add_argument("--write", action="store_true", help="write the typical errors")
+    options = parser.parse_args()
     weights = Subject("t5").weights
     count = sum(weight.numel() for weight in weights.values())
-    print("| format | bits | fast | best | kitchen |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder) / "encoder.safetensors"
         wp.save_safetensors(weights, source)
-        for format in formats:
+        if options.write:
+            write_typical("weights", {name: reported_error(source, name) for name in FORMATS})
+            return
+        print("| format | bits | fast | best | kitchen |\n|---|---|---|---|---|")
+        for format in options.formats:
             fast, size = ours(source, format, "fast")
             best, _ = ours(source, format, "best")
             theirs = {name: kitchen.encode(weight, format)() for name, weight in weights.items()}

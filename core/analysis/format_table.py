@@ -26,10 +26,10 @@ from ..planning.variants import Variant, Variants
 
 _QUALITIES = {
     0.0: "the original",
-    0.025: "nearly the original",
-    0.055: "very close",
-    0.11: "small differences",
-    0.16: "visible differences",
+    0.018: "nearly the original",
+    0.06: "very close",
+    0.12: "small differences",
+    0.18: "visible differences",
 }
 """Words for each typical error up to the key. They describe a test model, not the user's."""
 _PLACES = {
