@@ -64,7 +64,7 @@ class WeightpressCalibrate(Node):
     def INPUT_TYPES(cls) -> InputTypes:
         probes = (
             "How many steps of each run are repeated with gradients, to learn which layers matter "
-            "most. Only fitting a size and exact_inputs use that; 0 saves the time."
+            "most. Those layers then get more bits; 0 saves the time."
         )
         memory = "For the statistics, in main memory. A snapshot takes as much again."
         return {

@@ -118,6 +118,7 @@ _OUTPUT_PROJECTION = re.compile(
     r"|layer2|output_proj|(\w*mlp|ffn|net)\.2)\.weight$"
 )
 _VALUE_PROJECTION = re.compile(r"\.(v|v_img|w[12]v|to_v(_t)?|(add_)?v_proj)\.weight$")
+MODULATION_NEEDS_8_BITS = "modulation needs 8 bits"
 _DEEP = 8
 """In a stack with at least this many blocks, the blocks at each end are given more bits."""
 
@@ -136,18 +137,30 @@ def is_value_projection(name: str) -> bool:
     return bool(_VALUE_PROJECTION.search(name))
 
 
+def _places(layers: Collection[str]) -> dict[str, tuple[int, int]]:
+    """For each layer in a stack of blocks, its distance from the nearer end, and the depth."""
+    found = {name: match for name in layers if (match := re.match(r"(.*?)\.(\d{1,9})\.", name))}
+    depths: dict[str, int] = {}
+    for stack, number in (match.groups() for match in found.values()):
+        depths[stack] = max(depths.get(stack, 0), int(number) + 1)
+    return {
+        name: (min(int(match[2]), depths[match[1]] - 1 - int(match[2])), depths[match[1]])
+        for name, match in found.items()
+    }
+
+
+def outer_blocks(layers: Collection[str]) -> set[str]:
+    """The layers that are in the first or the last block of their stack, or in no stack."""
+    places = _places(layers)
+    return {name for name in layers if name not in places or places[name][0] == 0}
+
+
 def sensitive_layers(layers: Collection[str]) -> dict[str, str]:
     """The layers that need 8 bits in a model that otherwise has fewer, each with the reason."""
-    places = {name: match for name in layers if (match := re.match(r"(.*?)\.(\d{1,9})\.", name))}
-    depths: dict[str, int] = {}
-    for stack, number in (match.groups() for match in places.values()):
-        depths[stack] = max(depths.get(stack, 0), int(number) + 1)
     reasons = {}
-    for name, match in places.items():
-        depth = depths[match[1]]
-        from_end = min(int(match[2]), depth - 1 - int(match[2]))
+    for name, (from_end, depth) in _places(layers).items():
         if is_modulation(name):
-            reasons[name] = "modulation needs 8 bits"
+            reasons[name] = MODULATION_NEEDS_8_BITS
         elif depth >= _DEEP and from_end == 0:
             reasons[name] = "the first and last blocks need 8 bits"
         elif from_end < depth // _DEEP and is_output_projection(name):

@@ -61,6 +61,8 @@ TERMS = {
     "measure": Term(
         "the Measure node or weightpress.measure()", "the Measure Checkpoints node", "measure()"
     ),
+    "for_loras": Term("--for-loras", "the for_loras input", "for_loras=True"),
+    "prune_modulation": Term("--prune-modulation", "prune_modulation", "prune_modulation="),
     "tables": Term("--tables", "the tables input", "tables="),
     "bundled_encoder": Term("--bundled-encoder", "the bundled_encoder input", "bundled_encoder="),
     "gguf_architecture": Term(

@@ -181,9 +181,7 @@ class Recorder:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
             again = " any more" if self.recorded.probed else ""
             cause = f"The layers' effects on the output cannot be measured{again} ({reason})."
-            remedy = (
-                "Only fitting a size and choosing exact inputs use them, and both work without."
-            )
+            remedy = "Without them, layers get more bits by their own error alone."
             self.recorded.failure = Message(cause, remedy)
             return
         self.recorded.probed += 1

@@ -106,6 +106,7 @@ def _stored_layer(claims: TensorClaims, layer: str) -> str:
 class Comfy(Convention):
     name = "comfy"
     takes_banks = True
+    takes_exact_inputs = True
     # For their size, these formats have the least error and run on the most GPUs.
     budget_formats = ("w3a8", "w4a4", "w4a8", "w5a8", "w6a8", "int8-convrot")
 

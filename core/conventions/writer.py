@@ -56,6 +56,8 @@ class Convention(ABC):
     name: str
     for_comfyui = True
     """Whether ComfyUI reads it. If not, it has extra files, and the default output is a folder."""
+    takes_exact_inputs = False
+    """Whether it can declare that the input of a single layer is not to be rounded."""
     takes_banks = False
     """Whether it has a form for a quantized bank of experts."""
     takes_bare_parameters = False

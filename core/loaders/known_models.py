@@ -28,6 +28,8 @@ OPTIONAL = re.compile(r"text_projection|logit_scale|lm_head|audio_projector")
 """Parameters that text encoders have, but that many good files leave out."""
 _DETECTED_PARTS = ("guidance_in.", "vector_in.")
 """ComfyUI builds each of these only if the file has it."""
+_LAYERS = (".weight", "adaln_t_table")
+"""How the names of layers end. A pruned MiniMax H3 has that table in place of its embedder."""
 _NUMBER = re.compile(r"(?:(?<![^.])|(?<=\.block))\d+(?![^.])")
 _LEAST_SHARE = 0.75
 """The kinds that a file and an entry have in common must be this share of the kinds of each."""
@@ -103,7 +105,7 @@ def layer_kinds(shapes: Mapping[str, Shape]) -> dict[str, str]:
 
     With more than two, the kind ends in their number, as in ``patch_embedding.5D``.
     """
-    names = [name for name, shape in shapes.items() if len(shape) > 1 and name.endswith(".weight")]
+    names = [name for name, shape in shapes.items() if len(shape) > 1 and name.endswith(_LAYERS)]
     kinds = {}
     for name, short in short_names(names).items():
         kind, dimensions = _NUMBER.sub("#", short).removesuffix(".weight"), len(shapes[name])

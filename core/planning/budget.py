@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..architectures.layers import is_modulation, sensitive_layers
-from ..base.errors import WeightpressError
+from ..base.errors import Message, WeightpressError
 from ..base.sizes import format_size
 from ..checkpoint import StepContext
-from ..formats import FORMATS, is_gguf
+from ..formats import FORMATS
 from ..formats.mixes import LADDER
 from ..hardware.gpus import Gpu, runs_natively
 from ..hardware.matmul import with_exact_inputs
+from ..loaders.gguf import why_not_this_model
+from ..loaders.profile import for_gguf
 from ..loaders.rule import is_table_or_head
+from ..output.destination import Destination
 from ..output.layout import lay_out
 from ..weights.encoded import Encoded
 from ..weights.plan import Plan
@@ -28,6 +32,16 @@ from .select_layers import eight_bit_format
 _REASON = "the size leaves room for it"
 _RISK = 2.0
 """The factor on the cost of a layer that gets less than its even share of the bits."""
+_LAST_RESORT = "w4a4"
+"""It has far more error than w4a8, so it is used unasked only if nothing else meets the size."""
+_STAND_IN = "nvfp4"
+"""It takes the layers that are too narrow or too odd for the rotation of w4a8."""
+_MUCH_BETTER = 0.7
+"""GGUF is pointed out if its typical error is below this share of that of the chosen formats."""
+
+
+class _TooSmallError(WeightpressError):
+    """No mix of the offered formats meets the budget."""
 
 
 class BudgetInput(NamedTuple):
@@ -40,6 +54,8 @@ class BudgetInput(NamedTuple):
     encoding: EncodeSettings
     context: StepContext
     gpu: Gpu | None
+    narrow_modulation: Collection[str] = ()
+    """The modulation layers that may have fewer than 8 bits."""
 
     def size_of(self, plan: Plan) -> int:
         return lay_out(plan, self.context.destination, self.context.profile).max_bytes
@@ -69,7 +85,20 @@ class Budget:
         ``finish`` makes the last changes to a plan, which may add to the size of its header.
         """
         formats = self.among or self._formats(request)
-        options = {name: _options(name, request, formats) for name in request.free}
+        others = [format for format in formats if format != _LAST_RESORT]
+        if others and len(others) < len(formats) and self.format != _LAST_RESORT:
+            with suppress(_TooSmallError):
+                return self._fit(request, others, finish)
+        return self._fit(request, formats, finish)
+
+    def _fit(
+        self, request: BudgetInput, formats: Sequence[str], finish: Callable[[Plan], Plan]
+    ) -> Plan:
+        is_own_choice = not (self.format or self.among)
+        if is_own_choice and _may_stand_in(request):
+            options = {name: _with_stand_in(name, request, formats) for name in request.free}
+        else:
+            options = {name: _options(name, request, formats, self.format) for name in request.free}
         sizes = {name: [option.weight.nbytes for option in options[name]] for name in options}
 
         def planned(selected: Mapping[str, int]) -> Plan:
@@ -88,11 +117,10 @@ class Budget:
         while True:
             selected = cheapest(sizes, costs, room)
             result = finish(planned(selected))
-            if self.size is None:
-                return result
-            excess = request.size_of(result) - self.size
+            excess = request.size_of(result) - self.size if self.size else 0
             if excess <= 0:
-                return result
+                picked = {name: options[name][index] for name, index in selected.items()}
+                return result.with_notes(_gguf_notes(picked, request) if is_own_choice else [])
             # The headers have grown with the new formats, which leaves less for the layers.
             room = sum(sizes[name][index] for name, index in selected.items()) - excess
 
@@ -154,7 +182,7 @@ class Budget:
         if self.size and self.size < 1000:
             cause = f"a size of {self.size} means {self.size} bytes, and {cause}"
             remedy = "Give the size a unit, as in 12GB."
-        raise WeightpressError(cause, remedy, smallest.container.path)
+        raise _TooSmallError(cause, remedy, smallest.container.path)
 
 
 def _favouring_even_bits(
@@ -205,8 +233,64 @@ def cheapest(
     return selected
 
 
-def _options(name: str, request: BudgetInput, formats: Sequence[str]) -> list[LayerOption]:
-    """The options for one layer, smallest first. The last option is not to quantize it."""
+def _gguf_notes(picked: Mapping[str, LayerOption], request: BudgetInput) -> list[Message]:
+    """A note if GGUF's types would hold these layers in as many bytes with much less error."""
+    context = request.context
+    if context.destination.is_gguf or not context.destination.convention.for_comfyui:
+        return []
+    profile = for_gguf(context.profile)
+    if context.profile.loader == "any":
+        profile = context.profile
+    elif why_not_this_model(profile):
+        return []
+    as_gguf = request._replace(
+        context=StepContext(Destination.for_gguf(context.destination.comfyui), profile)
+    )
+    options = {name: _options(name, as_gguf, LADDER) for name in picked}
+    sizes = {name: [option.weight.nbytes for option in options[name]] for name in options}
+    room = sum(option.weight.nbytes for option in picked.values())
+    if room < sum(layer_sizes[0] for layer_sizes in sizes.values()):
+        return []
+    sensitive = sensitive_layers(picked)
+    costs = typical_costs(options, sensitive)
+    theirs = sum(costs[name][index] for name, index in cheapest(sizes, costs, room).items())
+    own_costs = typical_costs({name: [option] for name, option in picked.items()}, sensitive)
+    ours = sum(cost for (cost,) in own_costs.values())
+    if theirs >= _MUCH_BETTER**2 * ours:
+        return []
+    cause = (
+        f"A GGUF file of this size would typically have {1 - math.sqrt(theirs / ours):.0%} less "
+        "error, but it runs more slowly and needs ComfyUI-GGUF."
+    )
+    return [Message(cause, "For that, give {output} a name that ends in .gguf.", is_note=True)]
+
+
+def _may_stand_in(request: BudgetInput) -> bool:
+    context, gpu = request.context, request.gpu
+    loads = (
+        _STAND_IN in context.profile.formats and context.destination.convention.takes_exact_inputs
+    )
+    return loads and (gpu is None or runs_natively(FORMATS[_STAND_IN], gpu))
+
+
+def _with_stand_in(name: str, request: BudgetInput, formats: Sequence[str]) -> list[LayerOption]:
+    """The layer's options, with the stand-in among them if its shape rules out w4a8."""
+    columns = request.plan.weights[name].matrix[1]
+    if "w4a8" not in formats or columns % FORMATS["w4a8"].column_multiple == 0:
+        return _options(name, request, formats)
+    options = _options(name, request, [*formats, _STAND_IN])
+    # Where the stand-in is refused too, it falls back to FP8, which is worse than INT8.
+    is_offered = any(option.choice.format == _STAND_IN for option in options)
+    return options if is_offered else _options(name, request, formats)
+
+
+def _options(
+    name: str, request: BudgetInput, formats: Sequence[str], asked: str | None = None
+) -> list[LayerOption]:
+    """The options for one layer, smallest first. The last option is not to quantize it.
+
+    Inputs are rounded to 4 bits only in the format that the user has ``asked`` for.
+    """
     weight, choice = request.plan.weights[name], request.choices[name]
     profile, convention = request.context.profile, request.context.destination.convention
     # If a layer is quantized already, its last option is to stay as it is stored, where that is
@@ -221,10 +305,13 @@ def _options(name: str, request: BudgetInput, formats: Sequence[str]) -> list[La
     choices: dict[str | None, Choice] = {
         None: replace(choice, format=None, reason=_REASON, as_stored=stays)
     }
+    is_gguf_without_curve = request.context.destination.is_gguf and not choice.timestep
+    may_be_narrow = name in request.narrow_modulation or is_gguf_without_curve
+    needs_8_bits = is_table_or_head(name, profile) or (is_modulation(name) and not may_be_narrow)
+    # The releases that lack the integer formats choose NVFP4 for its speed.
+    spares_inputs = is_modulation(name) or (asked is None and "int8-convrot" in formats)
+    choice = replace(choice, needs_8_bit_inputs=spares_inputs and convention.takes_exact_inputs)
     for format in formats:
-        needs_8_bits = is_table_or_head(name, profile) or (
-            is_modulation(name) and not is_gguf(format)
-        )
         wanted = replace(choice, format=eight_bit_format(format) if needs_8_bits else format)
         fit = with_fallback(name, wanted, profile)
         choices[fit.format] = replace(fit, reason="") if fit.format else fit

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ..base.errors import Message, WeightpressError
@@ -44,17 +44,21 @@ def match_calibration(
 
 
 def with_statistics(
-    choices: Mapping[str, Choice], layers: Mapping[str, LayerStatistics]
+    choices: Mapping[str, Choice], layers: Mapping[str, LayerStatistics], pinned: Collection[str]
 ) -> tuple[dict[str, Choice], list[Message]]:
-    """Add each layer's statistics to its choice, and warn about the layers that have none."""
+    """Add each layer's statistics to its choice, and warn about the layers that have none.
+
+    With an input scale, a layer gets the native matmul, unless a recipe has ``pinned`` its choice.
+    """
     result = dict(choices)
     idle = []
     for name, choice in choices.items():
         if choice.format and name in layers:
             is_one_prompt = layers[name].input.is_of_one_prompt
             amax = layers[name].input_amax * (_CAUTIOUS_HEADROOM if is_one_prompt else HEADROOM)
+            is_exact = choice.full_precision and name in pinned
             result[name] = replace(
-                choice, input_amax=amax, full_precision=False, statistics=layers[name]
+                choice, input_amax=amax, full_precision=is_exact, statistics=layers[name]
             )
         elif choice.format:
             idle.append(name)
@@ -69,7 +73,7 @@ def fp8_matmul_notes(plan: Plan, layers: Mapping[str, LayerStatistics]) -> list[
     count = sum(bool(f.support and f.support.matmul is Matmul.FP8) for f in formats)
     cause = (
         f"The calibration turns on FP8 matmul for {counted(count, 'layer')}. On GPUs that have it, "
-        "that is faster, but it rounds the inputs too, which adds more error than calibrating "
+        "that is faster, but it rounds the inputs too, which can add more error than calibrating "
         "removes."
     )
     remedy = "For the least error, set {exact_inputs} to 1."

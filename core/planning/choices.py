@@ -10,6 +10,7 @@ from ..base.errors import Message, WeightpressError
 from ..base.text import counted, some
 from ..calibration.mark import with_mark
 from ..calibration.statistics import LayerStatistics
+from ..calibration.timesteps import TimestepInput
 from ..checkpoint import Checkpoint, StepContext
 from ..conventions.writer import Convention
 from ..formats import FORMATS
@@ -40,6 +41,10 @@ class Choice:
     statistics: LayerStatistics | None = None
     as_stored: bool = False
     """With no format, whether a quantized layer stays as it is stored instead of being decoded."""
+    timestep: TimestepInput | None = None
+    """The layer's input, if only the timestep drives it. It is used in place of ``statistics``."""
+    needs_8_bit_inputs: bool = False
+    """Whether the layer gets exact inputs in a format that would round them to 4 bits."""
 
 
 class EncodeSettings(NamedTuple):
@@ -118,7 +123,8 @@ def chosen_weight(
         return weight if choice.as_stored else unquantized(weight, encoding.base_dtype)
     format = convention.variant(FORMATS[choice.format].for_width(weight.matrix[1]))
     effort = encoding.effort
-    statistics = choice.statistics if format.can_use_calibration else None
+    known_input = choice.timestep or (choice.statistics.input if choice.statistics else None)
+    known_input = known_input if format.can_use_calibration else None
     layer = Encoded(
         name=weight.name,
         shape=weight.shape,
@@ -127,9 +133,11 @@ def chosen_weight(
         source=weight,
         amax=choice.amax,
         best=format.best_by_default if effort == "auto" else effort == "best",
-        gptq=Gptq(statistics.input, compensate=effort != "fast") if statistics else None,
+        gptq=Gptq(known_input, compensate=effort != "fast") if known_input else None,
     )
-    return with_exact_inputs(layer) if choice.full_precision and not format.input_range else layer
+    is_spared = choice.needs_8_bit_inputs and format.input_bits < 8
+    is_exact = choice.full_precision and not format.input_range
+    return with_exact_inputs(layer) if is_spared or is_exact else layer
 
 
 def _inputs(source: Weight, format: Format, choice: Choice, fp8_matmul: bool) -> Inputs:

@@ -21,6 +21,7 @@ from ..weights.weights import Weight
 from .choices import unused_fp8_matmul
 from .drop_unused import without_unused
 from .options import CastOptions, ConvertOptions, DequantizeOptions
+from .prune_modulation import PruneModulation, pruned_tensors
 
 
 @keywords_from(CastOptions)
@@ -28,11 +29,13 @@ def convert(checkpoint: Checkpoint, **keywords: Any) -> Checkpoint:
     """Save the model in another convention, container or layout.
 
     No value changes, unless ``dtype`` casts the tensors that are not quantized. ``drop_unused``
-    leaves out EMA copies and the state of a trainer.
+    leaves out EMA copies and the state of a trainer. ``prune_modulation`` writes MiniMax H3 in its
+    pruned form.
     """
     options = CastOptions(**keywords)
     result = without_unused(checkpoint, options.drop_unused).then(_Convert(options))
-    return cast(result, options.dtype) if options.dtype else result
+    result = cast(result, options.dtype) if options.dtype else result
+    return result.then(PruneModulation()) if options.prune_modulation else result
 
 
 def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
@@ -122,8 +125,11 @@ class _Cast(Step[None]):
 
     def apply(self, plan: Plan, context: StepContext) -> Plan:
         weights, reasons = dict(plan.weights), dict(plan.reasons)
+        pruned = set(pruned_tensors(plan.weights))
         for name, weight in plan.weights.items():
-            if _is_frequencies(name):
+            if name in pruned:
+                reasons[name] = "pruned modulation stays as it is"
+            elif _is_frequencies(name):
                 reasons[name] = "rotary frequencies need their precision"
             elif not holds_codes(weight):
                 weights[name] = unquantized(weight, self._dtype)

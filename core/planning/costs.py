@@ -11,6 +11,7 @@ import numpy as np
 
 from ...kernels.numbers import Array
 from ..calibration.statistics import LayerStatistics, as_array
+from ..calibration.timesteps import TimestepInput
 from ..formats.base import LayerSettings
 from ..formats.hessian import Hessian
 from ..formats.typical import typical_weight_error
@@ -23,6 +24,8 @@ from .choices import Choice
 
 _SENSITIVE = 4.0
 """A sensitive layer is taken to affect the output this many times as much as a typical one."""
+_LEFT_BY_TIMESTEPS = 0.15
+"""The share of its error that a layer keeps if it is calibrated by the timestep, at the worst."""
 _RUNS, _RUN_ROWS = 4, 32
 """The sample of a layer is ``_RUNS`` runs of ``_RUN_ROWS`` consecutive rows."""
 
@@ -46,9 +49,16 @@ class LayerError(NamedTuple):
 class LayerSample:
     """Some rows of a layer's weight, and what is known of the layer's input."""
 
-    def __init__(self, source: Weight, statistics: LayerStatistics | None, worker: Worker) -> None:
-        self._values, rows = _sample(source, worker)
+    def __init__(
+        self,
+        source: Weight,
+        statistics: LayerStatistics | None,
+        worker: Worker,
+        timestep: TimestepInput | None = None,
+    ) -> None:
+        self._values, rows = sample_rows(source, worker)
         self._input = statistics.input if statistics else None
+        self._timestep = timestep
         self._backend = worker.backend
         self._row_effects = np.zeros(len(rows))
         self._column_effects = None
@@ -104,7 +114,7 @@ class LayerSample:
         Held-out inputs are used if there are any. The Hessian would flatter GPTQ, which has already
         fitted its errors to it.
         """
-        if self._input and self._input.held_out:
+        if self._timestep or (self._input and self._input.held_out):
             return np.square(rows @ self._per_length(self._tokens).T).mean(1, "f8")
         return self._hessian.energies(rows) / self._hessian.diagonal.sum()
 
@@ -119,7 +129,9 @@ class LayerSample:
 
     @cached_property
     def _tokens(self) -> Array:
-        """The calibration's sample of the layer's inputs."""
+        """A sample of the layer's inputs."""
+        if self._timestep:
+            return self._timestep.rows()
         assert self._input
         return as_array(self._input.rows)
 
@@ -134,8 +146,12 @@ class Costs(NamedTuple):
 
     @property
     def cautious(self) -> list[float]:
-        """The geometric mean of both, since effects on other prompts can be quite different."""
-        return [math.sqrt(abs(a * b)) for a, b in zip(self.measured, self.typical, strict=True)]
+        """A low measured cost is moved towards the typical one, as other prompts may differ.
+
+        A high one is believed, because a few layers can cause nearly all of a model's error.
+        """
+        pairs = zip(self.measured, self.typical, strict=True)
+        return [max(measured, math.sqrt(abs(measured * typical))) for measured, typical in pairs]
 
 
 def measure_costs(
@@ -171,7 +187,8 @@ def typical_costs(
 
     def cost(name: str, option: LayerOption) -> float:
         error = typical_weight_error(option.weight.format) if option.choice.format else None
-        return (error or 0) ** 2 * (_SENSITIVE if name in sensitive else 1)
+        error = (error or 0) * (_LEFT_BY_TIMESTEPS if option.choice.timestep else 1)
+        return error**2 * (_SENSITIVE if name in sensitive else 1)
 
     return {name: [cost(name, option) for option in options[name]] for name in options}
 
@@ -189,7 +206,7 @@ def _costs(
     if not isinstance(smallest, Encoded):
         return [0.0], None
     statistics = options[0].choice.statistics
-    sample = LayerSample(smallest.source, statistics, worker)
+    sample = LayerSample(smallest.source, statistics, worker, options[0].choice.timestep)
     with np.errstate(all="ignore"):  # A NaN is reported later, when the tensor is saved.
         errors = [
             error_of(sample, layer)
@@ -201,7 +218,7 @@ def _costs(
     return [error.in_layer for error in errors], in_model
 
 
-def _sample(weight: Weight, worker: Worker) -> tuple[Array, Array]:
+def sample_rows(weight: Weight, worker: Worker) -> tuple[Array, Array]:
     """Return a sample of the weight's rows in float32, and the indexes of those rows.
 
     The sample is spread over the layer, because the parts of a fused layer (q, k and v) may differ.

@@ -59,6 +59,12 @@ class CastOptions(ConvertOptions):
         choices=COMPUTE,
         unset="unchanged",
     )
+    prune_modulation: bool = option(
+        False,
+        Kind.SWITCH,
+        "Write MiniMax H3 in its pruned form, which is 39% smaller and samples alike. LoRAs that "
+        "change its modulation must be merged first.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,12 +168,13 @@ class QuantizeOptions(Options):
         False,
         Kind.SWITCH,
         "LoRAs will be loaded on the result. Load LoRA rounds each layer again, so this prefers "
-        "the formats that suffer least from that.",
+        "the formats that suffer least from that, and keeps modulation at 8 bits.",
     )
     ram: str | int | None = option(
         None, Kind.TEXT, "The main memory of the PC that the file is for, such as 32GB."
     )
     drop_unused: bool = same_as(ConvertOptions, "drop_unused")
+    prune_modulation: bool = same_as(CastOptions, "prune_modulation")
     backend: str = "auto"
     """The backend that reads the sample of the weights for a size budget or a calibration."""
     progress: Progress | None = None

@@ -12,6 +12,7 @@ from ..base.patterns import matching, nearest
 from ..base.sizes import parse_size
 from ..calibration.mark import with_mark
 from ..calibration.statistics import Calibration, LayerStatistics, load_calibration
+from ..calibration.timesteps import TimestepInput
 from ..checkpoint import Checkpoint, Step, StepContext
 from ..formats import FORMATS, is_gguf
 from ..formats.mixes import MIXES, base_format
@@ -26,12 +27,17 @@ from .calibration import fp8_matmul_notes, match_calibration, with_statistics
 from .choices import Choice, EncodeSettings, apply_choices
 from .exact_inputs import ExactInputs
 from .like import LikeMatch, choices_like, match_example, open_example
+from .modulation import may_be_narrow, narrowed, timestep_inputs, timestep_notes, with_timesteps
 from .options import QuantizeOptions
+from .protection import Protection
+from .prune_modulation import pruned, pruned_tensors, without_pruned_layers
 from .recipes import KEEP, Recipe, read_recipe
 from .select_layers import choices_by_preset, eight_bit_format, in_format
+from .sensitivity import Sensitivities
 
 MOST_GROWTH = 1.02
 """A quantized file counts as enlarged if it becomes more than this many times as large."""
+_PRUNED = Choice(None, "pruned modulation stays as it is", as_stored=True)
 
 
 class _Matches(NamedTuple):
@@ -42,6 +48,8 @@ class _Matches(NamedTuple):
     recipe: Mapping[str, Sequence[str]]
     like: LikeMatch | None
     statistics: Mapping[str, LayerStatistics]
+    sensitivities: Sensitivities
+    timesteps: Mapping[str, TimestepInput]
 
 
 class _Selection(NamedTuple):
@@ -141,7 +149,8 @@ class Quantize(Step[_Matches]):
 
     def renamed(self, plan: Plan, destination: Destination) -> Plan:
         plan.check_scales()
-        return destination.renamed(plan)
+        renamed = destination.renamed(plan)
+        return pruned(renamed) if self._options.prune_modulation else renamed
 
     def _needs_gguf(self) -> bool | None:
         """Whether the formats that were asked for are GGUF's, or None if none was named."""
@@ -152,6 +161,7 @@ class Quantize(Step[_Matches]):
 
     def match(self, plan: Plan) -> _Matches:
         options = self._options
+        plan = pruned(plan) if options.prune_modulation else plan
         kept = _kept(plan, self._keep)
         recipe = self._recipe.match(plan)
         like = None
@@ -159,9 +169,12 @@ class Quantize(Step[_Matches]):
             override = options.format and base_format(options.format)
             like = match_example(plan, self._like.plan(), override, options.like_input_scales)
         statistics = {}
-        if self._calibration:
-            statistics = match_calibration(plan, self._calibration, options.backend)
-        return _Matches(kept, recipe, like, statistics)
+        if calibration := self._calibration:
+            if pruned_tensors(plan.weights):
+                calibration = without_pruned_layers(calibration)
+            statistics = match_calibration(plan, calibration, options.backend)
+        sensitivities = Sensitivities(statistics, options.backend)
+        return _Matches(kept, recipe, like, statistics, sensitivities, timestep_inputs(plan))
 
     def apply(self, plan: Plan, context: StepContext) -> Plan:
         context = context._replace(progress=self._options.progress or context.progress)
@@ -179,6 +192,7 @@ class Quantize(Step[_Matches]):
         choices, notes = self._choose_layers(plan, matches, profile, format)
         extra, extra_notes = self._extra_layers(profile, usual if format == KEEP else format)
         choices |= {name: choice for name, choice in extra.items() if not choices[name].format}
+        choices |= dict.fromkeys(pruned_tensors(plan.weights), _PRUNED)
         pinned, recipe_notes = self._recipe.choices(plan, matches.recipe, profile)
         choices |= pinned
         for name, pattern in matches.kept.items():
@@ -198,7 +212,7 @@ class Quantize(Step[_Matches]):
             for name, choice in selection.choices.items()
             if name not in selection.extra and profile.roles[name] != "experts"
         }
-        calibrated, idle_notes = with_statistics(recorded, matches.statistics)
+        calibrated, idle_notes = with_statistics(recorded, matches.statistics, selection.pinned)
         notes = [*selection.notes, *calibration.warnings, *idle_notes]
         marked = with_mark(plan.metadata, calibration.runs, calibration.prompts)
         choices = {**selection.choices, **calibrated}
@@ -218,17 +232,48 @@ class Quantize(Step[_Matches]):
             exact = ExactInputs(options.exact_inputs, matches.statistics, options.backend)
             return exact.apply(chosen, context)
 
-        if not self._budget:
-            return finish(apply_choices(plan, choices, encoding, context))
+        if effort != "fast":
+            takes_exact_inputs = context.destination.convention.takes_exact_inputs
+            choices = with_timesteps(choices, matches.timesteps, takes_exact_inputs)
         free = [name for name in choices if choices[name].format and name not in selection.pinned]
-        return self._budget.fit(
-            BudgetInput(plan, choices, free, encoding, context, self._gpu), finish
-        )
+        narrow = self._narrow_modulation(choices, encoding, context.destination)
+        request = BudgetInput(plan, choices, free, encoding, context, self._gpu, narrow)
+        if self._budget:
+            return self._budget.fit(request, finish)
+        choices, notes = self._refined(request, matches.sensitivities)
+        return finish(apply_choices(plan, choices, encoding, context)).with_notes(notes)
+
+    def _narrow_modulation(
+        self, choices: Mapping[str, Choice], encoding: EncodeSettings, destination: Destination
+    ) -> Collection[str]:
+        """The modulation layers that may have fewer than 8 bits."""
+        # ComfyUI-GGUF adds a LoRA without rounding again, so no calibration is lost there.
+        is_safe = destination.convention.takes_exact_inputs and not self._options.for_loras
+        if encoding.effort == "fast" or not (is_safe or destination.is_gguf):
+            return ()
+        return may_be_narrow(choices, trusts_recording=not self._options.recipe)
+
+    def _refined(
+        self, request: BudgetInput, sensitivities: Sensitivities
+    ) -> tuple[Mapping[str, Choice], list[Message]]:
+        """The choices for a named format, with fewer or more bits where the inputs call for it."""
+        options, choices = self._options, dict(request.choices)
+        if self._like:
+            return choices, []
+        format = base_format(options.format or self._recipe.format or KEEP)
+        if format != KEEP and FORMATS[format].packed and not options.preset:
+            choices |= narrowed(request, format, sensitivities)
+        if options.recipe or not self._calibration:
+            return choices, []
+        protection = Protection(sensitivities, all_exact=options.exact_inputs == 1)
+        protected, notes = protection.apply(request._replace(choices=choices))
+        return choices | protected, notes
 
     def _closing_notes(self, plan: Plan, matches: _Matches, context: StepContext) -> list[Message]:
         options, family = self._options, context.profile.family
         is_encoder = bool(family and family.text_encoder)
         notes = [*_missing_format_notes(plan), *_gpu_notes(plan, self._gpu, is_encoder)]
+        notes += timestep_notes(plan, not context.destination.is_gguf)
         is_for_comfyui = context.destination.convention.for_comfyui
         if is_for_comfyui and not (options.exact_inputs or options.fp8_matmul):
             notes += fp8_matmul_notes(plan, matches.statistics)

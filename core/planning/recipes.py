@@ -13,10 +13,12 @@ from ..architectures.prefixes import without_prefix
 from ..base.errors import Message, PathLike, WeightpressError
 from ..base.patterns import matching, nearest
 from ..base.text import brief, some
+from ..calibration.mark import is_list_of_text
 from ..disk.documents import normalize_keys, parse_yaml, read_text
 from ..disk.reader import absolute
 from ..formats import FORMATS
 from ..formats.mixes import MIXES
+from ..hardware.matmul import has_exact_inputs, would_clip
 from ..loaders.profile import LoaderProfile
 from ..weights.encoded import Encoded
 from ..weights.plan import Plan
@@ -25,7 +27,7 @@ from .like import format_name
 
 VERSION = 1
 KEEP = "keep"
-_KEYS = ("version", "format", "effort", "layers")
+_KEYS = ("version", "format", "effort", "layers", "exact_inputs")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Recipe:
     """The name to show in messages. For a recipe that was pasted, it is only a label."""
     path: Path | None = None
     """The file that the recipe was read from, if any."""
+    exact_inputs: Collection[str] = ()
+    """The keys of those entries whose layers get exact inputs."""
 
     def match(self, plan: Plan) -> dict[str, list[str]]:
         """The tensors that each entry matches. Whole names come first, and then patterns."""
@@ -89,6 +93,8 @@ class Recipe:
             return dict.fromkeys(names, Choice(None, "kept by the recipe"))
         named = key in (names[0], without_prefix(names[0]))
         choices = {name: _choice(name, format, profile, named) for name in names}
+        if key in self.exact_inputs:
+            choices = {name: replace(one, full_precision=True) for name, one in choices.items()}
         if any(choice.format for choice in choices.values()):
             return choices
         name = max(names, key=lambda name: weights[name].nbytes)
@@ -131,11 +137,16 @@ def parse_recipe(text: str, file: PathLike | None) -> Recipe:
         raise WeightpressError(
             "the recipe's layers are not lines of 'pattern: format'.", "Correct them.", file
         )
+    exact = document.get("exact_inputs") or []
+    if not (is_list_of_text(exact) and set(exact) <= set(layers)):
+        cause = "the recipe's exact_inputs are not a list of names from its layers."
+        raise WeightpressError(cause, "Correct them.", file)
     return Recipe(
         one_of("format", document["format"], [*formats, *MIXES]) if "format" in document else None,
         one_of("effort", document["effort"], EFFORTS) if "effort" in document else None,
         {key.strip(): one_of("format", value, formats) for key, value in layers.items()},
         file,
+        exact_inputs=frozenset(key.strip() for key in exact),
     )
 
 
@@ -145,9 +156,13 @@ def recipe_text(plan: Plan, path: Path) -> str:
 
     layers = {}
     efforts = set()
+    exact = []
     for name, weight in plan.weights.items():
         if weight.format.quantized and (format := format_name(weight)) in FORMATS:
             layers[without_prefix(name)] = format
+            # E5M2, and FP8 with no input scale, have exact inputs whatever a recipe says.
+            if has_exact_inputs(weight) and format != "fp8-e5m2" and not would_clip(weight):
+                exact.append(without_prefix(name))
             if isinstance(weight, Encoded) and weight.best != weight.format.best_by_default:
                 efforts.add("best" if weight.best else "fast")
     if not layers:
@@ -156,6 +171,8 @@ def recipe_text(plan: Plan, path: Path) -> str:
         )
     effort = efforts.pop() if efforts else "auto"
     document = {"version": VERSION, "format": KEEP, "effort": effort, "layers": layers}
+    if exact:
+        document["exact_inputs"] = exact
     if path.suffix.lower() == ".json":
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
     return yaml.safe_dump(document, sort_keys=False)

@@ -14,7 +14,7 @@ from weightpress.core.loaders import known_models as table
 from weightpress.core.loaders.host_process import host_in
 from weightpress.core.weights.weights import Stored
 
-TABLE = Path(__file__).parents[2] / "core" / "comfyui" / "known_models.json"
+TABLE = Path(__file__).parents[2] / "core" / "loaders" / "known_models.json"
 PRECEDENCE = [table.UNSCALED, "router", "table", "experts", "linear", table.UNUSED]
 """Where the tensors of one kind differ, the earliest of these stands for all of them."""
 

@@ -7,6 +7,7 @@ import pytest
 from helpers import noise, write
 
 import weightpress as wp
+from weightpress.core.hardware.matmul import has_exact_inputs
 from weightpress.core.planning.budget import cheapest
 
 
@@ -39,14 +40,35 @@ def test_bits_and_the_rule_for_sensitive_layers(deep, run, tmp_path):
     assert {t.format for t in layers if re.match(r"blocks\.(0|11)\.", t.name)} == {"fp8"}
 
 
-def test_only_formats_that_the_gpu_runs(deep):
-    def used(gpu):
-        return set(
-            formats_of(wp.save(wp.quantize(wp.load(deep), bits=5, gpu=gpu), dry_run=True)).values()
-        )
+def test_w4a4_is_the_last_resort_and_gets_8_bit_inputs(tmp_path):
+    layers = {f"blocks.{n}.q.weight": noise(256, 256, seed=n) for n in range(12)}
+    source = wp.load(write(tmp_path / "m.safetensors", layers))
 
-    assert used("RTX 2060") == {"w4a4", "int8-convrot", "bf16"}
-    assert "w4a8" in used("RTX 3060")
+    def used(bits):
+        return wp.quantize(source, bits=bits).plan().formats
+
+    assert {format.id for format in used(5)} == {"w4a8", "int8-convrot"}
+    assert {(format.id, format.input_bits) for format in used(4.3)} == {("w4a4", 8), ("w4a8", 8)}
+
+
+def test_widths_that_w4a8_cannot_take_get_nvfp4_only_if_the_gpu_runs_it(tmp_path):
+    layers = {f"blocks.{n}.q.weight": noise(256, 576, seed=n) for n in range(12)}
+    source = wp.load(write(tmp_path / "m.safetensors", layers))
+
+    def narrow_layers(gpu):
+        weights = wp.quantize(source, bits=6, gpu=gpu).plan().weights.values()
+        return {(one.format.id, has_exact_inputs(one)) for one in weights if one.format.packed}
+
+    assert narrow_layers(None) == narrow_layers("RTX 5090") == {("nvfp4", True)}
+    assert narrow_layers("RTX 3060") == {("w4a4", True)}
+
+
+def test_a_much_better_gguf_file_is_pointed_out(deep):
+    def text(**options):
+        return str(wp.save(wp.quantize(wp.load(deep), **options), dry_run=True))
+
+    assert "A GGUF file of this size" in text(bits=7)
+    assert "A GGUF file of this size" not in text(bits=7, format="w4a8") + text(bits=12)
 
 
 def test_a_recipe_pins_its_layers(deep, tmp_path):

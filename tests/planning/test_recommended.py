@@ -31,8 +31,8 @@ Wan2.x i2v      | fp8          | mix   | mix   | int8 | int8 | int8  | q6_k
 Wan2.x i2v      | 16           | mix   | mix   | int8 | int8 | int8  | q6_k
 umt5-xxl        | fp8          | keep  | keep  | keep | keep | keep  | keep
 umt5-xxl        | 16           | int8  | int8  | int8 | int8 | int8  | q8_0
-Qwen-Image      | plain        | w4a8! | w4a8! | int8 | int8 | keep! | q4_k_m
-Qwen-Image      | 16           | w4a8! | w4a8! | int8 | int8 | mix   | q4_k_m
+Qwen-Image      | plain        | mix   | mix   | int8 | int8 | keep! | q4_k_m
+Qwen-Image      | 16           | mix   | mix   | int8 | int8 | mix   | q4_k_m
 Qwen2.5-VL 7B   | fp8          | keep  | keep  | keep | keep | keep  | keep
 Qwen2.5-VL 7B   | 16           | int8  | int8  | int8 | int8 | int8  | q8_0
 Flux.2 dev      | fp8          | w4a8! | w4a8! | mix  | int8 | w4a8  | q4_k_m!
