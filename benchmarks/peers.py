@@ -23,14 +23,26 @@ def copy(source: str, target: str) -> None:
 
 
 def floor(source: str, target: str, size: str) -> None:
-    """Read a file or a folder while writing and flushing ``size`` bytes, with no arithmetic."""
+    """Read a file or a folder while writing and flushing ``size`` bytes, with no arithmetic.
+
+    It frees the page cache behind it as weightpress does, because that can halve its time.
+    """
+
+    def forget(descriptor: int, end: int = 0) -> None:
+        if sys.platform == "linux":
+            os.posix_fadvise(descriptor, 0, end, os.POSIX_FADV_DONTNEED)
 
     def read() -> None:
         buffer = bytearray(_PIECE)
         for path in files_of(Path(source)):
             with open(path, "rb", buffering=0) as file:
                 while file.readinto(buffer):
-                    pass
+                    if file.tell() % _FLUSH_BYTES == 0:
+                        forget(file.fileno(), file.tell())
+
+    def flush() -> None:
+        os.fsync(file.fileno())
+        forget(file.fileno())
 
     piece = os.urandom(_PIECE)
     with open(target, "wb", buffering=0) as file, ThreadPoolExecutor(2) as threads:
@@ -38,7 +50,7 @@ def floor(source: str, target: str, size: str) -> None:
         for start in range(0, int(size), _PIECE):
             file.write(memoryview(piece)[: int(size) - start])
             if start % _FLUSH_BYTES == 0 and (flushing is None or flushing.done()):
-                flushing = threads.submit(os.fsync, file.fileno())
+                flushing = threads.submit(flush)
         reading.result()
 
 

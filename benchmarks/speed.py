@@ -1,6 +1,6 @@
 """Measure the time and peak memory of weightpress, its floor, a plain copy and other converters.
 
-    python benchmarks/speed.py --size 4 --repeat 3
+    python benchmarks/speed.py --size 23.8 --cold --rows 'fp8|int8-convrot|w4a8'
 
 Every run is a fresh process, and its start-up counts. The input is in the page cache, unless
 ``--cold`` is given. For every program, the clock stops when the output is on the disk. Running all
@@ -32,6 +32,7 @@ FORMATS += ["w3a8", "w4a8", "w5a8", "w6a8"]
 GGUF = ["q8_0", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "q5_0", "q4_0"]
 FAST = ["nvfp4", "w4a4", "w4a8"]
 CALIBRATED = ["fp8", "nvfp4", "w4a8", "q4_k"]
+FROM_W4A8 = "dequantize from w4a8"
 BATCH = ["fp8", "int8-convrot", "nvfp4", "w4a8"]
 CTQ = {"fp8": "", "int8": "--int8 --scaling_mode row", "mxfp8": "--mxfp8", "nvfp4": "--nvfp4"}
 CTQ["int8-convrot"] = f"{CTQ['int8']} --convrot"
@@ -92,7 +93,7 @@ def interleave(
                 remove(output)
                 prepare(source)
                 floor = measure([*PEERS, "floor", source, output, size], output)
-                run = run._replace(floor=floor.seconds)
+                run = run._replace(floor=floor)
             remove(output)
             runs[row].append(run)
             print(f"{row}: {run}", file=sys.stderr, flush=True)
@@ -119,15 +120,18 @@ def quantized(model: Path, format: str) -> Path:
     return path
 
 
-def our_cases(model: Path, output: Path) -> dict[str, Case]:
+def our_cases(model: Path, output: Path, rows: str = ".*") -> dict[str, Case]:
     """Return each row's command, and the input that the command reads."""
-    fp8, w4a8 = quantized(model, "fp8"), quantized(model, "w4a8")
+    fp8, w4a8 = (
+        quantized(model, format) if any(re.fullmatch(rows, row) for row in readers) else model
+        for format, readers in {"fp8": ["dequantize", "inspect"], "w4a8": [FROM_W4A8]}.items()
+    )
     quantize = [*WEIGHTPRESS, "quantize", model, "--preset", "all"]
     quantize += [word for name in OUTER for word in ("--keep", name)]
     cases = {
         "convert": ([*WEIGHTPRESS, "convert", model, "-o", output], model),
         "dequantize": ([*WEIGHTPRESS, "dequantize", fp8, "-o", output], fp8),
-        "dequantize from w4a8": ([*WEIGHTPRESS, "dequantize", w4a8, "-o", output], w4a8),
+        FROM_W4A8: ([*WEIGHTPRESS, "dequantize", w4a8, "-o", output], w4a8),
     }
     for format in FORMATS:
         cases[format] = [*quantize, "-o", output, "--format", format], model
@@ -192,25 +196,28 @@ def _our_row(row: str) -> str:
 
 
 def show(runs: dict[str, list[Run]], size: int, cold: bool = False) -> None:
+    """Print the medians. A row's floors are the median of each run's time over its own floor's."""
     seconds = {row: median(run.seconds for run in row_runs) for row, row_runs in runs.items()}
     cache = "cold" if cold else "warm"
-    print(f"\n{size / 1e9:.2f} GB of BF16, {os.cpu_count()} cores, {cache} cache, writes flushed.")
-    print(f"The copy takes {median(r.unflushed for r in runs['copy']):.2f} s without its flush.\n")
-    titles = ["", "seconds", "range", "floor", "/ floor", "/ copy", "/ ours", "M weights/s"]
-    titles += ["peak MB", "GB read", "error"]
+    print(
+        f"\n{size / 1e9:.2f} GB of BF16, {os.cpu_count()} cores, {cache} cache, writes flushed.\n"
+    )
+    titles = ["", "seconds", "range", "floor, s", "floors", "user, s", "system, s"]
+    titles += ["the floor's system, s", "/ ours", "M weights/s", "peak MB", "GB read", "error"]
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for row, row_runs in runs.items():
-        ours = seconds.get(_our_row(row))
-        fastest, slowest = min(row_runs).seconds, max(row_runs).seconds
-        floor = median(run.floor for run in row_runs)
+        ours, times = seconds.get(_our_row(row)), [run.seconds for run in row_runs]
+        pairs = [(run, run.floor) for run in row_runs if run.floor]
         cells = [
-            f"{seconds[row]:.2f}",
-            f"{fastest:.2f}-{slowest:.2f}" if len(row_runs) > 1 else "",
-            f"{floor:.2f}" if floor else "",
-            f"{seconds[row] / floor:.2f}" if floor else "",
-            f"{seconds[row] / seconds['copy']:.2f}",
+            f"{seconds[row]:.1f}",
+            f"{min(times):.1f}-{max(times):.1f}" if len(times) > 1 else "",
+            f"{median(floor.seconds for _, floor in pairs):.1f}" if pairs else "",
+            f"{median(run.seconds / floor.seconds for run, floor in pairs):.2f}" if pairs else "",
+            f"{median(run.user for run in row_runs):.1f}",
+            f"{median(run.system for run in row_runs):.1f}",
+            f"{median(floor.system for _, floor in pairs):.1f}" if pairs else "",
             f"{seconds[row] / ours:.1f}" if ours else "",
-            f"{size / 2e6 / seconds[row]:.0f}" if floor else "",
+            f"{size / 2e6 / seconds[row]:.0f}" if pairs else "",
             f"{max(run.peak for run in row_runs) / 1e6:.0f}",
             f"{max(run.read for run in row_runs) / 1e9:.2f}",
             f"{row_runs[0].error:.3%}" if row_runs[0].error else "",
@@ -223,9 +230,7 @@ def main() -> None:
     parser.add_argument("--size", type=float, default=4, help="of the BF16 file, in GB")
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
-    parser.add_argument(
-        "--rows", default=".*", metavar="REGEX", help="beside the copy; default: all"
-    )
+    parser.add_argument("--rows", default=".*", metavar="REGEX", help="default: all")
     parser.add_argument("--cold", action="store_true", help="empty the page cache; Linux only")
     parser.add_argument("--errors", action="store_true", help="also measure each output's error")
     parser.add_argument("--llama-cpp", metavar="LIBRARY", help="llama.cpp's libggml-base")
@@ -234,9 +239,11 @@ def main() -> None:
         model, output = Path(name) / "bf16.safetensors", Path(name) / "out.safetensors"
         compile_kernels(Path(name), output, options.rows, options.repeat)
         prepare_model(model, options.size)
-        cases = our_cases(model, output) | peer_cases(model, output, options.llama_cpp)
-        chosen = {"copy": ([*PEERS, "copy", model, output], model)}
-        chosen |= {row: case for row, case in cases.items() if re.fullmatch(options.rows, row)}
+        cases = our_cases(model, output, options.rows) | peer_cases(
+            model, output, options.llama_cpp
+        )
+        cases["copy"] = [*PEERS, "copy", model, output], model
+        chosen = {row: case for row, case in cases.items() if re.fullmatch(options.rows, row)}
         runs = interleave(chosen, output, options.repeat, options.cold, options.errors)
         show(runs, model.stat().st_size, options.cold)
 

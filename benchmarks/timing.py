@@ -16,15 +16,16 @@ from typing import NamedTuple
 class Run(NamedTuple):
     seconds: float
     """The time until the output is on the disk."""
-    unflushed: float
-    """The time until the process ended."""
     peak: int
     """The peak resident memory, in bytes."""
     read: int
     """The bytes read from the disk and not from the page cache. It is 0 on Windows."""
+    user: float
+    system: float
+    """The CPU's seconds in the program, and in the system for it."""
     error: float = 0.0
-    floor: float = 0.0
-    """The time to read the same input and write as many bytes, straight after this run."""
+    floor: Run | None = None
+    """The run straight after this one, which only reads the input and writes as many bytes."""
 
 
 def files_of(path: Path) -> list[Path]:
@@ -70,31 +71,33 @@ def measure(
         process = subprocess.Popen(
             list(map(str, command)), stdout=log, stderr=log, env=os.environ | (environment or {})
         )
-        peak, read = _wait(process)
-        ended = time.perf_counter()
+        usage = _wait(process)
         if process.returncode:
             log.seek(0)
             raise SystemExit(f"{command} failed:\n{log.read()[-2000:].decode(errors='replace')}")
     if output:
         flush(output)
-    return Run(time.perf_counter() - started, ended - started, peak, read)
+    return Run(time.perf_counter() - started, *usage)
 
 
-def _wait(process: subprocess.Popen[bytes]) -> tuple[int, int]:
-    """Wait for the process, and return its peak resident memory and the bytes it read from disk."""
+def _wait(process: subprocess.Popen[bytes]) -> tuple[int, int, float, float]:
+    """Wait for the process. Return its peak memory, the bytes from the disk, and its CPU times."""
     if sys.platform == "win32":
         import psutil
 
-        peak = 0
+        peak, user, system = 0, 0.0, 0.0
         watched = psutil.Process(process.pid)
         while process.poll() is None:
             try:  # A virtual environment's python.exe is only a launcher.
                 family = [watched, *watched.children(recursive=True)]
                 peak = max(peak, *(member.memory_info().peak_wset for member in family))
+                times = [member.cpu_times() for member in family]
+                user, system = sum(t.user for t in times), sum(t.system for t in times)
             except psutil.Error:
                 pass
             time.sleep(0.02)
-        return peak, 0
+        return peak, 0, user, system
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), usage.ru_inblock * 512
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak, usage.ru_inblock * 512, usage.ru_utime, usage.ru_stime

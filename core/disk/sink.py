@@ -12,6 +12,7 @@ from typing import Protocol
 
 from ...kernels.numbers import Array
 from ..base.errors import explained, explanation
+from . import page_cache
 from .background import in_background
 
 _FLUSH_BYTES = 64 << 20
@@ -103,6 +104,7 @@ class Sink:
             with io.FileIO(self._handle.name, "r+") as handle:
                 while self._flush_wanted.wait() and not self._finished:
                     os.fsync(handle.fileno())
+                    page_cache.forget(handle.fileno())
                     self._flush_wanted.clear()
                     if self._finished:
                         return

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -16,7 +16,8 @@ from ...kernels.numbers import Loss
 from ..base.dtypes import NUMPY
 from ..containers.safetensors import ALIGNMENT
 from ..conventions.writer import Entry
-from ..disk.read_ahead import ReadAhead
+from ..disk.read_ahead import LEAST_EXTENT, ReadAhead
+from ..disk.reader import Extent
 from ..disk.sink import Writable
 from ..disk.tensors import BytesTensor, Tensor
 from ..formats.base import Arrays, narrowed
@@ -32,6 +33,9 @@ from .stats import EncodingStats, LayerStats
 _HELD_BYTES = 4096
 _SMALL_VALUES = 1 << 14
 """Up to this many values or bytes, a tensor takes more time in Python than in the kernels."""
+_LEAD = 24 << 20
+"""How far the input is read ahead, beyond what the threads are working on."""
+_LARGEST_HELD_LAYER = 160 << 20
 _MOST_GPTQ_THREADS = 4
 """Each holds up to 35 MB while it rounds a calibrated layer, so more would exceed 400 MB in all."""
 
@@ -41,9 +45,13 @@ def stream(
 ) -> list[EncodingStats]:
     """Write files of one model to their sinks, a layer of each in turn.
 
-    The first to need a layer reads it from the disk, and the others find it in the page cache.
+    The first to need a layer reads it from the disk, and the others find it in memory.
     """
-    streams = [_Stream(file, sink, pool) for file, sink in zip(files, sinks, strict=True)]
+    ahead = _read_ahead(files, pool)
+    streams = [
+        _Stream(file, sink, pool, ahead, is_last=file is files[-1])
+        for file, sink in zip(files, sinks, strict=True)
+    ]
 
     def layers() -> Iterator[_Layer]:
         return heapq.merge(*(one.layers() for one in streams), key=attrgetter("position"))
@@ -58,7 +66,7 @@ def stream(
             yield from layer.tasks
 
     try:
-        with streams[0].ahead.running():
+        with ahead.running():
             pool.run(tasks(), _MOST_GPTQ_THREADS if calibrated else None)
     finally:
         forget_factors()
@@ -85,9 +93,37 @@ def _is_calibrated(weight: Weight) -> TypeGuard[Encoded]:
     return isinstance(weight, Encoded) and weight.gptq is not None
 
 
-def _is_read_ahead(entry: Entry) -> bool:
-    weight = entry.weight
-    return isinstance(weight, Encoded) and "weight" in entry.names and not _is_small(weight)
+def _entries_in_order(file: WeightFile) -> list[Entry]:
+    offsets = file.header.offsets
+    return sorted(file.entries, key=lambda entry: offsets[next(iter(entry.names.values()))])
+
+
+def _main_extents(entry: Entry) -> list[Extent]:
+    """What an entry reads from its first row to its last, without scales and LoRAs."""
+    if (
+        entry.weight.matrix[0] * entry.weight.matrix[1] * 4 < LEAST_EXTENT
+        or "weight" not in entry.names
+    ):
+        return []
+    extents = entry.weight.extents
+    least = max(LEAST_EXTENT, max((extent.size for extent in extents), default=0) // 4)
+    return [extent for extent in extents if extent.size >= least]
+
+
+def _read_ahead(files: Sequence[WeightFile], pool: Pool) -> ReadAhead:
+    """Its ring holds a whole layer if that is read twice: for its amax, or for several files."""
+    layers = [(entry.weight, _main_extents(entry)) for entry in _entries_in_order(files[0])]
+    weights = [entry.weight for file in files for entry in file.entries]
+    twice = (
+        sum(extent.size for extent in extents)
+        for weight, extents in layers
+        if len(files) > 1 or (isinstance(weight, Encoded) and weight.format.needs_amax)
+    )
+    # GPTQ needs the memory itself, and takes far longer than a second read.
+    held = (size for size in twice if size <= _LARGEST_HELD_LAYER)
+    capacity = 0 if any(map(_is_calibrated, weights)) else max(held, default=0)
+    lead = _LEAD + pool.backend.threads * 2 * pool.backend.chunk_elements
+    return ReadAhead([extent for _, extents in layers for extent in extents], capacity + lead)
 
 
 def _is_small(weight: Encoded) -> bool:
@@ -107,14 +143,16 @@ def _share(total: int, rows: range, height: int) -> int:
 
 
 class _Stream:
-    def __init__(self, file: WeightFile, sink: Writable, pool: Pool) -> None:
+    def __init__(
+        self, file: WeightFile, sink: Writable, pool: Pool, ahead: ReadAhead, is_last: bool
+    ) -> None:
+        """``is_last`` says that no other file needs a layer's rows after this one."""
+        self._ahead, self._is_last = ahead, is_last
         self._file = file
         self._sink = sink
         self._pool = pool
         self._offsets = file.header.offsets
-        self._entries = sorted(file.entries, key=self._offset_of)
-        large = (entry.weight for entry in self._entries if _is_read_ahead(entry))
-        self.ahead = ReadAhead([extent for weight in large for extent in weight.extents])
+        self._entries = _entries_in_order(file)
         self._stats = EncodingStats()
         # Scales and declarations lie at the end of the file. Writing them early would make Windows
         # fill the gap before them with zeros, so they are held here, by offset, until the end.
@@ -124,7 +162,7 @@ class _Stream:
     def layers(self) -> Iterator[_Layer]:
         position = 0
         for entry in self._entries:
-            yield _Layer(position, entry.weight, self._tasks(entry))
+            yield _Layer(position, entry.weight, self._claiming(entry))
             position += math.prod(entry.weight.shape)
 
     def finish(self) -> EncodingStats:
@@ -134,8 +172,22 @@ class _Stream:
             self._sink.write(offset, self._held[offset])
         return self._stats
 
-    def _offset_of(self, entry: Entry) -> int:
-        return self._offsets[next(iter(entry.names.values()))]
+    def _claiming(self, entry: Entry) -> Iterator[Task]:
+        """The entry's tasks, each with a claim on the bytes that were read ahead for it."""
+        extents = _main_extents(entry)
+        if not extents or (start := self._ahead.position_of(extents[0])) is None:
+            return self._tasks(entry)
+        return self._claimed(entry, start, sum(extent.size for extent in extents))
+
+    def _claimed(self, entry: Entry, start: int, size: int) -> Iterator[Task]:
+        tasks, done = list(self._tasks(entry)), 0
+        total = sum(task.size for task in tasks) or 1
+        for task in tasks:
+            # A task's share of the output tells where its input lies, to within a few rows.
+            passed = max(size * done // total - LEAST_EXTENT, 0) if self._is_last else 0
+            claim = self._ahead.claim(start + passed)
+            yield task._replace(run=methodcaller("run_claimed", self._ahead, claim, task.run))
+            done += task.size
 
     def _tasks(self, entry: Entry) -> Iterator[Task]:
         weight = entry.weight
@@ -146,12 +198,9 @@ class _Stream:
             self._stats.layers[entry.name] = LayerStats()
             height, small = weight.matrix[0], _is_small(weight)
             output_bytes = sum(weight.layout[role].nbytes for role in entry.names)
-            input_bytes = 0 if small else sum(extent.size for extent in weight.extents)
             for rows in weight.chunks(self._pool.backend.chunk_elements):
                 encode = partial(self._encode, entry, weight, rows)
                 yield Task(_share(output_bytes, rows, height), encode, small)
-                if input_bytes:
-                    self.ahead.advance(_share(input_bytes, rows, height))
         for name, role, tensor in copied_tensors(entry):
             if role is None and isinstance(tensor, BytesTensor) and _is_held(tensor.nbytes):
                 self._held[self._offsets[name]] = tensor.data  # It needs no worker.

@@ -12,6 +12,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from ...kernels import BACKENDS, BackendUnavailableError, choose_backend, first_line
 from ...kernels.backend import Backend, Decoder
 from ...kernels.cpu_choice import cpu_backend
@@ -19,7 +21,8 @@ from ...kernels.numbers import Array
 from ...kernels.plain import PLAIN
 from ..base.errors import Message, WeightpressError, check_choice
 from ..disk.digests import Digests
-from ..disk.reader import InputFile, Reader
+from ..disk.read_ahead import Claim, ReadAhead
+from ..disk.reader import Extent, InputFile, Reader
 from ..disk.tensors import Tensor
 
 T = TypeVar("T")
@@ -78,6 +81,7 @@ class Worker(Reader):
         super().__init__()
         self._pool = pool
         self._decodes_plainly = False
+        self._ahead: tuple[ReadAhead, Claim] | None = None
 
     @property
     def backend(self) -> Backend:
@@ -95,6 +99,24 @@ class Worker(Reader):
             yield
         finally:
             self._decodes_plainly = before
+
+    def run_claimed(self, ahead: ReadAhead, claim: Claim, task: Callable[[Worker], object]) -> None:
+        """Run a task, whose reads come from the ring as far as that has the bytes."""
+        self._ahead = ahead, claim
+        try:
+            task(self)
+        finally:
+            self._ahead = None
+            ahead.release(claim)
+
+    def read(self, file: InputFile, offset: int, count: int) -> Array:
+        ahead = self._ahead
+        if not (views := ahead and ahead[0].views(ahead[1], Extent(file, offset, count))):
+            return super().read(file, offset, count)
+        self.opened.add(file)
+        if len(views) == 1 and self.backend.name == "numba":  # The others need their own buffers.
+            return views[0]
+        return np.concatenate(views, out=self.empty((count,)))
 
     def read_source(self, tensor: Tensor, start: int, stop: int) -> Array:
         """Read bytes of a tensor, and hash them for the output's origin."""

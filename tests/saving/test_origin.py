@@ -11,7 +11,6 @@ from safetensors import safe_open
 from stub_host import StubHost
 
 import weightpress as wp
-from weightpress.core.disk.reader import Reader
 from weightpress.kernels.backend import Backend
 
 LAYER = "blocks.1.mlp.weight"
@@ -46,15 +45,6 @@ def test_the_origin_goes_by_content_and_not_by_name_container_or_chunks(tmp_path
     outputs += [wp.save(wp.quantize(wp.load(second))).output]
     assert re.fullmatch("[0-9a-f]{32}:[0-9a-f]{32}", origin(outputs[0]))
     assert len({origin(path) for path in outputs}) == 1
-
-
-def test_hashing_does_not_read_the_source_again(tmp_path, monkeypatch):
-    source = write(tmp_path / "m.safetensors", {"blocks.0.a.weight": noise(2000, 3000)})
-    counts, sound = [], Reader.read
-    monkeypatch.setattr(Reader, "read", lambda *given: counts.append(given[-1]) or sound(*given))
-    monkeypatch.setattr("weightpress.core.disk.read_ahead._PIECE", 1 << 40)
-    wp.save(wp.quantize(wp.load(source), "int8"))
-    assert 1 < sum(counts) / source.stat().st_size < 1.06
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4", "q4_k"])

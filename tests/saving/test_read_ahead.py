@@ -1,78 +1,98 @@
-import threading
-import time
+"""The ring that the input is read into: it gives the file's bytes once, and blocks no thread."""
+
+import os
+import random
+import sys
+from collections import Counter
 
 import pytest
-from helpers import noise, raw, write
+from helpers import noise, write
 
 import weightpress as wp
-from weightpress.core.disk import read_ahead
+from weightpress.core.disk import page_cache, read_ahead
+from weightpress.core.disk.read_ahead import ReadAhead
 from weightpress.core.disk.reader import Extent, InputFile, Reader
+from weightpress.core.saving import stream
 
 
 @pytest.fixture
-def fetched(monkeypatch):
-    """The offsets that the thread reads, in pieces of 1,000 bytes and up to 3,000 ahead."""
-    offsets = []
-
-    class Watched(Reader):
-        def read(self, file, offset, count):
-            offsets.append(offset)
-            return super().read(file, offset, count)
-
-    for name, value in {"Reader": Watched, "_PIECE": 1000, "_LEAD": 3000}.items():
-        monkeypatch.setattr(read_ahead, name, value)
-    return offsets
+def file(tmp_path, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_PIECE", 100)
+    (tmp_path / "data").write_bytes(random.Random(0).randbytes(20_000))
+    return InputFile.at(tmp_path / "data")
 
 
-def reach(fetched, count):
-    deadline = time.monotonic() + 30
-    while len(fetched) < count and time.monotonic() < deadline:
-        time.sleep(0.001)
+@pytest.fixture
+def large(tmp_path):
+    shapes = {f"blocks.{n}.ffn.weight": (1024 * (n % 3 + 1), 2048) for n in range(6)}
+    tensors = {name: noise(*shape, seed=len(name) + shape[0]) for name, shape in shapes.items()}
+    return write(tmp_path / "m.safetensors", tensors | {"head.weight": noise(1024, 1024)})
 
 
-def test_it_keeps_its_lead_and_skips_what_is_small_or_used(model, fetched):
-    file = InputFile.at(model)
-    sizes = {50_000: 2000, 10: 500, 20_000: 30_000}
-    ahead = read_ahead.ReadAhead([Extent(file, *extent) for extent in sizes.items()])
+def test_views_hold_the_files_bytes_for_as_long_as_they_are_claimed(file):
+    content, extents = file.path.read_bytes(), [Extent(file, 9001, 7777), Extent(file, 3, 5000)]
+    ahead, held = ReadAhead(extents, 1024), []
     with ahead.running():
-        reach(fetched, 3)
-        ahead.advance(10_500)
-        reach(fetched, 6)
-    assert fetched == [50_000, 51_000, 20_000, 28_000, 29_000, 30_000]
+        for extent in extents:
+            for done in range(0, extent.size - 230, 230):
+                claim = ahead.claim(ahead.position_of(extent) + done)
+                wanted = Extent(file, extent.offset + done, 230)
+                held.append((claim, wanted, ahead.views(claim, wanted)))
+                if len(held) == 2:
+                    claim, (_, offset, size), views = held.pop(0)
+                    assert b"".join(map(bytes, views)) == content[offset : offset + size]
+                    ahead.release(claim)
+            ahead.release(held.pop()[0])
 
 
-def test_a_job_announces_what_it_converts_and_uses_it_up(tmp_path, monkeypatch, small_chunks):
-    made, start = [], read_ahead.ReadAhead.__init__
-    monkeypatch.setattr(
-        read_ahead.ReadAhead, "__init__", lambda self, e: made.append((self, e)) or start(self, e)
-    )
-    layer = noise(256, 256)
-    source = write(tmp_path / "m.safetensors", {"blocks.0.a.weight": layer, "kept": noise(99)})
-    wp.save(wp.quantize(wp.load(source)))
-    ((ahead, ((_, offset, size),)),) = made
-    assert source.read_bytes()[offset:][:size] == raw(layer)[-1] and ahead._used == size
+def test_what_it_cannot_hold_is_left_to_an_ordinary_read(file):
+    ahead = ReadAhead([Extent(file, 100, 10_000)], 1024)
+    with ahead.running():
+        claim = ahead.claim(2000)
+        assert ahead.views(claim, Extent(file, 2100, 10))
+        for offset in (0, 100, 5000, 10_095):
+            assert not ahead.views(claim, Extent(file, offset, 10))
 
 
-def test_a_file_that_is_gone_is_left_for_the_job_to_report(model, fetched, monkeypatch):
-    faults, file = [], InputFile.at(model)
-    monkeypatch.setattr(threading, "excepthook", faults.append)
-    model.unlink()
-    with read_ahead.ReadAhead([Extent(file, 0, 5000)]).running():
-        reach(fetched, 1)
-    assert fetched == [0] and not faults
+def test_a_read_that_fails_stops_no_thread(file):
+    ahead = ReadAhead([Extent(file, 0, 5000)], 1024)
+    file.path.unlink()
+    with ahead.running():
+        assert not ahead.views(ahead.claim(0), Extent(file, 0, 10))
 
 
-@pytest.mark.parametrize("name", ["weightpress", "weightpress-read", "weightpress-flush"])
-def test_ctrl_c_as_a_thread_starts_leaves_none_running(model, fetched, monkeypatch, name):
-    start, before = threading.Thread.start, set(threading.enumerate())
+@pytest.mark.parametrize("formats", ["fp8", "w4a8", "fp8,int8,q4_k"])
+def test_each_byte_is_read_once(large, run, monkeypatch, formats):
+    counts, read_runs = Counter(), Reader.read_runs
 
-    def interrupted(thread):
-        thread.daemon = True  # So that a failure does not hang pytest.
-        start(thread)
-        if thread.name == name:
-            raise KeyboardInterrupt
+    def counting(self, file, offsets, runs):
+        counts[file.path] += sum(run.nbytes for run in runs)
+        read_runs(self, file, offsets, runs)
 
-    monkeypatch.setattr(threading.Thread, "start", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        wp.save(wp.quantize(wp.load(model)))
-    assert set(threading.enumerate()) <= before and list(model.parent.iterdir()) == [model]
+    monkeypatch.setattr(Reader, "read_runs", counting)
+    monkeypatch.setattr(stream, "_LEAD", 8 << 20)
+    assert run("quantize", large, "--format", formats, "--target", "any")[0] == 0
+    assert 1 <= counts[large] / large.stat().st_size < 1.1
+
+
+def test_the_bytes_do_not_depend_on_the_ring(large, tmp_path, monkeypatch):
+    plan = wp.quantize(wp.load(large), "nvfp4", target="any")
+    whole = wp.save(plan).output.read_bytes()
+    monkeypatch.setattr(stream, "_LARGEST_HELD_LAYER", 0)
+    monkeypatch.setattr(stream, "_LEAD", 0)
+    assert wp.save(plan, tmp_path / "small ring.safetensors").output.read_bytes() == whole
+    monkeypatch.setattr(stream, "LEAST_EXTENT", 1 << 40)
+    assert wp.save(plan, tmp_path / "no ring.safetensors").output.read_bytes() == whole
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes this advice")
+def test_the_system_is_told_to_forget_what_has_been_used(large, monkeypatch):
+    forgotten = Counter()
+
+    def forget(descriptor, offset=0, size=0):
+        forgotten[os.fstat(descriptor).st_ino] += size
+
+    monkeypatch.setattr(page_cache, "forget", forget)
+    monkeypatch.setattr(stream, "_LEAD", 0)
+    wp.save(wp.quantize(wp.load(large), "int8", target="any"))
+    assert forgotten[large.stat().st_ino] > large.stat().st_size / 3
