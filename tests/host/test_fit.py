@@ -31,6 +31,8 @@ def shared_page(host, browser):
         page.set_default_timeout(180_000)
         page.goto(host.url)
         wait_for_frontend(page)
+        if not os.environ.get("SCREENSHOTS"):  # Drawing the canvas would take a whole core.
+            page.evaluate("app.canvas.draw = () => {}")
         yield page
 
 

@@ -33,6 +33,7 @@ def prompt_of(tmp_path_factory, browser, frontend):
         with watched_page(browser, server.url, viewport={"width": 400, "height": 300}) as page:
             page.goto(server.url)
             wait_for_frontend(page)
+            page.evaluate("app.canvas.draw = () => {}")
             yield lambda workflow: page.evaluate(PROMPT, workflow)
 
 

@@ -19,8 +19,10 @@ FOLDER = Path(str(resources.files("comfyui_workflow_templates_json"))) / "templa
 WAN, FLUX, ALL_IN_ONE = "video_wan2_2_14B_t2v", "flux_dev_full_text_to_image", "flux_schnell"
 EXPERTS = [f"wan2.2_t2v_{level}_noise_14B_fp8_scaled.safetensors" for level in ("high", "low")]
 T5 = {"num_layers": 2, "d_ff": 256, "num_heads": 4}
+T5_WORDS = 70_000
+"""So many keep T5 larger than CLIP-L, as it really is."""
 CONFIGS = {
-    "text_encoders/t5_config_xxl.json": T5 | {"d_model": 768},
+    "text_encoders/t5_config_xxl.json": T5 | {"d_model": 768, "vocab_size": T5_WORDS},
     "text_encoders/umt5_config_xxl.json": T5 | {"vocab_size": 256},
     "sd1_clip_config.json": {"num_hidden_layers": 2},
 }
@@ -92,7 +94,7 @@ def add_models(server):
     write(models / "text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors", umt5)
     clip = {k: v for k, v in clip_l().items() if ".layers." not in k or int(k.split(".")[3]) < 2}
     write(models / "text_encoders/clip_l.safetensors", clip)
-    write(models / "text_encoders/t5xxl_fp16.safetensors", t5xxl := t5(768, 32128, False))
+    write(models / "text_encoders/t5xxl_fp16.safetensors", t5xxl := t5(768, T5_WORDS, False))
     shutil.copy(flux, server.models / "flux1-dev.safetensors")
     parts = prefixed("model.diffusion_model", read(flux))
     parts |= prefixed("text_encoders.clip_l.transformer", clip)
@@ -129,6 +131,8 @@ def shrunk(name):
         ]
         if node["type"] == "PrimitiveFloat" and values == [5]:  # This is the video's seconds.
             values[0] = 0.25
+        if node["type"] == "PrimitiveInt" and values[0] in (10, 20):  # These are Wan's steps.
+            values[0] //= 5
         if "widgets_values_named" in node:
             del node["widgets_values_named"]
     return workflow
