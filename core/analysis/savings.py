@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from ..architectures.layers import other_part
 from ..architectures.unused import unused_tensors
 from ..base.sizes import format_size
 from ..base.text import command_line
 from ..loaders.profile import LoaderProfile
-from ..loaders.rule import model_rule
-from ..planning.convert import bytes_saved_in_16_bits, holds_codes
+from ..planning.convert import bytes_saved_in_16_bits
 from ..weights.plan import Plan
 
 _LEAST_SHARE = 0.05
@@ -55,12 +55,16 @@ def savings_of(plan: Plan) -> list[Saving]:
 
 
 def saving_by_quantizing(plan: Plan, profile: LoaderProfile) -> list[Saving]:
-    """An estimate for a model that is not quantized, from the layers that the rule would choose."""
-    if not (profile.survey and profile.survey.roles) or any(
-        map(holds_codes, plan.weights.values())
-    ):
+    """An estimate for a known model that is not quantized. Planning many takes too long."""
+    if profile.survey is None or any(format.quantized for format in plan.formats):
         return []
-    layers = (plan.weights[name] for name, reason in model_rule(profile).items() if not reason)
+    family, roles = profile.family, profile.survey.roles
+    layers = (
+        plan.weights[name]
+        for name, role in roles.items()
+        if role in ("linear", "experts") and not other_part(name)
+        if not (family and family.keeps(name, "int8"))
+    )
     saved = sum(layer.nbytes - math.prod(layer.shape) for layer in layers)
     command = *_command("quantize", plan), "--format", "recommended"
     is_worth_it = saved > _LEAST_SHARE * plan.container.size

@@ -49,9 +49,9 @@ def with_zero_runs(members: Sequence[ContainerFile]) -> tuple[ContainerFile, ...
 
 def _find_gap(member: ContainerFile, probes: int, reader: Reader) -> Finding | None:
     spans = sorted(
-        _Span(t.offset, t.offset + t.nbytes, name, t.row_bytes)
+        _Span(t.offset, t.offset + size, name, t.row_bytes)
         for name, t in member.tensors.items()
-        if isinstance(t, FileTensor) and t.nbytes and t.file is member.file
+        if isinstance(t, FileTensor) and t.file is member.file and (size := t.nbytes)
     )
     if not spans:
         return None
