@@ -57,6 +57,8 @@ _UNPACKED = "ComfyUI-GGUF would not unpack it"
 
 def encoder_label(names: Collection[str]) -> str | None:
     """The label for a text encoder that the pack can run. It is None for any other model."""
+    if "model.audio_decoder.projection.weight" in names:
+        return None  # This is MiniMax Music, which may bypass the pack's layers.
     family = family_of(names)
     return _ENCODER_LABELS.get(family.name) if family else None
 
@@ -100,10 +102,7 @@ def with_unpacked_parameters(plan: Plan, profile: LoaderProfile) -> Plan:
     reasons, is_encoder = {}, bool(encoder_label(plan.weights))
     halved = set()
     for name, weight in plan.weights.items():
-        # Some towers cast their input to a weight's dtype, and the pack holds BF16 as bytes.
-        if _is_bf16(weight) and (
-            not _is_linear(name, profile) or (is_encoder and other_part(name))
-        ):
+        if _is_bf16(weight) and not _is_linear(name, profile):
             reasons[name] = _TO_F32
             if is_encoder and plan.goal and len(weight.shape) == 2:
                 halved.add(name)
@@ -173,6 +172,9 @@ def gguf_verdict(
 def _is_linear(name: str, profile: LoaderProfile) -> bool:
     """Whether this is surely the weight of one of the pack's own linear layers."""
     if profile.roles[name] != "linear" or profile.why_unscaled(name, named=True):
+        return False
+    # ComfyUI uses the weight of a head, and the dtype of some layers in towers, without the pack.
+    if profile.is_text_encoder and (other_part(name) or name.endswith("lm_head.weight")):
         return False
     return profile.is_known_to_scale(name) or in_block(name)
 

@@ -127,6 +127,8 @@ class LoaderProfile:
         if self.loader == "gguf":
             if is_umt5_table(name, self.weights[name]):
                 return TABLE_TOO_LARGE
+            if name.endswith("lm_head.weight") and self.is_text_encoder:
+                return "ComfyUI generates text with it as it is stored"
             holds_tokens = name.endswith(("embed_tokens.weight", "shared.weight"))
             is_usable = role != "table" or (holds_tokens and self.is_text_encoder)
             return None if is_usable else "an embedding or position table"

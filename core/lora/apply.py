@@ -140,7 +140,7 @@ def _check_pruning(changes: Sequence[Change], modules: Modules, plan: Plan) -> N
             f"it changes the modulation of the full MiniMax H3, but {plan.container.path.name} is "
             "pruned, so it has a table and narrow layers in its place."
         )
-        remedy = f"Merge the LoRA into the full model, or use one for the pruned model. {_PARTIAL}"
+        remedy = "Merge the LoRA into the full model, and set {prune_modulation} there. " + _PARTIAL
         raise WeightpressError(cause, remedy, change.path, change.key)
 
 

@@ -52,7 +52,7 @@ def shrink():
         shrink_config(getattr(llama, f"{name}Config"))
     shrink_config(llama.Gemma2_2B_Config)
     shrink_config(llama.Gemma3_4B_Config)
-    shrink_config(qwen35.Qwen35Config)
+    shrink_config(qwen35.Qwen35Config, lm_head=True)
     per_layer = {"hidden_size_per_layer_input": 4, "num_kv_shared_layers": 0}
     shrink_config(gemma4.Gemma4_E2B_Config, **per_layer, num_hidden_layers=5)
     gemma4.GEMMA4_VISION_CONFIG |= {"num_hidden_layers": 1}
@@ -137,6 +137,10 @@ def encode(name, path):
     tokens = clip.tokenize(TEXT, **({"image": image} if name == "gemma4" else extra))
     result = clip.encode_from_tokens(tokens, return_dict=True)
     torch.save(torch.Tensor(result.get("conditioning_llama3", result["cond"])), f"{path}.pt")
+    for module in clip.cond_stage_model.modules():  # It must still be able to generate text.
+        assert (
+            not hasattr(module, "logits") or module.logits(torch.ones(1, 1, 256)).isfinite().all()
+        )
     comfy.model_management.unload_all_models()
     return sum(map(dequant.is_quantized, clip.cond_stage_model.parameters()))
 
