@@ -16,6 +16,7 @@ OUTER = {
     "txt_in": (WIDTH, 4096),
     "time_in.in_layer": (WIDTH, 256),
     "time_in.out_layer": (WIDTH, WIDTH),
+    "vector_in.in_layer": (WIDTH, 768),
     "final_layer.linear": (64, WIDTH),
 }
 _DOUBLE = {

@@ -36,7 +36,7 @@ FROM_W4A8 = "dequantize from w4a8"
 BATCH = ["fp8", "int8-convrot", "nvfp4", "w4a8"]
 CTQ = {"fp8": "", "int8": "--int8 --scaling_mode row", "mxfp8": "--mxfp8", "nvfp4": "--nvfp4"}
 CTQ["int8-convrot"] = f"{CTQ['int8']} --convrot"
-OUTER = ["img_in", "txt_in", "time_in", "final_layer"]
+OUTER = ["img_in", "txt_in", "time_in", "vector_in", "final_layer"]
 """The layers that every tool is told to keep. All other matrices are quantized."""
 Case = tuple[list[object], Path]
 

@@ -14,13 +14,13 @@ from numpy import int32 as i32
 
 from ..groups import CodeRange
 from ..numbers import Element
-from .dsl.jit import kernel
+from .dsl.jit import has_wide_registers, kernel
 from .dsl.memory import Buffer, Variable, lanes_at, span, tiles
 from .dsl.values import LANES, Value, constant, minimum, transposed, where
 from .floats import SIGN, level_index, nearest, nearest_code
 
-_AT_ONCE = 4
-"""A matrix product makes this many columns at once, which is what AVX2's registers hold."""
+_AT_ONCE = 8 if has_wide_registers() else 4
+"""A matrix product makes this many columns at once: enough to keep the multipliers busy."""
 
 Rounding = Callable[[Value], Value]
 

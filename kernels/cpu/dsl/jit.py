@@ -19,6 +19,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from ... import numbers
@@ -132,6 +133,11 @@ def _harden_cache(cache: Any) -> None:
             usual_save(signature, compiled)
 
     cache.load_overload, cache.save_overload = load, save
+
+
+def has_wide_registers() -> bool:
+    """Whether one register holds a whole vector, as with AVX-512."""
+    return "+avx512f" in get_host_cpu_features()
 
 
 def check_enabled() -> None:
