@@ -229,6 +229,16 @@ class Backend(Decoder):
         group's pick with the least weighted error.
         """
 
+    def pack_plane(self, codes: Array, width: int, shift: int, start: int, out: Array) -> None:
+        """Pack ``width`` bits of each code, from bit ``shift``, into ``out`` from column ``start``.
+
+        The first code goes into the lowest bits. The rows hold a multiple of 128 codes.
+        """
+        count = 8 // width
+        words = codes.view(f"<u{count}") >> shift
+        fields = ((words >> (8 * n) & (2**width - 1)) << (width * n) for n in range(count))
+        out[:, start : start + words.shape[1]] = sum(fields)
+
     def round_to_int8(self, values: Array, out: Array) -> None:
         one = Scales(np.ones((1, 1), np.float32), (out.shape[0], out.shape[1]))
         self.encode(values, one, INT8, "byte", out)

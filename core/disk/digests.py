@@ -16,8 +16,8 @@ from ...kernels.numbers import Array
 from .reader import Reader
 from .tensors import Tensor
 
-_BLOCK = 1 << 16
-_BLOCKS_PER_READ = 16
+_BLOCK = 1 << 17
+_BLOCKS_PER_READ = 8
 
 
 @dataclass(slots=True)
@@ -57,11 +57,13 @@ class Digests:
         view, values = data.data.cast("B"), []
         for block in blocks:
             first, last = block * _BLOCK, min((block + 1) * _BLOCK, total.size)
+            if last <= stop:
+                values.append(xxhash.xxh3_128_intdigest(view[first - start : last - start], block))
+                continue
             with reader.borrowing():
-                is_at_hand = last <= stop
-                piece = view[first - start : last - start]
-                whole = piece if is_at_hand else tensor.read(first, last, reader).data
-                values.append(xxhash.xxh3_128_intdigest(whole, block))
+                values.append(
+                    xxhash.xxh3_128_intdigest(tensor.read(first, last, reader).data, block)
+                )
         with self._lock:
             for block, value in zip(blocks, values, strict=True):
                 if not total.hashed >> block & 1:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class LayerSettings(NamedTuple):
     """The amax that sets the scale, for a format that has a scale per layer."""
     codebook: Array | None = None
     gptq: Gptq | None = None
-    """If set, the loss from ``encode`` is relative to the values that GPTQ has already rounded."""
+    """If set, see ``Format.measures_gptq`` for what the loss from ``encode`` means."""
 
     def choose(
         self,
@@ -105,6 +105,9 @@ class Format(ABC):
     Each tensor has a role, which is the name that ComfyUI gives it: ``weight``, ``weight_scale``
     and so on.
     """
+
+    measures_gptq: ClassVar[bool] = False
+    """Whether the loss from ``encode`` includes GPTQ's rounding. If not, the rows are decoded."""
 
     @property
     @abstractmethod

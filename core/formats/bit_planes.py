@@ -17,24 +17,16 @@ from functools import cache
 
 import numpy as np
 
+from ...kernels.backend import Backend
 from ...kernels.numbers import Array
 
 _PLANE_BITS = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
 
 
-def pack(codes: Array, bits: int, out: Array) -> None:
+def pack(codes: Array, bits: int, out: Array, backend: Backend) -> None:
     """Pack rows of ``codes``, one code per byte, into the rows of bytes ``out``."""
     for width, shift, columns in _planes(bits, codes.shape[1]):
-        # A word holds the codes of one output byte. One multiplication gathers their fields in
-        # the word's top byte, and no two partial products overlap.
-        count = 8 // width
-        word = np.dtype(f"<u{count}").type
-        mask = sum((2**width - 1) << (8 * index + shift) for index in range(count))
-        top = 8 * (count - 1)
-        factor = sum(1 << (top - shift + (width - 8) * index) for index in range(count))
-        fields = codes.view(word) & word(mask)
-        fields *= word(factor)
-        np.right_shift(fields, word(top), out=out[:, columns], casting="unsafe")
+        backend.pack_plane(codes, width, shift, columns.start, out)
 
 
 def unpack(packed: Array, bits: int, codes: Array) -> Array:

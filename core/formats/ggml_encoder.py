@@ -27,6 +27,8 @@ _SCALE_RATIOS = np.array([1, 0.92, 0.96, 0.98, 1.02, 1.04, 1.08], np.float32)
 
 @dataclass(frozen=True)
 class WritableGgml(Ggml):
+    measures_gptq = True  # Its decoder is the gguf package's, which is slow.
+
     @classmethod
     def named(cls, type_name: str) -> WritableGgml:
         block = BLOCK_TYPES[type_name]
@@ -55,7 +57,7 @@ class WritableGgml(Ggml):
     def encode(
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
-        block, kernels = self._block, backend.groups
+        block, kernels, given = self._block, backend.groups, values
         codes, search = block.codes, block.search
         tries = slice(None if settings.best or settings.gptq else 1)
         ends = np.array(search.ends[tries], np.float32) + np.array([codes.low, codes.high], "f4")
@@ -87,7 +89,7 @@ class WritableGgml(Ggml):
         loss = kernels.encode(values, codes, pairs, -codes.low if self.packed else 0, unpacked)
         for plane in block.planes:
             kernels.pack(unpacked, plane, blocks)
-        return loss
+        return backend.distance(given, values) if settings.gptq and loss.finite else loss
 
     def _units(self, pairs: Array) -> Array:
         """Each block's two units, such that its largest scale and offset get the largest counts."""

@@ -142,7 +142,7 @@ class Grouped(Format):
         levels, codes, loss = self._encode(rotated, codebook, settings, backend)
         parts["weight_s_rel"][:] = levels.picks
         parts["weight_s_channel"][:] = levels.row_scales
-        bit_planes.pack(codes, self.bits, parts["weight"].view(np.uint8))
+        bit_planes.pack(codes, self.bits, parts["weight"].view(np.uint8), backend)
         return loss
 
     def _encode(

@@ -115,7 +115,7 @@ class Encoded(Weight):
         self._rehearse(values, settings, worker)
         with np.errstate(all="ignore"):  # An overflow shows in the loss, and is reported later.
             loss = self.format.encode(values, settings, parts, worker.backend)
-            if self.gptq:  # GPTQ changes the values, so measure against the original ones.
+            if self.gptq and not self.format.measures_gptq:
                 loss = self._distance(values, parts, worker)
             if loss.finite and loss.signal > (_LARGEST_FP16 / 2) ** 2:
                 return self._keep_within_fp16(values, settings, parts, worker) or loss

@@ -86,6 +86,12 @@ class NumbaBackend(Backend):
             elementwise.levels, *arguments, block_width=values.shape[1] // levels.picks.shape[1]
         )
 
+    def pack_plane(self, codes: Array, width: int, shift: int, start: int, out: Array) -> None:
+        words = codes.view(f"<u{8 // width}")
+        if words.shape[1] % LANES:  # The kernel checks no bounds.
+            raise ValueError(f"{codes.shape[1]} codes do not fill whole vectors")
+        elementwise.pack_plane(words, start, out, width=width, shift=shift)
+
     def search(self, values: Values, row_scales: Array, neighbours: Neighbours) -> Array:
         picks, table = neighbours.picks.copy(), neighbours.table
         if values.shape != (len(picks), 16 * picks.shape[1]):  # The kernel checks no bounds.

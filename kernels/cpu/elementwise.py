@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 
 from numpy import float32 as f32
 from numpy import float64, int32, uint8, uint16
 
 from ..numbers import Element, Integer, Packing
 from .dsl.jit import kernel
-from .dsl.memory import Buffer, Lanes, Variable, span, vectors
+from .dsl.memory import Buffer, Lanes, Variable, lanes_at, span, vectors
 from .dsl.values import LANES, Value, constant, maximum, minimum, where
 from .floats import code_value, level_index, narrow, nearest, widen
 
@@ -128,6 +129,16 @@ def _packed(codes: Value, packing: Packing) -> Value:
     pairs = codes.astype(uint8).view(uint16)
     joined = pairs << 4 | pairs >> 8 if packing == "high_first" else pairs | pairs >> 4
     return joined.astype(uint8)
+
+
+@kernel
+def pack_plane(words: Buffer, start: Value, out: Buffer, *, width: int, shift: int) -> None:
+    """A word holds the codes of one byte of the plane: see ``Backend.pack_plane``."""
+    for row in span(words.shape[0]):
+        for first in span(0, words.shape[1], LANES):
+            word = words.row(row)[lanes_at(first)] >> shift
+            fields = ((word >> (8 * n) & (2**width - 1)) << (width * n) for n in range(8 // width))
+            out.row(row)[lanes_at(start + first)] = reduce(Value.__add__, fields).astype(uint8)
 
 
 @kernel

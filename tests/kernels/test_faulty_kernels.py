@@ -22,6 +22,7 @@ JOBS = {
     "encode": ["fp8", "nvfp4", "w4a4", "w4a8", "from w4a8"],
     "errors": ["w4a4"],
     "encode_levels": ["w4a8"],
+    "pack_plane": ["w4a8", "w5a8"],
     "search": ["nvfp4", "w6a8"],
     "gptq_round": ["calibrated fp8", "calibrated nvfp4", "calibrated q4_k"],
     "decode": ["from nvfp4", "from w4a8"],
