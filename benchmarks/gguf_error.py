@@ -23,6 +23,7 @@ from weight_error import Tensors, relative_error
 
 import weightpress as wp
 from weightpress.core.formats import FORMATS, is_gguf
+from weightpress.core.planning.recipes import Recipe
 
 EVERY_LAYER = {"preset": "all", "target": "any"}
 
@@ -85,11 +86,13 @@ def output_row(peer: LlamaCpp, name: str, sets: int, source: Path) -> None:
         wp.save_safetensors(rounded, path := source.with_name("theirs.safetensors"))
         return error(path)
 
+    # A recipe protects no layer, so the calibrated file is no larger than llama.cpp's.
+    same_types = Recipe("keep", layers={name: kind.lower() for name, kind in types.items()})
     with_importance, calibrated = [], []
     for runs in map(subject.calibration_runs, range(1, sets + 1)):
         with_importance.append(their_error(importance_of(subject, runs)))
-        options = EVERY_LAYER | {"calibration": subject.calibrate(runs)}
-        calibrated.append(error(wp.quantize(wp.load(source), "q4_k", **options)))
+        options = {"calibration": subject.calibrate(runs), "recipe": same_types, "target": "any"}
+        calibrated.append(error(wp.quantize(wp.load(source), **options)))
     cells = [their_error({})], with_importance, [error(plain)], calibrated
     print(f"| {name} | {' | '.join(map(percentages, cells))} |", flush=True)
 
