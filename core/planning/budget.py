@@ -36,7 +36,7 @@ _LAST_RESORT = "w4a4"
 """It has far more error than w4a8, so it is used unasked only if nothing else meets the size."""
 _STAND_IN = "nvfp4"
 """It takes the layers that are too narrow or too odd for the rotation of w4a8."""
-_MUCH_BETTER = 0.7
+_MUCH_BETTER = 0.8
 """GGUF is pointed out if its typical error is below this share of that of the chosen formats."""
 
 
