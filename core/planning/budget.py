@@ -238,6 +238,8 @@ def _gguf_notes(picked: Mapping[str, LayerOption], request: BudgetInput) -> list
     context = request.context
     if context.destination.is_gguf or not context.destination.convention.for_comfyui:
         return []
+    if not any(option.weight.format.packed for option in picked.values()):
+        return []  # From 8 bits on, the error is too small for the difference to matter.
     profile = for_gguf(context.profile)
     if context.profile.loader == "any":
         profile = context.profile
