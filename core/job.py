@@ -37,6 +37,7 @@ from .weights.encoded import benefits_from_gpu
 from .weights.plan import Plan
 from .weights.workers import Pool, with_sound_backend
 
+MENDED = "Mended. This was wrong in the old file:"
 _SAVED_AS: WeakKeyDictionary[Checkpoint, Plan] = WeakKeyDictionary()
 """The plan with which ``save`` last saved each checkpoint, for ``save_recipe``."""
 
@@ -130,7 +131,7 @@ def _as_repair(layout: Layout, diagnosis: Diagnosis) -> Layout:
     verdict, source = layout.verdict, layout.plan.container
     lasting = diagnosis.lost_data or (verdict and verdict.verdict == "wrong" and verdict.reason)
     if not lasting:
-        notes = [Message(f"Mended: {cause}", is_note=True) for cause in diagnosis.mendable]
+        notes = [Message(f"{MENDED} {cause}", is_note=True) for cause in diagnosis.mendable]
         return replace(layout, plan=layout.plan.with_notes(notes))
     if not layout.is_in_form_of_source:
         return layout  # The other container is a gain even so, and the report has the fault.

@@ -16,6 +16,8 @@ Input = tuple[Any, dict[str, Any]]
 InputTypes = dict[str, dict[str, Any]]
 
 CHECKPOINT_INPUT: Input = (CHECKPOINT, {"tooltip": "From Load Checkpoint (weightpress)."})
+NEW_FILES = {"weightpress_new_files": [True]}
+"""In a node's output, this makes the browser refresh its lists of files."""
 
 
 class Node:
@@ -23,7 +25,7 @@ class Node:
     FUNCTION = "run"
     RETURN_TYPES: tuple[str, ...] = (CHECKPOINT,)
     RETURN_NAMES: tuple[str, ...] = ("checkpoint",)
-    OUTPUT_TOOLTIPS: tuple[str, ...] = ("A plan, not weights: Save Safetensors carries it out.",)
+    OUTPUT_TOOLTIPS: tuple[str, ...] = ("A plan, not weights: Save Model carries it out.",)
 
 
 def choice(options: Iterable[str], tooltip: str) -> Input:
@@ -62,7 +64,7 @@ def graph_errors() -> Iterator[None]:
     try:
         yield
     except WeightpressError as error:
-        raise NodeError(error.message.text("graph")) from None
+        raise NodeError(error.message.without_folder().text("graph")) from None
 
 
 def progress_bar() -> Progress:

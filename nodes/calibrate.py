@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from ..core.architectures.families import family_of
 from ..core.base.errors import Message, WeightpressError
 from ..core.base.text import counted, some
-from ..core.calibration.statistics import load_calibration
-from .base import CALIBRATION, InputTypes, Node, choice, graph_errors, switch, text
+from ..core.calibration.statistics import ENOUGH_RUNS, load_calibration
+from .base import CALIBRATION, NEW_FILES, InputTypes, Node, choice, graph_errors, switch, text
 from .comfy import folders
 from .comfy.recording_hooks import Recording, recording_clip, recording_model, recording_of
 from .comfy.recordings import Recordings, recording_key
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ..core.calibration.recorder import RecordedRuns
     from ..core.calibration.statistics import Calibration
 
+_ONE_MODEL = "A snapshot is of one model."
 _CONNECT_ONE = "Connect either a model or a clip."
 _RECORDINGS: Recordings[RecordedRuns] = Recordings()
 
@@ -110,7 +111,7 @@ class WeightpressSnapshot(Node):
     DESCRIPTION = "Gives all that Calibrate has recorded so far. Later runs do not change it."
     RETURN_TYPES = (CALIBRATION,)
     RETURN_NAMES = ("calibration",)
-    OUTPUT_TOOLTIPS = ("To a quantize node, or to Save Amax Artefact.",)
+    OUTPUT_TOOLTIPS = ("To a quantize node, or to Save Calibration.",)
     OUTPUT_NODE = True
 
     @classmethod
@@ -125,12 +126,18 @@ class WeightpressSnapshot(Node):
             },
         }
 
+    @classmethod
+    def VALIDATE_INPUTS(cls, input_types: dict[str, str]) -> bool | str:
+        """ComfyUI calls this before it samples, with the types of the inputs that are wired."""
+        has_both = {"model", "clip"} <= input_types.keys()
+        return f"{_ONE_MODEL} {_CONNECT_ONE}" if has_both else True
+
     def run(
         self, reset: bool = False, model: Any = None, clip: Any = None, **after: Any
     ) -> dict[str, Any]:
         with graph_errors():
             if (model is None) == (clip is None):
-                raise WeightpressError("A snapshot is of one model.", _CONNECT_ONE)
+                raise WeightpressError(_ONE_MODEL, _CONNECT_ONE)
             recording = recording_of(clip if model is None else model)
             if not isinstance(recording, _LastingRecording):
                 raise WeightpressError("This model does not record.", "Take it from Calibrate.")
@@ -141,7 +148,9 @@ class WeightpressSnapshot(Node):
         warnings = [*recording.warnings, *calibration.warnings]
         if reset:
             recording.reset()
-        lines = [repr(calibration), *(note.text("graph") for note in warnings)]
+        is_ready = (calibration.distinct_runs or 0) >= ENOUGH_RUNS
+        state = "Ready to quantize with" if is_ready else "Run more prompts first"
+        lines = [f"{state}: {calibration!r}.", *(note.text("graph") for note in warnings)]
         return {"ui": {"text": ["\n".join(lines)]}, "result": (calibration,)}
 
 
@@ -181,6 +190,7 @@ class WeightpressSaveAmax(SavedFiles, Node):
         "Writes a calibration to output/weightpress: a .json for Apply Amax Artefact, and a "
         ".safetensors with everything, for Load Calibration and --calibration."
     )
+    SEARCH_ALIASES = ("save amax artefact",)
     RETURN_TYPES = RETURN_NAMES = OUTPUT_TOOLTIPS = ()
     OUTPUT_NODE = True
 
@@ -214,11 +224,11 @@ class WeightpressSaveAmax(SavedFiles, Node):
         names = " and ".join(path.name for path in paths)
         lines = [f"Wrote {names} in output/weightpress: {calibration!r}."]
         lines += [note.text("graph") for note in notes]
-        return {"ui": {"text": ["\n".join(lines)]}}
+        return {"ui": {"text": ["\n".join(lines)], **NEW_FILES}}
 
 
 class WeightpressLoadCalibration(Node):
-    DESCRIPTION = "Opens the statistics that Save Amax Artefact wrote."
+    DESCRIPTION = "Opens the statistics that Save Calibration wrote."
     RETURN_TYPES = (CALIBRATION,)
     RETURN_NAMES = ("calibration",)
     OUTPUT_TOOLTIPS = ("To a quantize node.",)

@@ -44,7 +44,7 @@ class LoadCheckpointFP8(Node):
             "required": {"ckpt_name": choice(folders.checkpoints(), tooltip)},
             "optional": other_inputs(LoadOptions, ()),
         }
-        return folded(types)
+        return folded(types, "ckpt_name")
 
     @classmethod
     def IS_CHANGED(cls, ckpt_name: str | None = None, **_: object) -> str | float:
@@ -70,7 +70,8 @@ class DequantizeToBF16(Node):
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
         required = {"checkpoint": CHECKPOINT_INPUT, **inputs_for(DequantizeOptions, "dtype")}
-        return {"required": required, "optional": other_inputs(DequantizeOptions, required)}
+        optional = other_inputs(DequantizeOptions, required)
+        return folded({"required": required, "optional": optional}, "dtype")
 
     def run(self, checkpoint: Checkpoint, **values: Any) -> tuple[Checkpoint]:
         with graph_errors():

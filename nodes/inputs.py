@@ -11,17 +11,12 @@ from .base import CALIBRATION, CHECKPOINT, Input, InputTypes, choice, switch, te
 NONE = "none"
 _WIRES = {"like": CHECKPOINT, "calibration": CALIBRATION}
 """In a node, these options are linked from another node instead of naming a file."""
-_RARE = {
-    "effort", "recipe", "recipe_text", "fp8_matmul", "target", "bits", "preset", "base_dtype",
-    "tables", "bundled_encoder", "exact_inputs", "source_layout", "weights_key", "shard_size",
-    "backend", "convention", "save_recipe", "gguf_architecture", "ram", "drop_unused",
-}  # fmt: skip
 
 
-def folded(types: InputTypes) -> InputTypes:
-    """Mark the inputs that are seldom needed, so that the frontend folds them away."""
-    for name, (_, settings) in (types["required"] | types["optional"]).items():
-        if name in _RARE:
+def folded(types: InputTypes, *shown: str) -> InputTypes:
+    """Mark all widgets but the named ones as advanced, so that they are folded away."""
+    for name, (kind, settings) in (types["required"] | types["optional"]).items():
+        if name not in shown and kind not in _WIRES.values():
             settings["advanced"] = True
     return types
 

@@ -14,9 +14,9 @@ ROUTE = "/weightpress/models"
 _THREAD = ThreadPoolExecutor(1, "weightpress-models")
 """Confirming a copy reads it whole, so this has a thread apart from that of the advice."""
 _HOW = {
-    "cast": "Set dtype on Save Safetensors.",
-    "drop_unused": "Turn on drop_unused on Save Safetensors.",
-    "cast_and_drop_unused": "Set dtype and drop_unused on Save Safetensors.",
+    "cast": "Set dtype on Save Model.",
+    "drop_unused": "Turn on drop_unused on Save Model.",
+    "cast_and_drop_unused": "Set dtype and drop_unused on Save Model.",
     "quantize": "Use Quantize (weightpress).",
 }
 

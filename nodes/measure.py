@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +12,7 @@ from ..core.checkpoint import Checkpoint
 from ..core.hardware.gpu_names import named_gpu
 from .base import CHECKPOINT, InputTypes, Node, graph_errors, switch, text, with_panel
 from .comfy.recordings import recording_key
-from .comfy.upstream import GRAPH_INPUTS
+from .comfy.upstream import GRAPH_INPUTS, GraphNode, nodes_before
 
 _SLOTS = ("checkpoint", *(f"checkpoint_{number}" for number in range(2, 7)))
 _EMPTY_SLOT = (
@@ -97,6 +99,7 @@ class WeightpressMeasure(Node):
                 "vae": vae,
                 "quick": switch(quick),
             },
+            "hidden": GRAPH_INPUTS,
         }
 
     def run(
@@ -106,6 +109,8 @@ class WeightpressMeasure(Node):
         gpu: str = "",
         vae: Any = None,
         quick: bool = False,
+        graph: Any = None,
+        unique_id: str | None = None,
         **slots: Checkpoint | None,
     ) -> dict[str, Any]:
         from comfy_execution.graph import ExecutionBlocker
@@ -125,7 +130,8 @@ class WeightpressMeasure(Node):
                 remedy = "Wire the output of Record Calls to the sampler as well as to this node."
                 raise WeightpressError("No call was recorded.", remedy)
             runs = [] if quick else recorder.runs
-            result = measure_in_host(model, recorder.steps, runs, list(given.values()), card)
+            with _advising_on_snapshots(nodes_before(graph, unique_id, ("model", "latent"))):
+                result = measure_in_host(model, recorder.steps, runs, list(given.values()), card)
         pictures = None
         if vae is not None and not quick:
             result, pictures = with_pictures(result, vae)
@@ -137,3 +143,18 @@ class WeightpressMeasure(Node):
         outputs.append(ExecutionBlocker(_NO_PICTURES) if pictures is None else pictures)
         shown = with_panel(result.to_dict("graph"), result.text("graph"))
         return shown | {"result": (*shown["result"], *outputs)}
+
+
+@contextmanager
+def _advising_on_snapshots(nodes: Mapping[str, GraphNode]) -> Iterator[None]:
+    """A live snapshot records each new prompt as well, so another prompt would not help."""
+    from ..core.measuring.replay import ALL_SEEN
+
+    try:
+        yield
+    except WeightpressError as error:
+        is_live = any(node["class_type"] == "WeightpressSnapshot" for node in nodes.values())
+        if not (is_live and error.message.cause == ALL_SEEN):
+            raise
+        remedy = "Keep the snapshot with Save Calibration, and wire Load Calibration in its place."
+        raise WeightpressError(ALL_SEEN, f"{remedy} Then measure with a new prompt.") from None

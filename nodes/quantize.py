@@ -16,10 +16,21 @@ from ..core.planning.amax import apply_amax, parse_config
 from ..core.planning.options import RECOMMENDED, ConvertOptions, QuantizeOptions
 from ..core.planning.recipes import Recipe, parse_recipe
 from ..core.planning.request import quantize
-from .base import CHECKPOINT, CHECKPOINT_INPUT, InputTypes, Node, choice, graph_errors, text
+from .base import (
+    CHECKPOINT,
+    CHECKPOINT_INPUT,
+    InputTypes,
+    Node,
+    choice,
+    graph_errors,
+    text,
+    with_panel,
+)
 from .comfy import folders, this_comfyui
 from .inputs import NONE, folded, inputs_for, keywords, other_inputs
 
+_AMAX_FORMATS = "auto", "fp8", "fp8-e5m2", "nvfp4"
+_SHRINKING = "convert", "shrink", "compress", "smaller", "vram", "out of memory"
 _DOCUMENTS = "from models/weightpress or output/weightpress"
 
 
@@ -28,7 +39,7 @@ class WeightpressQuantize(Node):
         "Quantizes to any format that ComfyUI runs, or to GGUF. The layers are chosen by the "
         "model's architecture, by another quantized model's example, or by a recipe."
     )
-    SEARCH_ALIASES = ("int8", "nvfp4", "mxfp8", "w4a8", "fp8", "gguf", "convert", "shrink")
+    SEARCH_ALIASES = ("int8", "nvfp4", "mxfp8", "w4a8", "fp8", "gguf", *_SHRINKING)
     RETURN_TYPES = (CHECKPOINT, "STRING")
     RETURN_NAMES = ("checkpoint", "choices")
     OUTPUT_TOOLTIPS = (*Node.OUTPUT_TOOLTIPS, "Each format's size, and whether your GPU runs it.")
@@ -57,7 +68,7 @@ class WeightpressQuantize(Node):
             required["format"][1]["tooltip"] += (
                 f" Native on your {gpu.name}: {', '.join(native) or 'none'}."
             )
-        return folded({"required": required, "optional": optional})
+        return folded({"required": required, "optional": optional}, "format", "size", "gpu")
 
     @classmethod
     def IS_CHANGED(cls, recipe: str | None = NONE, **_: object) -> str | float:
@@ -73,7 +84,8 @@ class WeightpressQuantize(Node):
         asked = [FORMATS[options["format"]]] if options.get("format") in FORMATS else []
         lines += [note.text("graph") for note in comfyui.notes_on(asked, result.is_gguf)]
         shown = "\n".join(map(printable, lines))
-        return {"ui": {"text": [shown]}, "result": (result, shown)}
+        ui = with_panel(table, shown)["ui"] if table else {"text": [shown]}
+        return {"ui": ui, "result": (result, shown)}
 
 
 def quantize_options(recipe: str = NONE, recipe_text: str = "", **values: Any) -> dict[str, Any]:
@@ -97,7 +109,7 @@ class QuantizeFP8Scaled(Node):
         "layers multiply in full precision so that large inputs do not clip. Input scales "
         "(from a calibration or an amax artefact) or fp8_matmul bring the speed."
     )
-    SEARCH_ALIASES = ("convert", "shrink")
+    SEARCH_ALIASES = _SHRINKING
 
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
@@ -114,7 +126,8 @@ class QuantizeFP8Scaled(Node):
             "exact_inputs",
         )
         required = {"checkpoint": CHECKPOINT_INPUT, "format": formats}
-        return folded({"required": required, "optional": inputs_for(QuantizeOptions, *names)})
+        optional = inputs_for(QuantizeOptions, *names)
+        return folded({"required": required, "optional": optional}, "format", "keep")
 
     def run(self, checkpoint: Checkpoint, **values: Any) -> tuple[Checkpoint]:
         with graph_errors():
@@ -130,7 +143,8 @@ class ApplyAmaxArtefact(Node):
     @classmethod
     def INPUT_TYPES(cls) -> InputTypes:
         configs = [NONE, *folders.documents(".yaml", ".yml")]
-        return {
+        formats = choice(_AMAX_FORMATS, "For all layers. auto is what the config says, or fp8.")
+        types: InputTypes = {
             "required": {
                 "checkpoint": CHECKPOINT_INPUT,
                 "artefact": choice(folders.documents(".json"), f"The amax JSON, {_DOCUMENTS}."),
@@ -143,8 +157,10 @@ class ApplyAmaxArtefact(Node):
                     "The config's YAML, pasted so that it travels with the workflow.", True
                 ),
                 **other_inputs(ConvertOptions, ()),
+                "format": formats,
             },
         }
+        return folded(types, "artefact", "format")
 
     @classmethod
     def IS_CHANGED(
@@ -158,12 +174,15 @@ class ApplyAmaxArtefact(Node):
         artefact: str,
         config: str = NONE,
         config_text: str = "",
+        format: str = "auto",
         **values: Any,
     ) -> tuple[Checkpoint]:
         with graph_errors():
             if config != NONE and config_text.strip():
                 raise WeightpressError("Both config and config_text are set.", "Clear one.")
-            pasted = parse_config(config_text, "config_text")
+            if format != "auto" and (config != NONE or config_text.strip()):
+                raise WeightpressError("Both format and a config are set.", "Set format to auto.")
+            pasted = parse_config(config_text if format == "auto" else format, "config_text")
             chosen = pasted if config == NONE else folders.find_document(config)
             path = folders.find_document(artefact)
             return (apply_amax(checkpoint, path, chosen, **keywords(ConvertOptions, values)),)

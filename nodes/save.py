@@ -13,7 +13,7 @@ from ..core.architectures.families import is_text_encoder
 from ..core.base.errors import Message, WeightpressError, check_choice, explained
 from ..core.checkpoint import Checkpoint
 from ..core.containers import shards
-from ..core.job import Job, first_finished, prepare, run
+from ..core.job import MENDED, Job, first_finished, prepare, run
 from ..core.loaders.verdict import TITLES
 from ..core.output.destination import output_kind_of
 from ..core.output.files import default_name, numbered_names
@@ -26,6 +26,7 @@ from ..core.saving.options import SaveOptions
 from ..core.weights.not_finite import find_not_finite, not_finite_warning
 from .base import (
     CHECKPOINT_INPUT,
+    NEW_FILES,
     InputTypes,
     Node,
     choice,
@@ -61,7 +62,7 @@ class SaveSafetensors(SavedFiles, Node):
         "Runs the conversion and streams it to disk, in a few hundred MB of memory. The file "
         "appears only when it is complete, and the report has a button that adds its loader."
     )
-    SEARCH_ALIASES = ("save gguf", "convert", "repair", "fp16", "prune")
+    SEARCH_ALIASES = ("save safetensors", "save gguf", "convert", "repair", "fp16", "prune")
     OUTPUT_NODE = True
     RETURN_TYPES = ("STRING",)
     RETURN_NAMES = ("report",)
@@ -89,7 +90,7 @@ class SaveSafetensors(SavedFiles, Node):
             },
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
-        return folded(types)
+        return folded(types, "filename", "overwrite")
 
     def run(
         self,
@@ -127,12 +128,18 @@ class SaveSafetensors(SavedFiles, Node):
                 notes += clear_cache_if_replacing(job.output.path)
             (report,) = run([job])
         self.remember(report.files, unique_id, filename, folder)
+        notes += _unlisted_notes(report)
         report = replace(report, notes=list(dict.fromkeys([*notes, *report.notes])))
         logging.info("weightpress:\n%s", report.text("graph"))
-        return with_panel(report.to_dict("graph") | {"saved": _saved(report)}, report.text("graph"))
+        shown = with_panel(
+            report.to_dict("graph") | {"saved": _saved(report)}, report.text("graph")
+        )
+        if not (report.kept or report.skipped):
+            shown["ui"] |= NEW_FILES
+        return shown
 
 
-def _saved(report: Report) -> dict[str, str | None]:
+def _saved(report: Report) -> dict[str, object]:
     """The output's folder, its name in the loader's list, and that loader's id and title.
 
     For a model that is not verified, the loader is the usual one for its folder.
@@ -151,7 +158,19 @@ def _saved(report: Report) -> dict[str, str | None]:
         "name": str(report.output.relative_to(base)),
         "node": node,
         "title": TITLES.get(node or ""),
+        "clip_type": verdict.identity.clip_type if verdict and verdict.identity else None,
+        "is_repair": any(note.cause.startswith(MENDED) for note in report.notes),
     }
+
+
+def _unlisted_notes(report: Report) -> list[Message]:
+    """A warning if the file lies where its loader does not look."""
+    identity = report.loader and report.loader.identity
+    wanted = _LISTS.get(identity.node) if identity else None
+    if not (identity and wanted) or folders.holding(report.output)[0] == wanted:
+        return []
+    cause = f"{identity.title} will not list it, because that looks only in {wanted}."
+    return [Message(cause, "Move the file there.")]
 
 
 def _typed_path(filename: str, options: SaveOptions) -> str | None:

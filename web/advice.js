@@ -49,21 +49,29 @@ async function checkGpu(state, load) {
   requestRefresh();
 }
 
-/** The latest advice for the node, if its checkpoint comes straight from a Load node. */
-export function adviceAt(place) {
+/** Asks again if the file, the settings or the server have changed. */
+function keepCurrent(state, place, load, serverStart) {
+  const quantize = valuesOf(place);
+  // The usual formats are always listed, so choosing among them does not change the table.
+  if (state.usual?.has(quantize.format)) quantize.format = "recommended";
+  const request = { load, quantize, like: loadedInto(place, "like"), serverStart };
+  if (JSON.stringify(request) !== state.request && !state.awaited) ask(state, request);
+}
+
+/**
+ * The latest advice for the node. If its checkpoint does not come straight from a Load node, that is
+ * the table of its last run, in `result`.
+ */
+export function adviceAt(place, result, serverStart) {
   const { node } = place;
   const load = loadedInto(place, "checkpoint");
-  if (!load?.ckpt_name) return undefined;
   if (!states.has(node)) states.set(node, {});
   const state = states.get(node);
-  const quantize = valuesOf(place);
-  const format = quantize.format;
-  // The usual formats are always listed, so choosing among them does not change the table.
-  if (state.usual?.has(format)) quantize.format = "recommended";
-  const request = { load, quantize, like: loadedInto(place, "like") };
-  if (JSON.stringify(request) !== state.request && !state.awaited) ask(state, request);
+  if (load && !load.ckpt_name?.includes("/")) return { answer: { error: "Choose your model in Load Checkpoint.", isHint: true } };
+  if (load) keepCurrent(state, place, load, serverStart);
+  const { format, gpu } = valuesOf(place);
   return {
-    answer: state.answer,
+    answer: load ? state.answer : result?.report && JSON.parse(result.report),
     format,
     isStale: state.awaited,
     isSaved: Boolean(node.outputs[0].links?.length),
@@ -76,6 +84,6 @@ export function adviceAt(place) {
     isChecking: Boolean(state.isChecking),
     checkError: state.checkError,
     // The check is of this PC, so it says nothing about a GPU that the user has named.
-    checkGpu: quantize.gpu?.trim() ? undefined : () => checkGpu(state, load),
+    checkGpu: gpu?.trim() || !load ? undefined : () => checkGpu(state, load),
   };
 }

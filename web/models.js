@@ -1,14 +1,13 @@
 // The command that shows all models in ComfyUI's folders, with a button to repair each faulty one.
 import { app } from "../../scripts/app.js";
-import { api } from "../../scripts/api.js";
-import { runPrompt } from "./queue.js";
+import { openDialog } from "./dialog.js";
+import { ask, runPrompt } from "./queue.js";
 import { drawModels } from "./report/models.js";
-import { show } from "./report/panel.js";
-import { button, element } from "./report/text.js";
+import { element } from "./report/text.js";
 
 const COMMAND = "Weightpress.InspectModels";
 
-/** Runs Load Checkpoint into Save Safetensors, which writes a new file. Resolves to what it says. */
+/** Runs Load Checkpoint into Save Model, which writes a new file. Resolves to what it says. */
 async function repair(name) {
   const outputs = await runPrompt({
     weightpress_load: { class_type: "LoadCheckpointFP8", inputs: { ckpt_name: name } },
@@ -24,25 +23,10 @@ async function repair(name) {
 }
 
 async function inspectModels() {
-  const host = document.createElement("div");
-  const dialog = document.body.appendChild(element("dialog.weightpress-models", host));
-  dialog.ariaLabel = "All models";
-  dialog.style.cssText = "width: min(90vw, 1200px); max-height: 85vh; padding: 0; border: 0; border-radius: 6px";
-  dialog.onclose = () => dialog.remove();
-  dialog.onkeydown = (event) => event.stopPropagation(); // The canvas would take keys as its shortcuts.
-  const draw = (...content) => {
-    const header = element("header", element("h2", "All models"), button("close", "Close", () => dialog.close()));
-    show(host, element("div.panel", header, ...content));
-  };
-  draw(element("p.quiet", "Reading the headers. Files that look like copies are read whole, which can take minutes."));
-  dialog.showModal();
-  try {
-    const response = await api.fetchApi("/weightpress/models", { method: "POST" });
-    if (!response.ok) throw new Error(response.statusText);
-    draw(...drawModels(await response.json(), repair));
-  } catch (error) {
-    draw(element("p.error", `The models could not be listed: ${error.message}`));
-  }
+  const dialog = openDialog("All models", () => true, 1200);
+  dialog.show([element("p.quiet", "Reading the headers. Files that look like copies are read whole, which can take minutes.")], []);
+  const listing = await ask("/weightpress/models", {});
+  dialog.show(listing.error ? [element("p.error", listing.error)] : drawModels(listing, repair), []);
 }
 
 app.registerExtension({

@@ -36,22 +36,23 @@ export function lookUp(workflow, node, legacyKey) {
   return entry;
 }
 
-/** A result has the `report`'s JSON or a `text`, and the `signature` of the inputs that gave it. */
+/** A result has the `report`'s JSON or a `text`, and the `signature` of its inputs. Resolves when it is stored. */
 export function setResult(workflow, node, result) {
   const key = prefixOf(workflow) + node;
   entries.set(key, { result: { ...result, time: Date.now() } });
-  remember(key, result);
+  return remember(key, result);
 }
 
 /** `error` is the message of one of our own nodes, if that is what stopped the run. */
-export function markFailed(workflow, node, error) {
-  Object.assign(entryOf(workflow, node), { failed: true, error });
+export function markFailed(workflow, node, error, errorSignature) {
+  Object.assign(entryOf(workflow, node), { failed: true, error, errorSignature });
 }
 
 /** Marks the node's result as current if it came from the inputs that the server has cached. */
 export function markCached(workflow, node, signature) {
   const entry = entryOf(workflow, node);
-  if (entry.result?.signature === signature) Object.assign(entry, { restored: false, failed: false, error: undefined });
+  entry.cached = true;
+  if (!entry.result || entry.result.signature === signature) Object.assign(entry, { restored: false, failed: false, error: undefined });
 }
 
 export function moveResults(oldPath, newPath) {

@@ -3,6 +3,7 @@
 // The frontend's `node.onExecuted` cannot do that. Depending on the version, it is skipped if the
 // result arrives before the reply to POST /prompt, and after a change of tabs it is skipped or is
 // called on the other workflow's node.
+import { app } from "../../scripts/app.js";
 import { api } from "../../scripts/api.js";
 import { requestRefresh } from "./refresh.js";
 import { markCached, markFailed, setResult } from "./results.js";
@@ -50,16 +51,23 @@ function nodesToRun(prompt, targets) {
   return ids;
 }
 
-function deliver(run, id, output) {
+/** A run is forgotten only after its result is stored, so that a reload in between loses nothing. */
+async function deliver(run, id, output) {
   if (!run.nodes[id] || !output) return;
   const { node, signature } = run.nodes[id];
-  setResult(run.workflow, node, { report: output.weightpress?.[0], text: output.text?.[0] ?? "", signature });
+  const stored = setResult(run.workflow, node, { report: output.weightpress?.[0], text: output.text?.[0] ?? "", signature });
   delete run.nodes[id];
+  if (output.weightpress_new_files) app.refreshComboInNodes();
+  await stored;
 }
 
-function fail(run, ids = Object.keys(run.nodes), error = undefined) {
-  for (const id of ids.filter((id) => run.nodes[id])) {
-    markFailed(run.workflow, run.nodes[id].node, error);
+/** The error is shown once: on the node that raised it, or else on the last one that it stopped. */
+function fail(run, ids = Object.keys(run.nodes), error = undefined, raisedBy = undefined) {
+  const stopped = ids.filter((id) => run.nodes[id]);
+  const shownOn = stopped.includes(raisedBy) ? raisedBy : stopped.at(-1);
+  for (const id of stopped) {
+    const { node, signature } = run.nodes[id];
+    markFailed(run.workflow, node, id === shownOn ? error : undefined, signature);
     delete run.nodes[id];
   }
 }
@@ -92,8 +100,8 @@ function watchQueueing(describeWorkflow) {
 function onMessage(kind, action) {
   api.addEventListener(kind, ({ detail }) => inOrder(() => {
     const run = runs.get(detail.prompt_id);
-    if (run) action(run, detail);
-    else if (kind === "executed" && !ownPrompts.has(detail.prompt_id)) otherPrompts.add(detail.prompt_id);
+    if (!run && kind === "executed" && !ownPrompts.has(detail.prompt_id)) otherPrompts.add(detail.prompt_id);
+    return run && action(run, detail);
   }));
 }
 
@@ -111,9 +119,9 @@ function watchMessages() {
   });
   onMessage("execution_success", (run, { prompt_id }) => runs.delete(prompt_id));
   for (const kind of ["execution_error", "execution_interrupted"]) {
-    onMessage(kind, (run, { prompt_id, exception_type: type, exception_message: message }) => {
+    onMessage(kind, (run, { prompt_id, node_id: id, exception_type: type, exception_message: message }) => {
       const error = type?.endsWith(".NodeError") ? message.trim() : undefined;
-      fail(run, Object.keys(run.nodes).filter((id) => !run.nodes[id].cached), error);
+      fail(run, Object.keys(run.nodes).filter((id) => !run.nodes[id].cached), error, String(id));
       runs.delete(prompt_id);
     });
   }
@@ -134,7 +142,7 @@ async function recoverRuns() {
   const queued = new Set([...queue.queue_running, ...queue.queue_pending].map(([, promptId]) => promptId));
   for (const [promptId, run] of [...runs].filter(([promptId]) => !queued.has(promptId))) {
     const history = await historyOf(promptId);
-    for (const [id, output] of Object.entries(history?.outputs ?? {})) deliver(run, id, output);
+    for (const [id, output] of Object.entries(history?.outputs ?? {})) await deliver(run, id, output);
     // A run that started and has no history was lost when the server stopped.
     if (history ? history.status?.status_str === "error" : run.started) fail(run);
     runs.delete(promptId);

@@ -4,9 +4,9 @@ import { markError, markOld, showAdvice, showReport, showText } from "./report/p
 
 /** For each kind of view: its least height, the node's size when it is new, and its first text. */
 const KINDS = {
-  panel: { least: 200, size: [520, 640], placeholder: "Queue the workflow to see the report." },
-  text: { least: 64, size: [380, 0], placeholder: "Queue the workflow to see the result." },
-  advice: { least: 200, size: [440, 930], placeholder: "Connect Load Checkpoint (weightpress) to see the formats." },
+  panel: { least: 200, size: [440, 460], placeholder: "Click Run to see the report." },
+  text: { least: 64, size: [380, 0], placeholder: "Click Run to see the result." },
+  advice: { least: 120, size: [480, 560], placeholder: "The formats appear here when a model is chosen, or after a run." },
 };
 const TEXT_BOX_HEIGHT = 56;
 
@@ -26,7 +26,7 @@ function addHost(node, least) {
   // Otherwise the canvas would treat a click as the start of a drag, and typing as its shortcuts.
   for (const kind of ["pointerdown", "keydown"]) {
     host.addEventListener(kind, (event) => {
-      if (event.composedPath()[0].closest?.("input, button, .cell, .choice")) event.stopPropagation();
+      if (event.composedPath()[0].closest?.("input, button, summary, .cell, .choice")) event.stopPropagation();
     });
   }
   const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => least };
@@ -41,8 +41,9 @@ function addHost(node, least) {
 export function addView(node, kind) {
   const { least, size, placeholder } = KINDS[kind];
   const host = addHost(node, least);
-  const actions = actionsFor(node);
   let shown = {};
+  let currentPlace;
+  const actions = actionsFor(node, () => currentPlace);
 
   // Otherwise the boxes for several lines of text would take most of the node's spare height.
   for (const widget of node.widgets.filter(({ type }) => type === "customtext")) {
@@ -51,13 +52,15 @@ export function addView(node, kind) {
   showText(host, placeholder);
   node.setSize(node.computeSize().map((needed, axis) => Math.max(needed, size[axis])));
 
-  return function update({ result, whyOld, error, advice, keeping }) {
+  return function update({ place, result, waiting, whyOld, error, advice, keeping }) {
+    currentPlace = place;
+    const text = result ? undefined : waiting;
     const table = advice?.answer && JSON.stringify(advice);
-    if (table !== shown.table || (!table && result !== shown.result)) {
-      shown = { result, table };
+    if (table !== shown.table || (!table && (result !== shown.result || text !== shown.text))) {
+      shown = { result, table, text };
       if (table) showAdvice(host, advice, actions);
-      else if (result?.report) shown.setKeeping = showReport(host, JSON.parse(result.report), actions);
-      else showText(host, result?.text ?? placeholder);
+      else if (result?.report && kind === "panel") shown.setKeeping = showReport(host, JSON.parse(result.report), actions);
+      else showText(host, (kind === "advice" ? null : result?.text) ?? text ?? placeholder);
     }
     const old = table ? undefined : whyOld;
     if (old !== shown.old) markOld(host, old);

@@ -2,6 +2,7 @@
 import { app } from "../../scripts/app.js";
 import { api } from "../../scripts/api.js";
 import { adviceAt } from "./advice.js";
+import { addFolding, updateFolding } from "./folding.js";
 import { executionId, placesIn, signatureOf } from "./graph.js";
 import { keepingAt } from "./keep.js";
 import { requestRefresh, startRefreshing } from "./refresh.js";
@@ -94,19 +95,35 @@ function whyOld(place, { result, restored, failed }, signatures) {
   return undefined;
 }
 
+/** What a node with no result says. */
+function waitingText(place, { failed, cached }) {
+  if (isAwaited(activePath(), nodeName(place))) return "Working… The result will appear here.";
+  if (failed) return "The last run failed or was cancelled.";
+  return cached ? "Nothing has changed since ComfyUI last ran this node, so it was skipped." : undefined;
+}
+
+/** An error is shown until the inputs that led to it change. */
+function errorOf(place, { error, errorSignature }, signatures) {
+  return !isAwaited(activePath(), nodeName(place)) && errorSignature === signatureOf(place, signatures) ? error : undefined;
+}
+
 function refresh() {
   if (!activePath()) return;
   followRenames();
+  for (const { node } of placesIn(app.graph)) updateFolding(node);
   const signatures = new Map();
   for (const place of shownPlaces()) {
     const { node } = place;
     const entry = lookUp(activePath(), nodeName(place), [node.graph.id, node.id, node.comfyClass].join("/"));
+    const isQuantize = node.comfyClass === QUANTIZE;
     views.get(node)({
+      place,
       result: entry.result,
+      waiting: waitingText(place, entry),
       whyOld: entry.result && whyOld(place, entry, signatures),
-      error: isAwaited(activePath(), nodeName(place)) ? undefined : entry.error,
-      advice: node.comfyClass === QUANTIZE ? adviceAt(place) : undefined,
-      keeping: entry.result?.report && keepingAt(place),
+      error: errorOf(place, entry, signatures),
+      advice: isQuantize ? adviceAt(place, entry.result, reconnectedAt) : undefined,
+      keeping: !isQuantize && entry.result?.report && keepingAt(place),
     });
   }
 }
@@ -131,7 +148,9 @@ app.registerExtension({
     pathOfGraph().then(requestRefresh);
   },
   nodeCreated(node) {
-    if (node.constructor.nodeData?.category === "weightpress") watchWidgets(node);
+    if (node.constructor.nodeData?.category !== "weightpress") return;
+    watchWidgets(node);
+    addFolding(node);
     if (PANELS.includes(node.comfyClass)) views.set(node, addView(node, "panel"));
     else if (TEXTS.includes(node.comfyClass)) views.set(node, addView(node, "text"));
     else if (node.comfyClass === QUANTIZE) views.set(node, addView(node, "advice"));

@@ -60,16 +60,17 @@ def format_table(
     usual = [n for n in (*stock, *OUTPUT_ERRORS) if not comfyui.notes_on([FORMATS[base_format(n)]])]
     formats = dict.fromkeys(asked if brief else [*usual, *asked])
     variants = [variant for name in formats if name and (variant := model.in_format(name))]
-    if not (variants or chosen):
+    default = chosen.variant if chosen else None if options.bits else model.as_asked()
+    if not (variants or default):
         raise model.errors[0]
     near = _nearest(variants, chosen)
-    first = [present, chosen.variant if chosen else None]
+    first = [present, default]
     listed = dict.fromkeys(filter(None, [*first, *sorted(variants, key=lambda v: -v.bytes)]))
     rows = [
         _row(variant, model, machine)
         | {
             "present": variant is present,
-            "recommended": bool(chosen and variant is chosen.variant),
+            "recommended": variant is default,
             "near": variant in (*first, *near) or variant.format in asked,
         }
         for variant in listed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -104,8 +104,8 @@ class Inspection:
             "path": self.path.name,
             **self.facts,
             "loader": self.loader.to_dict(audience),
-            "problems": [{"kind": problem.kind} for problem in self.problems],
-            "notes": [replace(message, file=None).to_dict(audience) for message in self.messages],
+            "problems": [_problem_in_brief(problem) for problem in self.problems],
+            "notes": [message.to_dict(audience) for message in _once_each(self.messages)],
             "without_problems": self.without_problems,
             "savings": self._savings_in_words(audience),
             "layers": layers,
@@ -164,6 +164,25 @@ class Inspection:
 
     def __str__(self) -> str:
         return self.text("python")
+
+
+def _problem_in_brief(problem: Finding) -> dict[str, Any]:
+    command = problem.message.command
+    is_mendable = command[:1] == ("convert",) and "LAYOUT" not in command
+    return {"kind": problem.kind, "blocks_loading": problem.blocks_loading, "mendable": is_mendable}
+
+
+def _once_each(messages: Sequence[Message]) -> list[Message]:
+    """One message for all that differ only in their tensor, with their count."""
+    groups = defaultdict(list)
+    for message in messages:
+        groups[message.cause, message.remedy].append(replace(message, file=None))
+    return [
+        replace(first, cause=f"{first.cause} The same holds for {len(rest)} more.")
+        if rest
+        else first
+        for first, *rest in groups.values()
+    ]
 
 
 def problem_as_dict(problem: Finding) -> dict[str, Any]:

@@ -33,7 +33,7 @@ TERMS = {
     "output": Term("-o", "the filename or folder input", "the output path"),
     "dtype": Term("--dtype", "the dtype input", "dtype="),
     "cast": Term(
-        "`weightpress convert --dtype`", "the dtype input of Save Safetensors", "convert(dtype=)"
+        "`weightpress convert --dtype`", "the dtype input of Save Model", "convert(dtype=)"
     ),
     "keep_unscaled": Term(
         "`weightpress dequantize --keep-unscaled`",
@@ -42,7 +42,7 @@ TERMS = {
     ),
     "quantize": Term("`weightpress quantize`", "the node Quantize (weightpress)", "quantize()"),
     "dequantize": Term("`weightpress dequantize`", "the node Dequantize to BF16", "dequantize()"),
-    "convert": Term("`weightpress convert`", "the node Save Safetensors", "convert()"),
+    "convert": Term("`weightpress convert`", "the node Save Model", "convert()"),
     "like": Term("--like", "the like input", "like="),
     "like_input_scales": Term(
         "--like-input-scales", "the like_input_scales input", "like_input_scales=True"

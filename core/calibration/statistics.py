@@ -160,7 +160,7 @@ class Calibration:
         layers = counted(len(self.layers), "layer")
         runs = counted(self.runs, "run")
         probed = any(layer.effect for layer in self.layers.values())
-        return f"{runs}, {layers}, {size}, {'with' if probed else 'without'} effects on the output"
+        return f"{runs}, {layers}, {size} of statistics, {'with' if probed else 'without'} probes"
 
     def save(self, path: PathLike) -> None:
         """Write everything to a ``.safetensors`` file, or the amax artefact to a ``.json`` one.

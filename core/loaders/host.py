@@ -145,8 +145,8 @@ class HostModel:
 
     @property
     def identity(self) -> Identity:
-        node = self.outcome["route"].partition(":")[0]
-        return Identity(node, self.outcome["model"], "host", self.release)
+        node, _, clip_type = self.outcome["route"].partition(":")
+        return Identity(node, self.outcome["model"], "host", self.release, clip_type or None)
 
     @cached_property
     def survey(self) -> Survey:

@@ -44,6 +44,8 @@ class Identity:
     checked_by: Checker
     comfyui: str
     """The release that was asked, or in which the table's entry was seen."""
+    clip_type: str | None = None
+    """For a text encoder, a value of the loader's ``type`` with which the host loaded it."""
 
     @property
     def title(self) -> str:

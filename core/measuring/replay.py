@@ -23,6 +23,8 @@ from ..weights.plan import MeasuredOutput
 from .candidates import Candidate
 from .result import CandidateResult, Measurement
 
+ALL_SEEN = "Every prompt is one that a candidate was calibrated on, which would flatter it."
+
 
 class Prediction(NamedTuple):
     prompts: Sequence[str]
@@ -137,8 +139,7 @@ def measure_candidates(
     unseen = [index for index, call in enumerate(exact) if _energy(call.unseen(seen))]
     new_runs = _new_runs(reference.finished, seen)
     if not unseen or (reference.finished and not new_runs):
-        cause = "Every prompt is one that a candidate was calibrated on, which would flatter it."
-        raise WeightpressError(cause, "Measure with another prompt; a new seed is not enough.")
+        raise WeightpressError(ALL_SEEN, "Measure with another prompt; a new seed is not enough.")
     notes = _repeated_prompt_notes(exact, seen)
     exact_results = [reference.finished[index].result for index in new_runs]
     if steps and any(candidate.given.is_gguf for candidate in candidates):

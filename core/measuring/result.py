@@ -14,6 +14,8 @@ from ..base.text import counted, printable
 from ..checkpoint import Checkpoint
 
 VERSION = 1
+_SAME_SIZE = 1.02
+"""A file that is larger by no more than this counts as being of the same size."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,12 @@ class Measurement:
         """Whether no other candidate is better in size or error, and as good in the other."""
         if (error := self._ranked_error(candidate)) is None:
             return False
-        ours = candidate.bytes, error
         others = ((one.bytes, self._ranked_error(one)) for one in self.candidates)
         return not any(
-            other is not None and size <= ours[0] and other <= error and (size, other) != ours
+            (other < error and size <= candidate.bytes * _SAME_SIZE)
+            or (other == error and size < candidate.bytes)
             for size, other in others
+            if other is not None
         )
 
     def _ranked_error(self, candidate: CandidateResult) -> float | None:
@@ -108,7 +111,7 @@ class Measurement:
             mark = "*" if self.is_best(one) else " "
             figures = f"{error:>7} {format_size(one.bytes):>10}"
             lines.append(f"{one.number:2} {mark} {figures}  {', '.join(details)}")
-        lines.append("* No smaller candidate has less error.")
+        lines.append("* No candidate of about this size, or smaller, has less error.")
         if self.reference_seconds_per_step is not None:
             lines.append(f"The reference takes {self.reference_seconds_per_step:.3g} s a step.")
         lines += [f"{'Note' if n.is_note else 'Warning'}: {n.text(audience)}" for n in self.notes]

@@ -212,6 +212,8 @@ def _pattern(text: Any, file: PathLike | None) -> Expression:
 
 
 def parse_config(text: str, file: PathLike | None) -> Config:
+    if text.strip().lower() in DTYPES:  # A format's name alone is for all layers.
+        text = f"per_layer_dtype: {text.strip()}"
     document = normalize_keys(parse_yaml(text, "the config", file), "the config", file)
     unknown = [key for key in document if key not in _KEYS]
     if unknown and len(unknown) == len(document):
@@ -225,7 +227,13 @@ def parse_config(text: str, file: PathLike | None) -> Config:
     rules: list[tuple[Expression, str | None]] = [(_pattern(text, file), None) for text in disabled]
     rules += [(_pattern(text, file), _format(dtype, file)) for text, dtype in dtypes.items()]
     unused = Message(f"the config's {some(unknown)} is not used.", "", file)
-    return Config(tuple(rules), (unused,) if unknown else (), file)
+    notes = [unused] if unknown else []
+    if any(format == "nvfp4" for _, format in rules):
+        cause = "NVFP4 from an artefact can have more error than with no calibration at all."
+        notes.append(
+            Message(cause, "For less, use {quantize}, best with {calibration}.", is_note=True)
+        )
+    return Config(tuple(rules), tuple(notes), file)
 
 
 def _unless_null(value: Any) -> Any:

@@ -288,8 +288,10 @@ class Quantize(Step[_Matches]):
         self, plan: Plan, matches: _Matches, profile: LoaderProfile, format: str
     ) -> tuple[dict[str, Choice], list[Message]]:
         if matches.like:
+            assert self._like
             choices, notes = choices_like(plan, matches.like, profile)
-            return _mixed(choices, format), notes
+            cause = f"The layers follow {self._like.opened.container.path.name}."
+            return _mixed(choices, format), [Message(cause, is_note=True), *notes]
         if self._options.preset:
             choices = choices_by_preset(plan.weights, self._options.preset, format, profile)
             return _mixed(choices, format), []

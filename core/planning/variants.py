@@ -116,6 +116,10 @@ class Variants:
     def in_format(self, format: str) -> Variant | None:
         return self._planned(format, format, is_gguf(format), self.step.in_format(format))
 
+    def as_asked(self) -> Variant | None:
+        """The form that the step's own like model or recipe gives."""
+        return self._planned("asked", None, bool(self.step.goal and self.step.goal.gguf), self.step)
+
     def mixed(self, formats: Sequence[str], size: int) -> Variant | None:
         """The mix of these formats, narrowest first, that has the least error within a size."""
         step = self.step.mixed(formats, size)

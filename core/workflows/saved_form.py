@@ -173,12 +173,12 @@ def passed_input(node: Stored, output: int, type: Any) -> Stored | None:
 
 
 def _widget_cells(node: Stored, index: int, name: str) -> list[Cell]:
-    cells, values = [], node.get("widgets_values")
+    """Where a value is stored by name and by position, today's frontend goes by the name."""
+    values = node.get("widgets_values")
+    tables = node.get("widgets_values_named"), values
+    cells = [Cell(named, name) for named in tables if isinstance(named, dict) and name in named]
     if isinstance(values, list) and index < len(values) and values[index] is not None:
         cells.append(Cell(values, index))
-    for named in (values, node.get("widgets_values_named")):
-        if isinstance(named, dict) and name in named:
-            cells.append(Cell(named, name))
     return cells
 
 

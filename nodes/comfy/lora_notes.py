@@ -33,17 +33,20 @@ def lora_notes(patcher: Any, nodes: Mapping[str, GraphNode], is_clip: bool) -> l
     strength = "strength_clip" if is_clip else "strength_model"
     in_use = [node for node in nodes.values() if node["inputs"].get(strength) != 0]
     used = files_named(in_use, ["loras"])
+    strengths = {
+        p: node["inputs"].get(strength) for node in in_use for p in files_named([node], ["loras"])
+    }
     tensors = {id(one): one for patches in patcher.patches.values() for one in _tensors(patches)}
     applied = Counter(map(_signature, tensors.values() if used else ()))
     return [
-        _note(path, applied, is_clip)
+        _note(path, strengths.get(path), applied, is_clip)
         if path in used
         else Message(f"The LoRA {path.name} has a strength of 0, and is left out.", is_note=True)
         for path in files_named(nodes.values(), ["loras"])
     ]
 
 
-def _note(path: Path, applied: Counter[_Signature], is_clip: bool) -> Message:
+def _note(path: Path, strength: object, applied: Counter[_Signature], is_clip: bool) -> Message:
     try:
         signatures = _signatures_in(path)
     except WeightpressError as error:
@@ -57,6 +60,8 @@ def _note(path: Path, applied: Counter[_Signature], is_clip: bool) -> Message:
     cause = (
         f"The LoRA {path.name}: {reached} of its {counted(total, 'tensor')} reached the {target}."
     )
+    if isinstance(strength, int | float):  # It may also be linked, or be another pack's.
+        cause += f" Its strength is {strength:g}."
     if not reached:
         cause = f"None of the LoRA {path.name} reached the {target}, so it is not baked in."
     if others := len(signatures) - total:

@@ -60,7 +60,10 @@ def test_a_repair_says_what_it_mended_or_that_nothing_was_wrong(server):
         server.run("SaveSafetensors", checkpoint=server.load(path)).outputs[0]
         for path in (faulty, server.models / NAME)
     ]
-    assert "Mended: it has a scale but no declaration" in texts[0] and "Nothing was" not in texts[0]
+    assert (
+        "in the old file: it has a scale but no declaration" in texts[0]
+        and "Nothing was" not in texts[0]
+    )
     assert "no file was written" in texts[1]
 
 
@@ -74,8 +77,10 @@ def shared_host(browser, frontend):
 @pytest.fixture
 def host(shared_host, server):
     shared_host.advise = advice
-    template = (ROOT / "example_workflows" / "Shrink a model for your GPU.json").read_text()
+    template = (ROOT / "example_workflows" / "1 Shrink a model.json").read_text()
     shared_host.page.evaluate("workflow => app.loadGraphData(workflow)", json.loads(template))
+    shared_host.page.get_by_text("Choose your model in Load Checkpoint").wait_for()
+    set_widget(shared_host.page, LOAD, "ckpt_name", NAME)
     yield shared_host
     shared_host.advise = lambda request: {}
     assert not [error for error in shared_host.page.errors if "weightpress" in error]
@@ -100,7 +105,7 @@ def test_the_table_follows_the_settings_and_a_click_chooses(host):
 
 def test_a_quantize_node_with_no_save_offers_one(host):
     host.page.evaluate("id => app.graph.remove(app.graph.getNodeById(id))", SAVE)
-    host.page.get_by_role("button", name="Add Save Safetensors").click()
+    host.page.get_by_role("button", name="Add Save Model").click()
     source = host.page.wait_for_function(f"() => ({FIND})('SaveSafetensors')?.getInputNode(0).type")
     assert source.json_value() == "WeightpressQuantize"
 
@@ -113,18 +118,81 @@ def test_the_outcome_adds_the_loader_with_the_file(host, server):
         ["other.safetensors", json.loads(saved["weightpress"][0])["saved"]["name"]]
     )
     outcome = host.page.locator(".outcome")
-    assert "Saved in models/diffusion_models/sub. Try it with Load Diff" in outcome.text_content()
-    assert "as usual for its format" in host.page.locator(".panel dl").text_content()
-    outcome.get_by_role("button").click()
-    chosen = host.page.wait_for_function(f"() => ({FIND})('UNETLoader')?.widgets[0].value")
-    assert chosen.json_value() == host.model_files[1]
+    assert "Saved in models/diffusion_models/sub." in outcome.text_content()
+    assert (
+        "as well as is usual" in outcome.text_content() and "Try it with" in outcome.text_content()
+    )
+    page, use = host.page, outcome.get_by_role("button", name="Use this file")
+    loaders = "app.graph.nodes.filter(n => n.type === 'UNETLoader').map(n => n.widgets[0].value)"
+    for words in ("A loader is added", "has it already"):
+        use.click()
+        outcome.get_by_text(words).wait_for()
+        assert page.evaluate(loaders) == [host.model_files[1]]
+    page.evaluate(f"({FIND})('UNETLoader').widgets[0].value = 'flux1-dev.safetensors'")
+    use.click()
+    outcome.get_by_text("is switched to it").wait_for()
+    assert page.evaluate(loaders) == [host.model_files[1]]
+    host.model_files.clear()
+    use.click()
+    outcome.get_by_text("That file is gone").wait_for()
 
 
-def test_an_error_shows_its_remedy_on_the_node(host):
+def test_an_error_is_shown_once_until_its_cause_is_corrected(host):
     failure = {
         "exception_type": "pack.nodes.base.NodeError",
         "exception_message": "Full. Free some.",
     }
     failure |= {"node_id": str(SAVE), "node_type": "SaveSafetensors", "traceback": []}
-    host.send("execution_error", prompt_id=host.queue(), **failure)
-    host.page.locator(".weightpress-view .error", has_text="Free some.").first.wait_for()
+    prompt = host.queue()
+    host.page.get_by_text("Working…").wait_for()
+    host.send("execution_error", prompt_id=prompt, **failure)
+    error = host.page.locator(".weightpress-view .error", has_text="Free some.")
+    error.wait_for()  # This fails if there are two.
+    host.page.get_by_text("The last run failed or was cancelled.").wait_for()
+    set_widget(host.page, SAVE, "filename", "other")
+    error.wait_for(state="detached")
+    host.finish(host.queue(), {}, cached=[SAVE])
+    host.page.get_by_text("so it was skipped").wait_for()
+
+
+def test_few_inputs_are_in_view_and_a_changed_one_always_is(host):
+    page = host.page
+    shown = """id => (node => node.widgets.filter(w => w.serialize !== false && node.isWidgetVisible(w))
+      .map(w => w.name).join())(app.graph.getNodeById(id))"""
+    assert [page.evaluate(shown, id) for id in (QUANTIZE, SAVE)] == [
+        "format,size,gpu",
+        "filename,overwrite",
+    ]
+    set_widget(page, QUANTIZE, "tables", True)
+    page.wait_for_function(f"id => ({shown})(id) === 'format,size,gpu,tables'", arg=QUANTIZE)
+    page.evaluate(
+        f"app.graph.getNodeById({SAVE}).widgets.find(w => w.label === 'More inputs').callback()"
+    )
+    assert "convention" in page.evaluate(shown, SAVE)
+    page.evaluate("app.extensionManager.setting.set('Comfy.VueNodes.Enabled', true)")
+    try:
+        node = page.locator(f"[data-node-id='{QUANTIZE}']")
+        node.get_by_text("tables", exact=True).wait_for()
+        assert not node.get_by_text("effort", exact=True).count()
+        set_widget(page, QUANTIZE, "effort", "best")
+        node.get_by_text("effort", exact=True).wait_for()
+    finally:
+        page.evaluate("app.extensionManager.setting.set('Comfy.VueNodes.Enabled', false)")
+
+
+def test_behind_other_nodes_the_table_is_that_of_the_last_run(host, server):
+    page = host.page
+    page.evaluate(f"app.graph.getNodeById({QUANTIZE}).disconnectInput(0)")
+    page.get_by_text("or after a run").wait_for()
+    source = server.load(server.models / NAME)
+    like = server.run("WeightpressQuantize", checkpoint=source, format="w4a8").outputs[0]
+    ui = server.run("WeightpressQuantize", checkpoint=source, like=like, format="recommended").ui
+    host.finish(host.queue(), {QUANTIZE: ui})
+    page.get_by_text("A click on a row overrules them").wait_for()
+    assert "w4a8" in page.locator(".choice.chosen").text_content()
+
+
+def test_the_table_returns_after_a_reconnect(host):
+    host.page.locator(".choice.chosen").wait_for()
+    with host.page.expect_request("**/weightpress/advice"):
+        host.page.evaluate("app.api.dispatchCustomEvent('reconnected')")

@@ -64,7 +64,7 @@ def test_html_report(browser, hostile, run, tmp_path):
 def test_files_and_comparisons_are_drawn_too(browser, hostile, report, tmp_path):
     small = tmp_path / report["output"]
     documents = {
-        "Problemsnone": wp.inspect(small).view("graph"),
+        "Problems: none": wp.inspect(small).view("graph"),
         "Differing4 tensors": wp.compare(wp.load(hostile), wp.load(small)).to_dict(),
     }
     with watched_page(browser) as page:
@@ -72,7 +72,7 @@ def test_files_and_comparisons_are_drawn_too(browser, hostile, report, tmp_path)
             path = tmp_path / f"{number}.html"
             path.write_bytes(document_bytes(document, path, "<b>"))
             page.goto(path.as_uri())
-            assert text in page.locator(".figures").text_content() and AS_TEXT in names(page)
+            assert text in page.locator(".panel").text_content() and AS_TEXT in names(page)
         assert not page.errors
 
 
@@ -179,7 +179,9 @@ def titled(model):
 
 
 def workflow_of(template, graph_id=None):
-    workflow = json.loads((ROOT / "example_workflows" / f"{template}.json").read_text())
+    workflow = json.loads(
+        (ROOT / "tests/fixtures/released/7520d26/workflows" / f"{template}.json").read_text()
+    )
     workflow["id"] = graph_id or str(uuid.uuid4())
     workflow["nodes"] = [node for node in workflow["nodes"] if node["type"] != "MarkdownNote"]
     return workflow

@@ -36,7 +36,11 @@ def test_template_fits_the_nodes(path):
         assert len(values) <= len(widgets)
         for kind, value in zip(widgets, values, strict=False):
             listed = isinstance(kind, list)
-            assert (value in kind or not kind) if listed else isinstance(value, VALUES[kind])
+            assert (
+                (value in kind or value.startswith("choose "))
+                if listed
+                else isinstance(value, VALUES[kind])
+            )
         links = {slot["name"]: slot["link"] for slot in node["inputs"] if "widget" not in slot}
         assert links.keys() <= inputs.keys()
         assert all(links[name] for name in links.keys() & NODES[node["type"]]["input"]["required"])
@@ -51,6 +55,20 @@ def test_no_node_of_a_template_covers_another(path):
             for axis in (0, 1)
         )
         assert any(ends_before), [node["type"] for node in pair]
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_no_wire_of_a_template_runs_behind_a_node(path):
+    workflow = json.loads(path.read_text("utf-8"))
+    nodes = {node["id"]: node for node in workflow["nodes"]}
+    for _, origin, output, target, input, _ in workflow["links"]:
+        (left, top), (right, bottom) = nodes[origin]["pos"], nodes[target]["pos"]
+        start = complex(left + nodes[origin]["size"][0], top + 14 + 20 * output)
+        end = complex(right, bottom + 14 + 20 * input)
+        for node in (node for id, node in nodes.items() if id not in (origin, target)):
+            (x, y), (width, height) = node["pos"], node["size"]
+            points = (start + (end - start) * step / 50 for step in range(51))
+            assert not any(x < p.real < x + width and y - 30 < p.imag < y + height for p in points)
 
 
 @pytest.mark.parametrize("name", NODES)

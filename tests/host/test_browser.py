@@ -1,5 +1,6 @@
 """Every template, from the template browser of a real server, on tiny models."""
 
+import itertools
 import json
 import os
 import shutil
@@ -15,7 +16,23 @@ from host_marks import is_older_than
 
 import weightpress as wp
 
-TEMPLATES = sorted((Path(__file__).parents[2] / "example_workflows").glob("*.json"))
+ROOT = Path(__file__).parents[2]
+TEMPLATES = sorted((ROOT / "example_workflows").glob("*.json"))
+RELEASED = sorted((ROOT / "tests/fixtures/released").glob("*/workflows/*.json"))
+CHOOSE = """files => {
+  for (const node of app.graph.nodes)
+    if (node.widgets?.[0]?.value?.startsWith?.("choose ")) node.widgets[0].value = files[node.type];
+}"""
+CHOICES = {
+    "LoadCheckpointFP8": "diffusion_models/flux1-dev.safetensors",
+    "UNETLoader": "flux1-dev.safetensors",
+    "LoraLoaderModelOnly": "style.safetensors",
+    "CLIPLoader": "qwen_3_4b.safetensors",
+    "VAELoader": "ae.safetensors",
+}
+BOXES = "() => app.graph.nodes.map(node => [node.title, ...node.getBounding()])"
+VALUES = """() => Object.fromEntries(app.graph.nodes.map(node => [node.id,
+  (node.widgets ?? []).filter(widget => widget.serialize !== false).map(widget => widget.value)]))"""
 SMALL = {"width": 64, "height": 64, "steps": 2, "size": "6MB"}
 SHRINK = """small => {
   for (const widget of app.graph.nodes.flatMap(node => node.widgets ?? []))
@@ -35,7 +52,7 @@ ADD_TWO_NODES = """() => {
   Object.assign(app.canvas.ds, { scale: 0.9, offset: [60, 110] });
   return nodes.map(node => node.id);
 }"""
-HEADLINES = ".old, h1, .figure:has-text('Problems') b"
+HEADLINES = ".old, .outcome strong, h1"
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +78,7 @@ def host(tmp_path_factory, frontend):
 
 @pytest.fixture(scope="module")
 def page(host, browser):
-    with watched_page(browser, host.url) as page:
+    with watched_page(browser, host.url, viewport={"width": 1366, "height": 768}) as page:
         page.goto(host.url)
         wait_for_frontend(page)
         assert not [error for error in page.errors if "press" in error]
@@ -74,33 +91,71 @@ def open_template(page, name):
     dialog.get_by_text(PACK, exact=True).first.click()
     dialog.get_by_test_id(f"template-workflow-{name}").click()
     dialog.wait_for(state="hidden")
-    note = (
-        "name => app.graph.nodes.some(node => node.widgets?.[0]?.value.startsWith?.('## ' + name))"
-    )
-    page.wait_for_function(note, arg=name)
+    page.wait_for_function("name => app.graph.nodes.some(n => n.title === name)", arg=name[2:])
     # The stock templates' pictures are a separate download.
     page.errors[:] = [error for error in page.errors if "press.v1" in error]
+
+
+def set_setting(page, name, value):
+    page.evaluate("given => app.extensionManager.setting.set(...given)", [name, value])
+
+
+def look(page, name):
+    """With ``SCREENSHOTS`` set to a folder, this leaves a picture in each renderer there."""
+    if not (folder := os.environ.get("SCREENSHOTS")):
+        return
+    version = page.evaluate("window.__COMFYUI_FRONTEND_VERSION__")
+    for is_vue, theme in (True, "light"), (False, "dark"):
+        set_setting(page, "Comfy.VueNodes.Enabled", is_vue)
+        set_setting(page, "Comfy.ColorPalette", theme)
+        page.wait_for_timeout(1500)
+        page.screenshot(path=Path(folder) / f"{name} {version} {theme}.png")
+
+
+def assert_apart(page):
+    for a, b in itertools.combinations(page.evaluate(BOXES), 2):
+        ends = (one[i] + one[i + 2] <= other[i] for one, other in ((a, b), (b, a)) for i in (1, 2))
+        assert any(ends), (a, b)
+
+
+def run_small(host, page):
+    page.evaluate(SHRINK, SMALL)
+    if is_older_than("0.31"):  # Such a release cannot load w4a8.
+        page.evaluate(WITHOUT_W4A8)
+    with page.expect_response("**/api/prompt") as queued:
+        page.evaluate("app.queuePrompt(0)")
+    host.wait(queued.value.json()["prompt_id"])
+    page.locator(".weightpress-view h1").first.wait_for()
+    for text in ("Click Run to see", "Working…"):
+        page.locator(".weightpress-view").get_by_text(text).first.wait_for(state="detached")
+    assert not page.locator(".weightpress-view .old").filter(visible=True).count()
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: f"{path.parts[-3]} {path.stem}")
+def test_a_released_workflow_opens_with_its_settings_and_runs(host, page, path):
+    workflow = json.loads(path.read_text("utf-8"))
+    page.evaluate("workflow => app.loadGraphData(workflow)", workflow)
+    values = page.evaluate(VALUES)
+    for node in workflow["nodes"]:
+        stored = node.get("widgets_values") or []
+        assert values[str(node["id"])][: len(stored)] == stored
+    assert_apart(page)
+    run_small(host, page)
 
 
 @pytest.mark.ci
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 def test_template_runs_and_shows_its_panel(host, page, path):
     open_template(page, path.stem)
-    page.evaluate(SHRINK, SMALL)
-    if is_older_than("0.31"):  # Two templates preview w4a8, which such a release cannot load.
-        page.evaluate(WITHOUT_W4A8)
-    with page.expect_response("**/api/prompt") as queued:
-        page.evaluate("app.queuePrompt(0)")
-    host.wait(queued.value.json()["prompt_id"])
-    page.locator(".weightpress-view :is(.cell, .point)").first.wait_for()
-    page.get_by_text("Queue the workflow").wait_for(state="detached")
-    assert not page.locator(".weightpress-view .old").filter(visible=True).count()
-    for theme in ("light", "dark") if (folder := os.environ.get("SCREENSHOTS")) else ():
-        page.evaluate(
-            "theme => app.extensionManager.setting.set('Comfy.ColorPalette', theme)", theme
-        )
-        page.wait_for_timeout(1000)
-        page.screenshot(path=Path(folder) / f"{path.stem} {theme}.png")
+    page.wait_for_timeout(500)  # The frontend looks for missing models after it has opened.
+    assert page.evaluate("app.canvas.ds.scale > 0.62 && !app.graph.nodes.some(n => n.has_errors)")
+    assert_apart(page)
+    look(page, f"{path.stem} opened")
+    source = {"2": "download", "4": "flux1-dev-fp8"}.get(path.stem[0], "flux1-dev")
+    page.evaluate(CHOOSE, CHOICES | {"LoadCheckpointFP8": f"diffusion_models/{source}.safetensors"})
+    run_small(host, page)
+    look(page, path.stem)
     saved, whole = page.evaluate(SAVED), page.evaluate("JSON.stringify(app.graph.serialize())")
     assert "output_bytes" not in whole and host.base.name not in whole
     page.evaluate("workflow => app.loadGraphData(workflow)", json.loads(whole))
@@ -133,9 +188,9 @@ def test_from_an_empty_graph_to_sampling(host, page, gpu, is_vue, theme, expecte
     row = page.locator(".choice.chosen")
     assert row.locator("button").text_content() == expected
     promised = int(row.get_attribute("title").split()[0].replace(",", ""))
-    page.get_by_role("button", name="Add Save Safetensors").click()
+    page.get_by_role("button", name="Add Save Model").click()
     page.evaluate("app.queuePrompt(0)")
-    page.get_by_role("button", name="Add that loader").click()
+    page.get_by_role("button", name="Use this file").click()
     page.wait_for_function("() => app.graph.nodes.length === 4")
     loader, name = page.evaluate("(n => [n.type, n.widgets[0].value])(app.graph.nodes.at(-1))")
     if folder := os.environ.get("SCREENSHOTS"):
@@ -151,15 +206,17 @@ def test_from_an_empty_graph_to_sampling(host, page, gpu, is_vue, theme, expecte
 def test_inspect_shows_each_runs_own_report(host, page):
     """The nodes are instant, so their result often arrives before the reply to the prompt."""
     load, save, shown, expected = 2, 4, [], []
-    open_template(page, "Repair a download")
+    open_template(page, "2 Repair a download")
     page.evaluate("id => app.graph.remove(app.graph.getNodeById(id))", save)
+    broken = "ComfyUI cannot load this file correctly. "
+    broken += "That is why it gives noise, black images or an error."
     view = page.locator(".weightpress-view").filter(visible=True)
-    for name, problems in [("flux1-dev", "none"), ("download", "1")] * 10:
+    for name, problems in [("flux1-dev", "Problems: "), ("download", broken)] * 10:
         set_widget(page, load, "ckpt_name", f"diffusion_models/{name}.safetensors")
         with page.expect_response("**/api/prompt") as queued:
             page.evaluate("app.queuePrompt(0)")
         host.wait(queued.value.json()["prompt_id"])
-        expected.append([f"{name}.safetensors", problems])
+        expected.append([problems, f"{name}.safetensors"])
         deadline = time.monotonic() + 5
         while (texts := view.locator(HEADLINES).all_text_contents()) != expected[-1]:
             if time.monotonic() > deadline:
@@ -167,14 +224,6 @@ def test_inspect_shows_each_runs_own_report(host, page):
             page.wait_for_timeout(50)
         shown.append(texts)
     assert shown == expected
-
-
-def test_a_missing_model_gets_comfyuis_own_message(host, page):
-    (host.models / "download.safetensors").unlink()
-    page.reload()
-    wait_for_frontend(page)
-    open_template(page, "Repair a download")
-    page.get_by_text("missing", exact=False).first.wait_for()
 
 
 def test_help_pages_are_served(host, page):
@@ -189,7 +238,7 @@ def test_the_table_of_all_models_repairs_a_file(host, page):
     faulty = undeclared(read(host.make("flux")), "single_blocks.0.linear1")
     path = write(host.base / "drive_d/big/&lt;b&gt; noise.safetensors", *faulty)
     page.evaluate("app.extensionManager.command.execute('Weightpress.InspectModels')")
-    dialog = page.locator("dialog.weightpress-models")
+    dialog = page.locator("dialog.weightpress-dialog")
     row = dialog.get_by_role("row").filter(has_text=f"diffusion_models/{path.name}")
     assert "no declaration" in row.inner_text() and host.base.name not in dialog.inner_text()
     assert dialog.get_by_text("as it is a copy of diffusion_models/flux1-dev.safetensors").count()

@@ -34,7 +34,15 @@ def prompt_of(tmp_path_factory, browser, frontend):
             page.goto(server.url)
             wait_for_frontend(page)
             page.evaluate("app.canvas.draw = () => {}")
-            yield lambda workflow: page.evaluate(PROMPT, workflow)
+            yield lambda workflow: without_snapshots(page.evaluate(PROMPT, workflow))
+
+
+def without_snapshots(prompt):
+    """A 3D viewer puts a new picture of itself into each prompt."""
+    for node in prompt.values():
+        if "3D" in str(node["class_type"]):
+            node["inputs"].pop("image", None)
+    return prompt
 
 
 def files_in(prompt):

@@ -36,12 +36,14 @@ def is_frontend_service(url):
 
 
 @contextlib.contextmanager
-def watched_page(browser, origin="file:", **options):
+def watched_page(browser, origin="file:", open_details=True, **options):
     """A page whose ``errors`` are its console's, and whose ``outside`` are the requests refused.
 
     The frontend's own calls are refused too, but are not counted.
     """
     context = browser.new_context(**{"viewport": {"width": 1700, "height": 1050}} | options)
+    if open_details:
+        context.add_init_script("sessionStorage.setItem('weightpress.details', true)")
     page = context.new_page()
     page.errors, page.outside = [], []
 

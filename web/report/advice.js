@@ -25,7 +25,12 @@ function formatRow(row, advice, actions) {
 }
 
 function drawRecommendation({ answer: { recommendation }, format }, actions) {
-  if (!recommendation) return element("p.note", "The like file, the recipe or the bits decide the formats.");
+  if (!recommendation) {
+    const isOverruled = !["recommended", "auto"].includes(format);
+    const follow = button("use", "Follow them", () => actions.chooseFormat("recommended"));
+    if (isOverruled) return element("p.note", `${format} takes the place of the formats of the like file, the recipe or the bits. `, follow);
+    return element("p.note", "The like file, the recipe or the bits decide the formats. A click on a row overrules them.");
+  }
   const use = format === "recommended" ? null : button("use", "Use it", () => actions.chooseFormat("recommended"));
   const text = [recommendation.reason, ...recommendation.doubts.graph].join(" ");
   return element("p.note", element("strong", "★ Recommended: "), text, " ", use);
@@ -42,7 +47,7 @@ function footnotes({ answer, isCalibrated }) {
 
 export function drawAdvice(advice, actions) {
   const { answer } = advice;
-  if (answer.error) return element("div.panel", element("p.note.warning", answer.error));
+  if (answer.error) return element("div.panel", element(answer.isHint ? "p.note" : "p.note.warning", answer.error));
   const titles = [["th", "Format"], ["th.number", "Size"], ["th", "Speed"], ["th", "Typical quality"], ["th", "Lies"]];
   const head = element("tr", ...titles.map(([kind, title]) => element(kind, title)));
   const rows = answer.rows.filter((row) => advice.showsAll || row.near || isChosen(row, advice.format));
@@ -50,7 +55,7 @@ export function drawAdvice(advice, actions) {
   const more = hidden || advice.showsAll ? button("more", hidden ? `${hidden} more formats` : "Fewer formats", advice.toggleAll) : null;
   const check = advice.checkGpu && button("check", answer.is_checked ? "Check my GPU again" : "Check my GPU", advice.checkGpu);
   if (check) Object.assign(check, { disabled: advice.isChecking, title: "Time each format on your GPU, for some seconds." });
-  const save = button("use", "Add Save Safetensors", actions.addSave);
+  const save = button("use", "Add Save Model", () => actions.addSave());
   return element(
     advice.isStale ? "div.panel.advice.stale" : "div.panel.advice",
     advice.isSaved ? null : element("p.note.warning", "This node only plans. To write the file: ", save),

@@ -1,8 +1,9 @@
 // A measurement's pictures, its chart of error against size, and the table of its candidates.
-import { counted, element, percent, printable, sizeText } from "./text.js";
+import { button, counted, element, percent, printable, sizeText } from "./text.js";
 
 const [CHART_WIDTH, CHART_HEIGHT] = [480, 240];
 const MARGIN = { left: 52, right: 24, top: 16, bottom: 36 };
+const LONGEST_LABEL = 24;
 const TICKS = [0, 0.25, 0.5, 0.75, 1];
 
 function shape(tag, attributes, ...children) {
@@ -18,6 +19,13 @@ function sizeRange(points) {
   const [least, most] = [Math.min(...sizes), Math.max(...sizes)];
   const space = Math.max((most - least) / 10, most / 50);
   return [Math.max(least - space, 0), most + space];
+}
+
+/** The length of the words that all these names start with, such as their model's name. */
+function sharedStart(names) {
+  let length = 0;
+  while (length < names[0].length && names.every((name) => name[length] === names[0][length])) length++;
+  return names.length > 1 ? names[0].lastIndexOf("_", length - 1) + 1 : 0;
 }
 
 export function drawChart(candidates, label) {
@@ -48,14 +56,20 @@ export function drawChart(candidates, label) {
       shape("text", { x: cx, y: cy + 3.5, "text-anchor": "middle" }, point.number),
     );
   });
+  const shared = sharedStart(points.map((point) => point.name));
+  const labels = points.map(({ bytes, error, name }) => {
+    const side = x(bytes) > CHART_WIDTH / 2 ? -1 : 1;
+    const place = { x: x(bytes) + 13 * side, y: y(error) + 3.5, "text-anchor": side < 0 ? "end" : "start" };
+    return shape("text", place, printable(name.slice(shared).replace(/\.(safetensors|gguf)$/, "").slice(-LONGEST_LABEL)));
+  });
   const frame = { class: "chart", viewBox: `0 0 ${CHART_WIDTH} ${CHART_HEIGHT}`, role: "img", "aria-label": label };
-  const legend = element("p.quiet", "Filled points are the best trade-offs: nothing smaller has less error.");
-  return element("section", element("h2", label), shape("svg", frame, ...axes, front, ...dots), legend);
+  const legend = element("p.quiet", "Filled points are the best trade-offs: nothing of about their size, or smaller, has less error.");
+  return element("section", element("h2", label), shape("svg", frame, ...axes, front, ...dots, ...labels), legend);
 }
 
 const errorText = (error) => (error == null ? "NaN" : percent(error));
 
-function candidateRow(candidate, isFinished) {
+function candidateRow(candidate, isFinished, actions) {
   const { calibrated_runs: runs, seconds_per_step: seconds } = candidate;
   return element(
     candidate.best ? "tr.best" : "tr",
@@ -66,6 +80,7 @@ function candidateRow(candidate, isFinished) {
     element("td.number", sizeText(candidate.bytes)),
     element("td.number", seconds == null ? "" : `${seconds.toPrecision(3)} s`),
     element("td", runs == null ? "no" : counted(runs, "run")),
+    actions && element("td", button("save", "Save this one", () => actions.addSave(candidate.number))),
   );
 }
 
@@ -78,13 +93,13 @@ function pictureFigure(picture, caption) {
 
 function drawPictures(reference, candidates) {
   if (!reference) return null;
-  const figures = candidates.map(({ picture, number, psnr }) =>
-    pictureFigure(picture, psnr == null ? `Candidate ${number}` : `Candidate ${number}: ${psnr.toFixed(1)} dB`));
+  const figures = candidates.map(({ picture, number, name, psnr }) =>
+    pictureFigure(picture, `${number}: ${name}${psnr == null ? "" : `, ${psnr.toFixed(1)} dB`}`));
   return element("div.pictures", pictureFigure(reference, "Reference"), ...figures);
 }
 
 /** The pictures, the chart and the table, as a list of elements. */
-export function drawCandidates(candidates, { runs, reference_picture: reference }) {
+export function drawCandidates(candidates, { runs, reference_picture: reference }, actions) {
   // Results that an earlier release stored in the browser have no numbers.
   const numbered = candidates.map((candidate, index) => ({ number: index + 1, ...candidate }));
   const titles = [["th", ""], ["th", "Checkpoint"], ...(runs ? [["th.number", "Finished"]] : []),
@@ -92,6 +107,6 @@ export function drawCandidates(candidates, { runs, reference_picture: reference 
   const head = element("tr", ...titles.map(([kind, title]) => element(kind, title)));
   const ranked = runs ? numbered.map((one) => ({ ...one, error: one.finished_error })) : numbered;
   const chart = drawChart(ranked, `${runs ? "Finished" : "One step's"} error against file size`);
-  const rows = numbered.map((candidate) => candidateRow(candidate, runs > 0));
+  const rows = numbered.map((candidate) => candidateRow(candidate, runs > 0, actions));
   return [drawPictures(reference, numbered), chart, element("table", head, ...rows)].filter(Boolean);
 }

@@ -11,6 +11,7 @@ import { drawTable } from "./table.js";
 import { element } from "./text.js";
 
 const MOST_NOTES = 20;
+const DETAILS_KEY = "weightpress.details";
 
 /** Returns the host's shadow root, in which our style applies and the page's does not. */
 export function adoptStyle(host) {
@@ -21,7 +22,7 @@ export function adoptStyle(host) {
   return root;
 }
 
-export function show(host, content) {
+function show(host, content) {
   adoptStyle(host).replaceChildren(content);
 }
 
@@ -31,10 +32,18 @@ function drawNotes(notes) {
   return element(
     "div.notes",
     ...shown.map(({ warning, cause, remedy }) => {
-      return element(warning ? "p.note.warning" : "p.note", cause, remedy ? element("b", remedy) : null);
+      return element(warning ? "p.note.warning" : "p.note", cause, remedy ? element(warning ? "b" : "span.remedy", remedy) : null);
     }),
     rest ? element("p.quiet", `and ${rest} more`) : null,
   );
+}
+
+/** On a node the details are folded away, unless the user left the last ones open. */
+function drawDetails(isOnNode, ...parts) {
+  const details = element("details", element("summary", "Details and layers"), element("div.folded", ...parts));
+  details.open = !isOnNode || sessionStorage.getItem(DETAILS_KEY) === "true";
+  if (isOnNode) details.ontoggle = () => sessionStorage.setItem(DETAILS_KEY, details.open);
+  return details;
 }
 
 export function showText(host, text) {
@@ -75,15 +84,16 @@ export function showReport(host, data, actions) {
     return element("div.figure", element("small", label), element("b", value), element("small", note));
   });
   const lines = facts.flatMap(([label, text]) => (text ? [element("dt", label), element("dd", text)] : []));
+  const factList = lines.length ? element("dl", ...lines) : null;
+  const map = table && drawMap(layers, table.find, data.typical_errors, data.calibrated_runs != null);
   const panel = element(
     "div.panel",
+    drawOutcome(data, actions, actions && table?.keepAll),
     element("div", element("h1", title), element("p.quiet", subtitle.filter(Boolean).join(" · "))),
-    drawOutcome(data, actions),
     element("div.figures", ...tiles),
-    lines.length ? element("dl", ...lines) : null,
     data.notes?.length ? drawNotes(data.notes) : null,
-    ...(table ? [drawMap(layers, table.find, data.typical_errors, data.calibrated_runs != null), table.section] : []),
-    ...(candidates ? drawCandidates(candidates, data) : []),
+    table ? drawDetails(Boolean(actions), factList, map, table.section) : factList,
+    ...(candidates ? drawCandidates(candidates, data, actions) : []),
     ...(outputs ? drawBatch(outputs) : []),
   );
   show(host, panel);

@@ -41,7 +41,10 @@ button.use { border-color: #3d8bd9; }
 .obstacle { margin-top: .4em; }
 .old { position: sticky; top: 0; z-index: 3; padding: .4em 1em; color: var(--ink);
   background: color-mix(in srgb, #e8943a 35%, var(--paper)); }
-.old + .panel > * { opacity: .6; }
+.old + .panel > :is(.outcome, .figures) { opacity: .6; }
+.folded { display: grid; gap: 1em; margin-top: .6em; }
+.remedy { display: block; }
+.outcome { display: grid; gap: .3em; }
 header, footer { display: flex; align-items: center; gap: .3em; }
 footer { justify-content: space-between; margin-top: .4em; }
 button, input, select, textarea { font: inherit; color: inherit; background: var(--tile); border: 1px solid var(--line);
@@ -77,6 +80,7 @@ button:disabled { cursor: default; color: var(--soft); background: none; border-
 .window { display: grid; grid-template-rows: auto 1fr auto; max-height: calc(100vh - 76px); font-size: 13px;
   color: var(--ink); background: var(--paper); }
 .window > header, .window > footer { justify-content: space-between; gap: 1em; margin: 0; padding: .7em 1em; background: var(--tile); }
+.window > footer:empty { display: none; }
 .window .body { overflow: auto; min-height: 0; gap: .7em; }
 .window button { padding: .3em .9em; }
 button.main { flex: none; color: white; background: #2f78c4; border-color: #2f78c4; font-weight: 600; }

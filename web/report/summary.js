@@ -1,5 +1,4 @@
 // The title and the main figures at the top of the panel, for each kind of report.
-import { errorInWords } from "./outcome.js";
 import { counted, percent, sizeText } from "./text.js";
 
 const SOME = 5;
@@ -19,18 +18,18 @@ function whereItLoads(data) {
     // A result that an earlier release stored in the browser has no verdict.
     [loader?.verdict === "loads" ? "Loads in" : "Loader", loader?.text],
     ["Needs", oldest && oldest !== "any" && `ComfyUI ${oldest}${newer}`],
-    ["Native on", data.native_gpus],
+    ["Faster on", data.native_gpus?.replace(/ \(SM [\d.]+\+\)/, "")],
   ];
 }
 
-function calibration({ calibrated_runs: runs, native_gpus: isQuantized, error }) {
-  if (runs == null) return ["Calibrated", runs === null && isQuantized && "no"];
-  const why = ". That raises the weights' error, in order to lower the output's. Measure Checkpoints shows that one.";
-  return ["Calibrated", `on ${counted(runs, "run")}${error == null ? "" : why}`];
+/** This is no figure of the results, so it is among the details. */
+function weightError({ worst, error, calibrated_runs: runs }) {
+  const why = runs == null ? "" : " A calibration raises this, in order to make the results better.";
+  return ["Weights", worst && `changed by ${percent(error)}, and by ${percent(worst.error)} in the worst layer.${why}`];
 }
 
 function conversion(data) {
-  const { lora, worst, output_error: measured } = data;
+  const { lora, output_error: measured } = data;
   const survives = lora?.survives == null ? "" : `; ${percent(lora.survives, 1)} of it survives`;
   return {
     title: data.output,
@@ -38,16 +37,14 @@ function conversion(data) {
     figures: [
       shrinking(data.input_bytes, data.output_bytes),
       measured?.finished_error != null && ["Finished error", percent(measured.finished_error), measured.run_on],
-      measured && ["One step's error", percent(measured.error), `${counted(measured.calls, "call")}, ${measured.run_on}`],
-      worst && ["Weight error", percent(data.error), `worst layer ${percent(worst.error)}`],
+      measured && measured.finished_error == null && ["One step's error", percent(measured.error), `${counted(measured.calls, "call")}, ${measured.run_on}`],
       data.kept ? null : data.backend
-        ? [data.skipped ? "Checked in" : "Time", `${data.seconds.toFixed(1)} s`, data.backend]
+        ? [data.skipped ? "Checked in" : "Time", `${data.seconds.toFixed(1)} s`]
         : ["Plan only", "not written", "saving measures the error"],
     ],
     facts: [
       ...whereItLoads(data),
-      ["Error", errorInWords(data)],
-      calibration(data),
+      weightError(data),
       ["LoRA", lora && `changes ${counted(lora.tensors, "tensor")}${survives}`],
     ],
     layers: data.tensors,
@@ -55,21 +52,19 @@ function conversion(data) {
 }
 
 function inspection(data) {
-  const problems = data.problems.length;
   return {
     title: data.path,
     subtitle: [data.architecture ?? "unknown architecture", data.container, ...data.conventions],
     figures: [
       ["Size", sizeText(data.bytes), counted(data.files.length, "file")],
       ["Weights", LARGE.format(data.parameters), counted(data.tensors, "tensor")],
-      ["Problems", problems ? String(problems) : "none", problems ? "see below" : data.without_problems?.replace(/^none /, "")],
     ],
     facts: [
       ...whereItLoads(data),
       ["Calibrated", data.calibrated_runs != null && `on ${counted(data.calibrated_runs, "run")}`],
       ["Could be", data.choices.map((one) => `${one.format} ${sizeText(one.bytes)}`).join(", ")],
       ["Recommended", data.recommendation?.reason],
-      ["Could save", data.savings?.length && `${data.savings.join("; ")}. Use dtype and drop_unused on Save Safetensors.`],
+      ["Could save", data.savings?.length && `${data.savings.join("; ")}. Use dtype and drop_unused, under More inputs on Save Model.`],
     ],
     layers: data.layers,
   };

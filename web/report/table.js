@@ -3,7 +3,7 @@ import { button, counted, element, percent, printable, sizeText } from "./text.j
 
 const FIRST_ROWS = 10;
 const MORE_ROWS = 100;
-const COLUMNS = { name: "Layer", format: "Format", bytes: "Size", error: "Error" };
+const COLUMNS = { name: "Layer", format: "Format", bytes: "Size", error: "Change" };
 const DESCENDING = ["bytes", "error"];
 
 function layerRow(layer) {
@@ -48,7 +48,7 @@ export function drawTable(layers) {
       const kept = keeping.has(name, allNames);
       keep.textContent = kept ? "kept" : "keep";
       keep.disabled = kept || Boolean(keeping.obstacle);
-      keep.title = keep.disabled ? "" : "Add to the keep list of the quantize node, then queue again";
+      keep.title = keep.disabled ? "" : "Add to the keep list of the quantize node, then run again";
     }
   }
 
@@ -107,5 +107,9 @@ export function drawTable(layers) {
     filter.value = name;
     draw(FIRST_ROWS);
   }
-  return { section, find, setKeeping };
+  function keepAll(names) {
+    if (keeping?.obstacle) section.closest("details").open = true; // It says there why they cannot be kept.
+    for (const name of names) keeping?.add(name, allNames);
+  }
+  return { section, find, keepAll, setKeeping };
 }
