@@ -14,10 +14,10 @@ _WIRES = {"like": CHECKPOINT, "calibration": CALIBRATION}
 
 
 def folded(types: InputTypes, *shown: str) -> InputTypes:
-    """Mark all widgets but the named ones as advanced, so that they are folded away."""
+    """Mark all widgets but the named ones, so that ``web/folding.js`` folds them away."""
     for name, (kind, settings) in (types["required"] | types["optional"]).items():
         if name not in shown and kind not in _WIRES.values():
-            settings["advanced"] = True
+            settings["folded"] = True
     return types
 
 

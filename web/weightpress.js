@@ -147,6 +147,14 @@ app.registerExtension({
     // This is not awaited, because the workflow's tab becomes active only after the hook returns.
     pathOfGraph().then(requestRefresh);
   },
+  loadedGraphNode(node) {
+    updateFolding(node);
+    // The templates ask for a file with words in its place, which must not look like an error.
+    const [list] = node.widgets ?? [];
+    if (Array.isArray(list?.options?.values) && /^choose (your|its) \w+$/.test(list.value)) {
+      list.options.values = [list.value, ...list.options.values];
+    }
+  },
   nodeCreated(node) {
     if (node.constructor.nodeData?.category !== "weightpress") return;
     watchWidgets(node);

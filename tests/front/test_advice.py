@@ -144,11 +144,11 @@ def test_an_error_is_shown_once_until_its_cause_is_corrected(host):
     }
     failure |= {"node_id": str(SAVE), "node_type": "SaveSafetensors", "traceback": []}
     prompt = host.queue()
-    host.page.get_by_text("Working…").wait_for()
+    host.page.get_by_text("Working…").last.wait_for()
     host.send("execution_error", prompt_id=prompt, **failure)
     error = host.page.locator(".weightpress-view .error", has_text="Free some.")
     error.wait_for()  # This fails if there are two.
-    host.page.get_by_text("The last run failed or was cancelled.").wait_for()
+    host.page.get_by_text("The last run failed or was cancelled.").last.wait_for()
     set_widget(host.page, SAVE, "filename", "other")
     error.wait_for(state="detached")
     host.finish(host.queue(), {}, cached=[SAVE])
@@ -157,8 +157,8 @@ def test_an_error_is_shown_once_until_its_cause_is_corrected(host):
 
 def test_few_inputs_are_in_view_and_a_changed_one_always_is(host):
     page = host.page
-    shown = """id => (node => node.widgets.filter(w => w.serialize !== false && node.isWidgetVisible(w))
-      .map(w => w.name).join())(app.graph.getNodeById(id))"""
+    shown = """id => app.graph.getNodeById(id).widgets
+      .filter(widget => widget.serialize !== false && !widget.hidden).map(w => w.name).join()"""
     assert [page.evaluate(shown, id) for id in (QUANTIZE, SAVE)] == [
         "format,size,gpu",
         "filename,overwrite",
@@ -176,6 +176,8 @@ def test_few_inputs_are_in_view_and_a_changed_one_always_is(host):
         assert not node.get_by_text("effort", exact=True).count()
         set_widget(page, QUANTIZE, "effort", "best")
         node.get_by_text("effort", exact=True).wait_for()
+        node.get_by_role("button", name="More inputs").click()
+        node.get_by_text("preset", exact=True).wait_for()
     finally:
         page.evaluate("app.extensionManager.setting.set('Comfy.VueNodes.Enabled', false)")
 

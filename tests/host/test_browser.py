@@ -21,7 +21,7 @@ TEMPLATES = sorted((ROOT / "example_workflows").glob("*.json"))
 RELEASED = sorted((ROOT / "tests/fixtures/released").glob("*/workflows/*.json"))
 CHOOSE = """files => {
   for (const node of app.graph.nodes)
-    if (node.widgets?.[0]?.value?.startsWith?.("choose ")) node.widgets[0].value = files[node.type];
+    if (/^choose /.test(node.widgets?.[0]?.value)) node.widgets[0].value = files[node.type];
 }"""
 CHOICES = {
     "LoadCheckpointFP8": "diffusion_models/flux1-dev.safetensors",
@@ -32,7 +32,7 @@ CHOICES = {
 }
 BOXES = "() => app.graph.nodes.map(node => [node.title, ...node.getBounding()])"
 VALUES = """() => Object.fromEntries(app.graph.nodes.map(node => [node.id,
-  (node.widgets ?? []).filter(widget => widget.serialize !== false).map(widget => widget.value)]))"""
+  (node.widgets ?? []).filter(one => one.serialize !== false).map(one => one.value)]))"""
 SMALL = {"width": 64, "height": 64, "steps": 2, "size": "6MB"}
 SHRINK = """small => {
   for (const widget of app.graph.nodes.flatMap(node => node.widgets ?? []))

@@ -13,8 +13,8 @@ export const STYLE = `
 * { box-sizing: border-box; margin: 0; min-width: 0; }
 .panel { display: grid; gap: 1em; align-content: start; padding: 1em; min-height: 100%;
   color: var(--ink); background: var(--paper); border-radius: 6px; overflow-wrap: anywhere; user-select: text; }
-.plain { white-space: pre-wrap; font-family: ui-monospace, monospace; font-size: 10px; padding: .8em; }
-h1 { font-size: 1.2em; } h2 { font-size: 1em; flex: 1; }
+.plain { white-space: pre-wrap; font-family: ui-monospace, monospace; font-size: 11px; padding: .8em; }
+h1 { font-size: 1.1em; } h2 { font-size: 1em; flex: 1; }
 h3 { font-size: .92em; font-weight: 600; margin: .7em 0 .2em; }
 .quiet, dt, .kind, .legend, footer, .hover span, .figure small { color: var(--soft); }
 .figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(9em, 1fr)); gap: .5em; }
