@@ -149,8 +149,8 @@ class WeightpressSnapshot(Node):
         if reset:
             recording.reset()
         is_ready = (calibration.distinct_runs or 0) >= ENOUGH_RUNS
-        state = "Ready to quantize with" if is_ready else "Run more prompts first"
-        lines = [f"{state}: {calibration!r}.", *(note.text("graph") for note in warnings)]
+        state = "It is ready." if is_ready else "Run more prompts first."
+        lines = [f"{calibration!r}. {state}", *(note.text("graph") for note in warnings)]
         return {"ui": {"text": ["\n".join(lines)]}, "result": (calibration,)}
 
 

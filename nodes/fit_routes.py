@@ -24,7 +24,7 @@ from ..core.fitting.steps import STEP_NODE, STORE, PromptFailed, Request, answer
 from ..core.hardware.machine import Machine
 from ..core.workflows.documents import Workflow, graph_of
 from ..core.workflows.folders import KINDS, ModelFolders
-from ..core.workflows.graph import Document
+from ..core.workflows.graph import Document, is_api_form
 from ..core.workflows.sampling import result_of, samplers_of
 from ..core.workflows.uses import uses_in
 from .comfy import folders, this_comfyui
@@ -145,6 +145,8 @@ def _with_proposals(plan: FitPlan) -> FitPlan:
 def _why_not_sampled(prompt: Document) -> str | None:
     import nodes
 
+    if not is_api_form(prompt):  # The frontend gives no type for a node whose pack is missing.
+        return "The workflow cannot run, because it is empty or some of its nodes are missing."
     if error := why_not_sampled(prompt):
         return error.message.cause
     graph = graph_of(prompt)

@@ -140,6 +140,11 @@ def test_a_calibration_is_loaded_saved_and_applied(host):
         result = read(source.with_name(f"{node}.safetensors"))
         assert "blocks.0.a.input_scale" in result
         assert ("blocks.0.a.weight_scale_2" in result) == (node == "ApplyAmaxArtefact")
+    for inputs in {"config_text": " NVFP4\n"}, {"format": "nvfp4"}:
+        inputs |= {"checkpoint": host.load(source), "artefact": "again.json"}
+        plan = host.run("ApplyAmaxArtefact", **inputs).outputs[0]
+        said = host.run("SaveSafetensors", checkpoint=plan, filename="ApplyAmaxArtefact").outputs[0]
+        assert "Already saved" in said and "NVFP4 from an artefact can have more error" in said
 
 
 def test_save_puts_gguf_where_its_loader_looks_and_says_if_that_is_missing(host):

@@ -1,5 +1,6 @@
 import faulty_files
 import pytest
+import torch
 from helpers import block_model, noise, write
 
 import weightpress as wp
@@ -46,3 +47,11 @@ def test_where_a_file_loads(tmp_path, prefix, format, convention, oldest, gpus):
 def test_shards_are_a_problem_that_convert_mends(model, tmp_path, run):
     first = wp.save(wp.load(model), tmp_path / "s.safetensors", shard_size="200kB").files[-1]
     assert [p["kind"] for p in wp.inspect(first).to_dict()["problems"]] == ["container"]
+
+
+def test_the_panel_says_a_fault_of_many_layers_once(tmp_path):
+    tensors = {f"blocks.{n}.a.weight": noise(64, 64).to(torch.float8_e4m3fn) for n in range(4)}
+    tensors |= {f"blocks.{n}.a.weight_scale": torch.full((3,), 0.5) for n in range(4)}
+    view = wp.inspect(write(tmp_path / "m.safetensors", tensors)).view("graph")
+    assert len(view["problems"]) == 4 and not any(one["mendable"] for one in view["problems"])
+    assert sum("The same holds for 3 more" in note["cause"] for note in view["notes"]) == 1

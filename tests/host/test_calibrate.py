@@ -17,7 +17,7 @@ def test_records_over_prompts_and_changes_no_image(comfy, family):
     nodes = sampling(name, 1)
     dump = {"model": ["loader", 0], "latent": ["sampler", 0], "name": "recorded.safetensors"}
     shown = comfy.run(**nodes, dump=("ProbeDump", dump))["snapshot"]["text"][0]
-    assert shown.startswith("1 run,") and "with effects on the output" in shown, shown
+    assert shown.startswith("1 run,") and "with probes" in shown, shown
     shown = comfy.run(**sampling(name, 2))["snapshot"]["text"][0]
     assert shown.startswith("2 runs,") and "Only 1 of the calibration's 2 runs" in shown
     nodes = sampling(name, 3)
@@ -113,7 +113,7 @@ def test_a_clip_calibrates_through_its_clones(comfy):
         plan=("WeightpressInspect", {"checkpoint": ["fp8", 0]}),
     )
     shown, plan = (outputs[node]["text"][0] for node in ("snapshot", "plan"))
-    assert shown.startswith("1 run,") and "with effects on the output" in shown, shown
+    assert shown.startswith("1 run,") and "with probes" in shown, shown
     assert "72 tensors to fp8" in plan and "never ran" not in plan
 
 
@@ -124,7 +124,7 @@ def test_a_quantized_model_calibrates(comfy):
         )
     )
     shown = comfy.run(**sampling("q.safetensors", 1))["snapshot"]["text"][0]
-    assert "with effects on the output" in shown, shown
+    assert "with probes" in shown, shown
 
 
 def test_layers_that_comfyui_multiplies_without_calling_are_recorded(comfy):
@@ -149,7 +149,7 @@ def test_an_offloaded_model_gives_the_same_statistics(comfy):
         nodes = sampling(name, 1, lora=("ProbeOffloading", {"model": ["loader", 0], "on": offload}))
         amax = {"calibration": ["snapshot", 0], "filename": "offload", "overwrite": True}
         shown = comfy.run(**nodes, amax=("WeightpressSaveAmax", amax))["snapshot"]["text"][0]
-        assert "with effects on the output" in shown, shown
+        assert "with probes" in shown, shown
         stored = read(comfy.base / "output" / "weightpress" / "offload.safetensors")
         results.append({key: tensor.clone() for key, tensor in stored.items()})
     assert results[0].keys() == results[1].keys()
@@ -160,7 +160,7 @@ def test_an_offloaded_model_gives_the_same_statistics(comfy):
 def test_the_memory_compiler_is_off_only_while_recording_and_probing(comfy):
     name, compiled = comfy.make("flux").name, ("ProbeCompiled", {"model": ["loader", 0]})
     shown = comfy.run(**sampling(name, 1, lora=compiled))["snapshot"]["text"][0]
-    assert "with effects on the output" in shown, shown
+    assert "with probes" in shown, shown
     with pytest.raises(WorkflowFailed, match="compiler is on"):
         comfy.sample(name, lora=compiled)
 

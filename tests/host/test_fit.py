@@ -244,3 +244,12 @@ def test_a_workflow_that_fails_or_gives_nothing_is_not_switched(host, page):
     assert step["workflow"] is None and "is NaN" in step["report"]["proof"]["failure"]
     prompt["spoil"]["class_type"] = "ProbePaid"
     assert "paid API node" in host.call("/weightpress/fit/start", request)["error"]
+
+
+def test_a_workflow_with_a_missing_node_can_be_fitted_but_not_sampled(host, page):
+    workflow = shrunk(ALL_IN_ONE)
+    next(node for node in workflow["nodes"] if node["type"] == "SaveImage")["type"] = "Elsewhere"
+    dialog, _ = open_fit(page, workflow)
+    assert dialog.get_by_role("checkbox", name="Calibrate").is_disabled()
+    start(page, dialog, calibrates=False)
+    assert "Done." in outcome(dialog)

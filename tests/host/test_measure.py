@@ -258,3 +258,30 @@ def test_the_memory_compiler_is_off_while_it_replays(comfy):
     nodes["off"] = "WeightpressCalibrate", {"model": ["compiled", 0], "memory_gb": 1, "probes": 0}
     nodes["record"][1]["model"] = ["off", 0]
     assert 0 < panel(comfy.run(**nodes))["candidates"][0]["error"] < 0.1
+
+
+def test_a_live_snapshot_gets_advice_that_works_and_a_double_one_fails_at_once(comfy):
+    name = comfy.make("flux").name
+    live = {"format": "int8", "calibration": ["snapshot", 0]}
+    nodes = sampling(name, 1, probes=0) | measuring(name, live)
+    nodes["record"][1]["model"] = ["calibrate", 0]
+    with pytest.raises(WorkflowFailed, match="wire Load Calibration in its place"):
+        comfy.run(**nodes)
+    nodes = sampling(name, 2)
+    nodes["snapshot"][1]["clip"] = ["calibrate", 1]
+    with pytest.raises(WorkflowFailed, match="A snapshot is of one model"):
+        comfy.queue(**nodes)
+
+
+def test_a_file_in_a_folder_that_its_loader_does_not_list_gets_a_warning(comfy):
+    step = "QuantizeFP8Scaled", {"format": "fp8"}
+    nodes = conversion(comfy.make("flux").name, step, folder="text_encoders")
+    assert "looks only in diffusion_models" in str(panel(comfy.run(**nodes), "save")["warnings"])
+
+
+def test_a_file_that_lacks_a_tensor_is_not_called_repaired(comfy):
+    tensors = read(comfy.make("flux"))
+    del tensors["single_blocks.0.linear2.weight"]
+    write(comfy.models / "lacking.safetensors", tensors)
+    with pytest.raises(WorkflowFailed, match="cannot mend"):
+        comfy.run(**conversion("lacking.safetensors"))

@@ -1,6 +1,7 @@
 """What must hold whichever outputs ComfyUI's cache keeps or drops, in a real server."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -39,7 +40,9 @@ def test_four_prompts_count_as_four_with_other_workflows_between(server):
         shown = calibrate(server, seed)["snapshot"]["text"][0]
         assert shown.startswith(f"{seed} run"), shown
         server.sample(other)
-    assert "\n" not in shown  # There is no warning, so the four prompts count as different.
+    assert shown.endswith(
+        "It is ready."
+    )  # There is no warning, so the four prompts count as different.
     changed = "ProbeOffloading", {"model": ["loader", 0], "on": False}
     assert calibrate(server, 5, lora=changed)["snapshot"]["text"][0].startswith("1 run,")
 
@@ -114,3 +117,14 @@ def test_a_loader_beside_the_save_node_gives_the_new_weights_in_the_next_run(ser
     server.run(**sampled("new.safetensors"))
     old, new = (read(server.base / "output" / f"{n}.safetensors")["latent"] for n in ("old", "new"))
     assert not torch.equal(old, new)
+
+
+def test_an_unchanged_workflow_writes_one_file_across_a_restart(tmp_path):
+    nodes = conversion("tiny_flux.safetensors", ("QuantizeFP8Scaled", {"format": "fp8"}))
+    with serve("COMFYUI_ROOT", tmp_path / "first") as first:
+        first.make("flux")
+        assert not panel(first.run(**nodes), "save")["skipped"]
+    with serve("COMFYUI_ROOT", tmp_path / "second") as second:
+        shutil.copytree(first.models, second.models, dirs_exist_ok=True)
+        assert panel(second.run(**nodes), "save")["skipped"]
+    assert len(list(second.models.iterdir())) == 2
