@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +72,9 @@ def write_model(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
         while remaining:
             start = 2 * int(random.integers(1 << 20))
             remaining -= file.write(pool[start : start + remaining])
+            if sys.platform == "linux" and random.integers(32) == 0:  # Keep the cache small.
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def write_calibration(model: Path, path: Path) -> None:

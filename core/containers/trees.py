@@ -22,7 +22,7 @@ def is_tree(path: Path) -> bool:
         if has_main and (path / CONFIG).is_file():
             return False
     below = (found for found in checkpoints_below(path, set()) if found not in own)
-    return len(own) > 1 or any(isinstance(found, Path) for found in below)
+    return (len(own) > 1 and not has_main) or any(isinstance(found, Path) for found in below)
 
 
 def checkpoints_below(root: Path, visited: set[object]) -> Iterator[Path | WeightpressError]:

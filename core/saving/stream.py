@@ -35,7 +35,8 @@ _SMALL_VALUES = 1 << 14
 """Up to this many values or bytes, a tensor takes more time in Python than in the kernels."""
 _LEAD = 24 << 20
 """How far the input is read ahead, beyond what the threads are working on."""
-_LARGEST_HELD_LAYER = 160 << 20
+_LARGEST_HELD_LAYER = 144 << 20
+"""This holds the largest layers of Flux.1 and of Wan 14B, and keeps a job below 400 MB."""
 _MOST_GPTQ_THREADS = 4
 """Each holds up to 35 MB while it rounds a calibrated layer, so more would exceed 400 MB in all."""
 
@@ -122,8 +123,9 @@ def _read_ahead(files: Sequence[WeightFile], pool: Pool) -> ReadAhead:
     # GPTQ needs the memory itself, and takes far longer than a second read.
     held = (size for size in twice if size <= _LARGEST_HELD_LAYER)
     capacity = 0 if any(map(_is_calibrated, weights)) else max(held, default=0)
-    lead = _LEAD + pool.backend.threads * 2 * pool.backend.chunk_elements
-    return ReadAhead([extent for _, extents in layers for extent in extents], capacity + lead)
+    in_use = pool.backend.threads * 2 * pool.backend.chunk_elements
+    stream = [extent for _, extents in layers for extent in extents]
+    return ReadAhead(stream, max(capacity, in_use) + _LEAD)
 
 
 def _is_small(weight: Encoded) -> bool:

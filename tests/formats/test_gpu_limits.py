@@ -104,7 +104,7 @@ INTEGER = "int8 int8-convrot w4a8 w4a4 w6a8 w3a8 w5a8"
     ("names", "formats"),
     [
         ("1080 Ti, GTX 1660 Super, gtx1650, Apple M3 Max, RX 6800, gfx1030, Intel Arc A770", ""),
-        ("RTX 2080, 7.5, T4", "int8 int8-convrot w4a4"),
+        ("RTX 2080, 7.5, T4", "int8 int8-convrot w4a4 w3a8 w4a8 w5a8 w6a8"),
         ("rtx3060ti, RTX A4000, Radeon RX 7900 XTX, gfx1100", INTEGER),
         ("NVIDIA GeForce RTX 4090, RTX 4000 Ada, H100, RX 9070 XT", f"fp8 {INTEGER}"),
         ("5070, sm_120", f"fp8 mxfp8 nvfp4 {INTEGER}"),
@@ -125,4 +125,7 @@ def test_claims_about_native_matmul(model, tmp_path, run):
     assert "CUDA 13" in native(model, "int8") and "Radeon" not in native(model, "nvfp4")
     encoder = {"model.layers.0.self_attn.q_proj.weight": noise(256, 256)}
     assert native(write(tmp_path / "e.safetensors", encoder), "int8").startswith("no GPU")
-    assert "fails on INT8" in run("quantize", model, "--format", "int8", "--gpu", "Apple M2")[2]
+    assert (
+        "int8 fails on Apple M2"
+        in run("quantize", model, "--format", "int8", "--gpu", "Apple M2")[2]
+    )

@@ -40,8 +40,10 @@ def test_the_best_trade_offs_are_marked(source):
     plans = [plan(source, format) for format in ("w4a4", "fp8", "mxfp8", "int8")]
     result = wp.measure(Model(), inputs(1, 64), plans)
     document = json.loads(json.dumps(result.to_dict()))
-    assert [one["best"] for one in document["candidates"]] == [True, True, False, True]
-    assert [line[3] for line in str(result).splitlines()[1:5]] == ["*", "*", " ", "*"]
+    assert [one["best"] for one in document["candidates"]] == [True, False, False, True]
+    assert [line[3] for line in str(result).splitlines()[1:5]] == ["*", " ", " ", "*"]
+    # FP8 has more error than INT8, and is smaller only by the scales of the rows.
+    assert 0 < result.candidates[3].bytes / result.candidates[1].bytes - 1 < 0.02
 
 
 def test_calls_that_a_calibration_saw_do_not_count(source):

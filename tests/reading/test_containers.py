@@ -137,5 +137,5 @@ def test_folder_with_none_or_several(tmp_path, refused):
     assert "no checkpoint" in refused("inspect", tmp_path)
     for name in "ab":
         write(tmp_path / f"{name}.safetensors", block_model())
-    assert "a.safetensors, b.safetensors" in refused("inspect", tmp_path)
+    assert "a.safetensors, b.safetensors" in refused("quantize", tmp_path)
     assert "no such file" in refused("inspect", tmp_path / "c.safetensors")
