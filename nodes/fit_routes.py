@@ -118,7 +118,10 @@ def _fitting(request: dict[str, Any]) -> Fitting:
     if (calibrates or proves) and (obstacle := _why_not_sampled(request["prompt"])):
         raise WeightpressError(obstacle)
     setting = Setting(
-        ModelFolders({kind: folders.paths_of(kind) for kind in known}),
+        ModelFolders(
+            {kind: folders.paths_of(kind) for kind in known},
+            Path(folder_paths.get_input_directory()),
+        ),
         Machine.of(gpu or this_comfyui.gpu(), ram or None),
         this_comfyui.asked_quickly,
         parse_size(size) if size else None,

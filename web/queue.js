@@ -26,7 +26,8 @@ export async function ask(route, request) {
 export async function runPrompt(prompt, { signal, isQuiet } = {}) {
   if (signal?.aborted) throw new Cancelled("It was cancelled.");
   const queued = await (await post("/prompt", { prompt, client_id: isQuiet ? undefined : api.clientId })).json();
-  if (queued.error) {
+  // ComfyUI runs the valid part of a prompt, which here may be only a step of ours.
+  if (queued.error || Object.keys(queued.node_errors ?? {}).length) {
     const [first] = Object.values(queued.node_errors ?? {})[0]?.errors ?? [queued.error];
     throw new Error([first.message, first.details?.slice(0, 200)].filter(Boolean).join(": "));
   }

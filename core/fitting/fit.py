@@ -34,7 +34,7 @@ from .calibrating import PROMPTS, prompts_in
 from .fitting import PROOF_RUNS, Fitting, calibration_cost, why_not_sampled
 from .options import FitOptions
 from .planning import Setting, plan_fit
-from .report import FitReport
+from .report import FitReport, picture_path
 from .server import own_server
 from .steps import STORE, PromptFailed
 
@@ -139,6 +139,9 @@ def _check_files(result: FitReport, options: FitOptions) -> None:
     JobFiles([path for path in reads if path], writes).check(overwrite=True)
     if report:
         _check_free(report, options, is_report)
+        if report.suffix.lower() == ".md" and result.fitting.proves:
+            for side in ("before", "after"):  # Those of an earlier report lie beside it.
+                _check_free(picture_path(report, side), options, lambda _: is_report(report))
     if result.output and not options.dry_run:
         replacements = {model.use.key: model.replacement for model in plan.converted}
         planned = _json(switched(plan.workflow.document, replacements))

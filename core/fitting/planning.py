@@ -161,7 +161,7 @@ class _Planner:
                 baking = Baking(source, obstacle=None if baking.names else baking.obstacle)
             elif not loras.common and loras.possible:
                 baking = Baking(
-                    source, obstacle="Its LoRAs are off, or not on for every use of it."
+                    source, obstacle="Its LoRAs are off, or are not its own in every use."
                 )
             options = QuantizeOptions(for_loras=loras.possible > len(baking.names))
             comfyui = setting.comfyui_for(source.opened.container)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,11 +43,13 @@ def prove(before: Document, after: Document, folders: ModelFolders, store: Path)
         try:
             proof["after"] = yield from _sample(after, keys[1], "Sampling the new workflow")
         except PromptFailed as failure:
-            return proof | {"failure": f"The new workflow does not run: {failure}"}
+            return proof | {
+                "failure": f"The new workflow does not run: {_without_folders(failure)}"
+            }
         try:
             proof["before"] = yield from _sample(before, keys[0], "Sampling the original", True)
         except PromptFailed as failure:
-            proof["why_no_before"] = str(failure)
+            proof["why_no_before"] = _without_folders(failure)
         proof["psnr"] = _psnr(*frames)
     finally:
         for path in frames:
@@ -58,6 +61,11 @@ def prove(before: Document, after: Document, folders: ModelFolders, store: Path)
         with write_file(file) as sink:
             sink.write(0, json.dumps(proof).encode())
     return proof
+
+
+def _without_folders(failure: PromptFailed) -> str:
+    """A proof is for sharing, and ComfyUI's errors may hold the paths of this PC."""
+    return re.sub(r"""(\b[A-Za-z]:[\\/]|\\\\|(?<![\w.])/)[^\n'":]*[\\/]""", "", str(failure))
 
 
 def _sample(prompt: Document, key: str, label: str, may_fail: bool = False) -> Phase[Any]:
@@ -79,7 +87,9 @@ def _key(prompt: Document, folders: ModelFolders) -> str:
     needed = _up_to_result(prompt, "")
     settings = {id: [node["class_type"], node.get("inputs")] for id, node in needed.items()}
     files = (folders.find(use.kind, use.name) for use in uses_in(graph_of(needed)) if use.kind)
-    return store_key(settings, filter(None, files))
+    values = (value for node in needed.values() for value in node.get("inputs", {}).values())
+    pictures = (folders.find_input(value) for value in values if isinstance(value, str))
+    return store_key(settings, filter(None, [*files, *pictures]))
 
 
 def _psnr(before: Path, after: Path) -> float | None:

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from ..base.errors import WeightpressError, explained
 from ..workflows.folders import ModelFolders
@@ -54,7 +55,9 @@ class Server:
             self._stack.close()
             self._start()
         try:
-            id = self._call("/prompt", {"prompt": prompt})["prompt_id"]
+            self._refuse_paid_nodes(prompt)
+            queued = self._call("/prompt", {"prompt": prompt})
+            id = queued["prompt_id"]
             while not (entry := self._call(f"/history/{id}").get(id)):
                 time.sleep(_POLL_SECONDS)
         except urllib.error.HTTPError as refusal:
@@ -63,12 +66,22 @@ class Server:
             raise PromptFailed(
                 f"ComfyUI ended, perhaps for lack of memory. {self._last_line()}"
             ) from None
+        # ComfyUI runs the valid part of a prompt, which here may be only a step of ours.
+        if invalid := _first_invalid(queued):
+            raise PromptFailed(invalid)
         for kind, details in entry["status"]["messages"]:
             if kind == "execution_error":
                 raise PromptFailed(
                     f"{details['node_type']}: {details['exception_message'].strip()}"
                 )
         return answers_in(entry["outputs"])
+
+    def _refuse_paid_nodes(self, prompt: Document) -> None:
+        """ComfyUI's own are switched off, but a node pack may have some too."""
+        for type in {node["class_type"] for node in prompt.values()}:
+            if self._call(f"/object_info/{quote(type, safe='')}").get(type, {}).get("api_node"):
+                cause = f"Running the workflow would call {type}, which is a paid API node."
+                raise WeightpressError(cause, "Leave {calibrate} out.")
 
     def _call(self, route: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
@@ -156,7 +169,12 @@ def _why_refused(refusal: urllib.error.HTTPError) -> str:
         answer = json.load(refusal)
     except ValueError:
         return f"ComfyUI answered with the status {refusal.code}."
+    missing = f"{answer['error']['message']} (Paid API nodes are off while calibrating.)"
+    return _first_invalid(answer) or missing
+
+
+def _first_invalid(answer: dict[str, Any]) -> str | None:
     for node in (answer.get("node_errors") or {}).values():
         for error in node["errors"]:
             return f"{node['class_type']}: {error['message']}: {error['details'][:200]}."
-    return f"{answer['error']['message']} (Paid API nodes are off while calibrating.)"
+    return None

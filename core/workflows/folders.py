@@ -28,12 +28,21 @@ _TRUE = "true", "yes", "on"
 class ModelFolders:
     roots: Mapping[str, Sequence[Path]]
     """The folders of each kind, in the order that ComfyUI searches them."""
+    inputs: Path | None = None
+    """ComfyUI's input folder, where the pictures lie that a workflow starts from."""
 
     def find(self, kind: str, name: str) -> Path | None:
         """The file that a loader would open. The name may have either kind of slash."""
-        parts = name.replace("\\", "/").split("/")
-        roots = self.roots.get(kind, ()) if stays_inside(name) else ()
-        return next(filter(os.path.isfile, (root.joinpath(*parts) for root in roots)), None)
+        return _first_file(self.roots.get(kind, ()), name)
+
+    def find_input(self, name: str) -> Path | None:
+        return _first_file([self.inputs] if self.inputs else [], name.removesuffix(" [input]"))
+
+
+def _first_file(roots: Sequence[Path], name: str) -> Path | None:
+    parts = name.replace("\\", "/").split("/")
+    paths = (root.joinpath(*parts) for root in roots if stays_inside(name))
+    return next(filter(os.path.isfile, paths), None)
 
 
 def model_folders(comfyui: Path | None, models: Path | None) -> ModelFolders:
@@ -54,7 +63,7 @@ def model_folders(comfyui: Path | None, models: Path | None) -> ModelFolders:
         remedy = "Give {comfyui} the folder that holds main.py, or {models} its models folder."
         cause = "it has no model folders, such as checkpoints or diffusion_models."
         raise WeightpressError(cause, remedy, models or comfyui)
-    return ModelFolders(roots)
+    return ModelFolders(roots, comfyui and comfyui / "input")
 
 
 def _add_extra_paths(file: Path, roots: dict[str, list[Path]]) -> None:

@@ -9,6 +9,8 @@ from .documents import graph_of
 from .graph import SWITCH, Document, Graph, Link, Node, is_api_link
 
 _TEXTS = "text", "prompt", "t5xxl", "clip_l", "clip_g", "text_g", "text_l", "llama", "user_prompt"
+_SAVED_DATA = "images", "image", "samples", "latent", "video", "audio"
+"""A node that saves one of these inputs hands it on to its first output, if it has one."""
 _SEEDS = "seed", "noise_seed"
 _VIDEO_LATENTS = (
     "EmptyHunyuanLatentVideo", "EmptyHunyuanVideo15Latent", "HunyuanVideo15ImageToVideo",
@@ -96,9 +98,10 @@ def needed_for(prompt: Document, ends: Mapping[str, Document]) -> Document:
     """A prompt of the nodes ``ends``, and of what they need. It has no node that saves a file."""
     result = deepcopy({**prompt, **ends})
     for node in graph_of(result).nodes.values():
-        if node.type.startswith("Save") and node.links:
-            given = next(v for v in node.stored["inputs"].values() if is_api_link(v))
-            rerouted(result, Link(node.id, 0), Link(str(given[0]), given[1]))
+        saved = [name for name in _SAVED_DATA if name in node.links]
+        if "save" in node.type.lower() and saved:
+            source, slot = node.stored["inputs"][saved[0]]
+            rerouted(result, Link(node.id, 0), Link(str(source), slot))
     graph = graph_of(result)
     for node in graph.nodes.values():  # A switch must have both its inputs, but needs only one.
         for off, on in ("on_true", "on_false"), ("on_false", "on_true"):

@@ -103,7 +103,11 @@ def _become_twin(node: Node, wanted: dict[str, Any], is_saved: bool) -> None:
     new, stored = LOADERS[type], node.stored
     dropped = [name for name in old.settings if name not in new.settings]
     added = {name: value for name, value in new.settings.items() if name not in old.settings}
-    named = stored.get("widgets_values_named" if is_saved else "inputs", {})
+    if wanted.get("device", "default") != "default":
+        raise WeightpressError(f"{type} cannot keep its model on the CPU.")
+    if is_saved and not isinstance(stored.get("widgets_values"), list):
+        raise WeightpressError("Its widgets are not stored as the frontend stores them.")
+    named = stored.get("widgets_values_named" if is_saved else "inputs") or {}
     for values in (wanted, named):
         for name in dropped:
             values.pop(name, None)
@@ -116,7 +120,7 @@ def _become_twin(node: Node, wanted: dict[str, Any], is_saved: bool) -> None:
     stored["widgets_values"][len(old.widgets) - len(dropped) :] = added.values()
     inputs = stored.get("inputs") or []
     inputs[:] = [s for s in inputs if s["name"] not in dropped or s.get("link") is not None]
-    properties = stored.setdefault("properties", {})
+    properties = stored["properties"] = stored.get("properties") or {}
     for name in ("cnr_id", "aux_id", "ver"):  # These name the pack that the node comes from.
         properties.pop(name, None)
     properties["Node name for S&R"] = type

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from ..containers.kinds import kind_of
 from .graph import SWITCH, Graph, Link, Node, Value
 from .loaders import ENCODERS, LOADERS, LORA_LOADERS
 
+_MODEL_INPUTS = "model", "on_true", "on_false"
 FileKey = tuple[str | None, str]
 """The kind of a file's model folder, if that is known, and its name there with forward slashes."""
 
@@ -115,7 +117,8 @@ class _Routes(NamedTuple):
 def loras_on(use: Use, graph: Graph) -> Loras:
     routes = _routes(graph, use.outputs)
     starts = [routes[output] for output in use.outputs if routes[output].always is not None]
-    chains = [start.now or () for start in starts]
+    own = _carrying_only(graph, use.outputs)
+    chains = [list(takewhile(own.__contains__, start.now or ())) for start in starts]
     common: list[AppliedLora] = []
     always = 0
     for nodes in zip(*chains, strict=False):
@@ -126,6 +129,16 @@ def loras_on(use: Use, graph: Graph) -> Loras:
         always += is_fixed and always == len(common)
         common.append(applied.pop())
     return Loras(chains, common, always, max((len(start.possible) for start in starts), default=0))
+
+
+def _carrying_only(graph: Graph, outputs: Sequence[Link]) -> set[Node]:
+    """The nodes that carry this model, and no other one in any position of the switches."""
+    found = set(outputs)
+    for output in carriers_of(graph, outputs):
+        links = graph.nodes[output.node].links
+        if all(links[name] in found for name in _MODEL_INPUTS if name in links):
+            found.add(output)
+    return {graph.nodes[output.node] for output in found}
 
 
 def _applied(graph: Graph, node: Node) -> AppliedLora:
@@ -139,7 +152,7 @@ def _applied(graph: Graph, node: Node) -> AppliedLora:
 def carries_model(graph: Graph, node: Node, input: str) -> bool:
     """Whether the node hands the model at this input on to its first output."""
     if node.type == SWITCH or node.type in LORA_LOADERS:
-        return input in ("model", "on_true", "on_false")
+        return input in _MODEL_INPUTS
     # A guider or a sampler takes a model too, but what it gives goes into no input of that name.
     waiting = [node] if input == "model" else []
     seen = set(waiting)

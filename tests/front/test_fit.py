@@ -15,8 +15,12 @@ from official_templates import EXPERTS, FOLDER, WAN
 from PIL import Image, PngImagePlugin
 
 import weightpress as wp
+from weightpress.core.fitting.proving import prove
+from weightpress.core.fitting.steps import PromptFailed
 from weightpress.core.workflows.documents import graph_of
+from weightpress.core.workflows.folders import ModelFolders
 from weightpress.core.workflows.sampling import needed_for, positive_encoders, varied
+from weightpress.core.workflows.switching import Replacement, switched
 
 PC = {"gpu": "RTX 3060", "ram": "32GB"}
 NEW = "m_int8_convrot.safetensors"
@@ -336,6 +340,10 @@ def test_what_would_fail_later_is_refused_before_the_work(models, tmp_path, refu
     assert "the output is the input" in refused(*fit, "-o", file, "--overwrite")
     assert "exists already" in refused(*fit, "-o", tmp_path / "taken.json")
     assert "there are 2" in refused(*fit, "--calibrate", "--prompts", tmp_path / "few.txt")
+    (tmp_path / "card_after.jpg").write_text("mine")
+    assert "card_after.jpg: it exists" in refused(
+        *fit, "--calibrate", "--report", tmp_path / "card.md"
+    )
     assert "Export (API)" in refused("fit", FOLDER / f"{WAN}.json", *fit[2:], "--calibrate")
     assert "does not start. Its last words were: It is broken." in refused(
         *fit, "--calibrate", "--quiet"
@@ -350,3 +358,57 @@ def test_a_model_card_holds_no_path_and_no_markup(models, tmp_path):
     fitted(models, api(f"private/{name}"), report=tmp_path / "card.md")
     card = (tmp_path / "card.md").read_text()
     assert r"a \[b\]\(c\) \& d" in card and "private" not in card and tmp_path.name not in card
+
+
+def test_a_lora_that_another_model_can_reach_is_not_baked(models):
+    write(models / "diffusion_models/b.safetensors", block_model())
+    other = "UNETLoader", {"unet_name": "b.safetensors"}
+    switch = "ComfySwitchNode", {"on_false": ["1", 0], "on_true": ["b", 0], "switch": False}
+    report, new = fitted(models, api(b=other, s=switch, a=lora("s")), bake_loras=True)
+    assert "a" in new and not any(model["baked_loras"] for model in report["models"])
+
+
+def test_a_saver_of_any_pack_hands_on_its_pictures():
+    saver = "Image Save", {"prefix": ["name", 0], "images": ["1", 0]}
+    prompt = api(name=("PrimitiveString", {"value": "x"}), saver=saver)
+    cut = needed_for(prompt, {"end": {"class_type": "End", "inputs": {"value": ["saver", 0]}}})
+    assert cut.keys() == {"1", "end"}
+
+
+def test_a_loader_becomes_gguf_only_if_nothing_is_lost():
+    def as_gguf(workflow, kind):
+        return switched(workflow, {(kind, "m.safetensors"): Replacement("m.gguf", True)})
+
+    on_cpu = saved(("CLIPLoader", ["m.safetensors", "wan", "cpu"], {}))
+    named = saved(("UNETLoader", {"unet_name": "m.safetensors"}, {}))
+    for workflow, kind in (on_cpu, "text_encoders"), (named, "diffusion_models"):
+        with pytest.raises(wp.WeightpressError):
+            as_gguf(workflow, kind)
+    on_cpu["nodes"][0] |= {
+        "properties": None,
+        "widgets_values": ["m.safetensors", "wan", "default"],
+    }
+    assert as_gguf(on_cpu, "text_encoders")["nodes"][0]["widgets_values"] == ["m.gguf", "wan"]
+
+
+def test_a_proof_names_no_folder_and_is_repeated_for_another_input_picture(tmp_path):
+    prompt = api(picture=("LoadImage", {"image": "a.png"}), decode=("VAEDecode", {}))
+    prompt["sampler"]["inputs"] |= {"model": ["1", 0], "latent_image": ["picture", 0]}
+    prompt["decode"]["inputs"]["samples"] = ["sampler", 0]
+
+    def proved():
+        """Gives the proof, and whether anything was sampled for it."""
+        phase, requests = prove(prompt, prompt, ModelFolders({}, tmp_path), tmp_path), []
+        try:
+            requests.append(next(phase))
+            while not requests[-1].may_fail:
+                requests.append(phase.send({"weightpress_result": {"fault": None}}))
+            phase.throw(PromptFailed("No room for D:\\My Files\\a.sft, nor for '/home/me/b.sft'."))
+        except StopIteration as end:
+            return end.value, bool(requests)
+
+    (tmp_path / "a.png").write_text("one")
+    assert proved()[0]["why_no_before"] == "No room for a.sft, nor for 'b.sft'."
+    assert not proved()[1]
+    (tmp_path / "a.png").write_text("another")
+    assert proved()[1]

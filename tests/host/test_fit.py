@@ -253,3 +253,18 @@ def test_a_workflow_with_a_missing_node_can_be_fitted_but_not_sampled(host, page
     assert dialog.get_by_role("checkbox", name="Calibrate").is_disabled()
     start(page, dialog, calibrates=False)
     assert "Done." in outcome(dialog)
+
+
+def test_headless_refuses_a_paid_node_and_names_an_invalid_one(host, page, tmp_path):
+    _, prompt = open_fit(page, shrunk(ALL_IN_ONE))
+    sampler = next(node for node in prompt.values() if node["class_type"] == "KSampler")["inputs"]
+    prompt["paid"] = {"class_type": "ProbePaid", "inputs": {"samples": sampler["latent_image"]}}
+    for changes, words in (
+        ({"scheduler": "none"}, "not in list"),
+        ({"latent_image": ["paid", 0]}, "paid"),
+    ):
+        sampler |= changes
+        (file := tmp_path / "api.json").write_text(json.dumps(prompt))
+        with pytest.raises(wp.WeightpressError, match=words):
+            wp.fit(file, comfyui=host.base, calibrate=True)
+    assert not new_models(host) and not servers_of(host)
