@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..architectures.layers import other_part
 from ..base.errors import Message
 from ..base.text import counted, some
 from ..formats import FORMATS, is_gguf
@@ -49,12 +50,16 @@ class Protection(NamedTuple):
         prices = {
             name: [_price(one, options[name][0]) for one in options[name]] for name in options
         }
-        selected = _worthwhile(prices, costs, total_bytes)
+        # The other parts of an all-in-one file would buy this model far more than its share.
+        own = (one for name, one in present.items() if one.choice.format or not other_part(name))
+        selected = _worthwhile(prices, costs, sum(option.weight.nbytes for option in own))
         gains = {name: costs[name][0] - costs[name][i] for name, i in selected.items() if i}
         worst_first = sorted(gains, key=gains.__getitem__, reverse=True)
         protected = {name: options[name][selected[name]] for name in worst_first}
         added = sum(one.weight.nbytes - present[n].weight.nbytes for n, one in protected.items())
         choices = {name: option.choice for name, option in protected.items()}
+        if not any(choice.format for choice in {**request.choices, **choices}.values()):
+            return {}, []  # The model is mostly tables, and nothing would be left to quantize.
         return choices, [_note(protected, added / total_bytes)] if protected else []
 
     def _safer(self, name: str, present: LayerOption, request: BudgetInput) -> list[LayerOption]:

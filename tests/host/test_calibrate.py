@@ -114,7 +114,7 @@ def test_a_clip_calibrates_through_its_clones(comfy):
     )
     shown, plan = (outputs[node]["text"][0] for node in ("snapshot", "plan"))
     assert shown.startswith("1 run,") and "with probes" in shown, shown
-    assert "72 tensors to fp8" in plan and "never ran" not in plan
+    assert "tensors to fp8" in plan and "Calibrated   on 1 run" in plan and "never ran" not in plan
 
 
 def test_a_quantized_model_calibrates(comfy):

@@ -64,7 +64,7 @@ def test_a_format_that_the_host_lacks_names_the_release(comfy):
     for node in ("step0", "save"):
         assert "cannot load w6a8" in outputs[node]["text"][0]
         assert "release after 0.33" in outputs[node]["text"][0]
-    assert "native on RTX 50" in outputs["step0"]["text"][0]
+    assert "speed here" in outputs["step0"]["text"][0]
 
 
 @pytest.mark.ci

@@ -60,7 +60,9 @@ def test_every_type_samples_with_a_lora(pack, tmp_path, name):
     for format in GGUF_FORMATS:
         report = wp.save(wp.quantize(wp.load(source), format))
         assert report.loader.verdict == "loads"
-        assert {t.format for t in report.tensors} - {"bf16", "fp32"} == {f"gguf {format.upper()}"}
+        # The modulation of the first and the last block has at least 8 bits.
+        others = (t for t in report.tensors if "_mod." not in t.name)
+        assert {t.format for t in others} - {"bf16", "fp32"} == {f"gguf {format.upper()}"}
         if format == "q3_k":
             expected = sampled(wp.save(wp.dequantize(wp.load(report.output), "fp16")).output, lora)
         result = sampled(report.output, lora)
