@@ -111,8 +111,7 @@ def servers_of(host):
     return [p for p in processes if p.info["cwd"] == str(host.base) and p.pid != host.pid]
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("name", [WAN, FLUX, ALL_IN_ONE])
+@pytest.mark.parametrize("name", [pytest.param(WAN, marks=pytest.mark.ci), FLUX, ALL_IN_ONE])
 def test_a_template_goes_to_a_proved_result_and_headless_to_the_same(host, page, name, tmp_path):
     dialog, before = open_fit(page, shrunk(name), name)
     if name == WAN:  # Its experts are FP8, and are kept unless the GPU gains by INT8.
