@@ -6,7 +6,7 @@ import { markError, markOld, showAdvice, showReport, showText } from "./report/p
 const KINDS = {
   panel: { least: 200, size: [440, 460], placeholder: "Click Run to see the report." },
   text: { least: 64, size: [380, 0], placeholder: "Click Run to see the result." },
-  advice: { least: 120, size: [480, 560], placeholder: "The formats appear here when a model is chosen, or after a run." },
+  advice: { least: 80, size: [480, 560], placeholder: "The formats appear here when a model is chosen, or after a run." },
 };
 const TEXT_BOX_HEIGHT = 56;
 

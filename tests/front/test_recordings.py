@@ -6,7 +6,9 @@ import weakref
 from comfy_server import until
 from small_model import Model, inputs, record
 
+import weightpress as wp
 from weightpress.core.calibration.recorder import RecordedRuns
+from weightpress.core.calibration.unfinished import load_runs, save_runs
 from weightpress.nodes.comfy.recordings import Recordings
 
 
@@ -39,3 +41,18 @@ def test_a_recording_does_not_keep_its_model_alive():
     del model
     gc.collect()
     assert recorded.runs == 1 and weight() is None
+
+
+def test_an_unfinished_recording_goes_on_wherever_the_pack_is_installed(tmp_path):
+    model, path = Model(), tmp_path / "unfinished"
+    whole, resumed = wp.Recorder(model), wp.Recorder(model)
+    for seed in range(4):
+        for recorder in (whole, resumed):
+            with recorder.recording():
+                model(inputs(seed, 64))
+        save_runs(resumed.recorded, path)
+        resumed.recorded = load_runs(path)
+    assert b"weightpress" not in path.read_bytes()
+    for name, recorder in {"a.safetensors": whole, "b.safetensors": resumed}.items():
+        recorder.snapshot().save(tmp_path / name)
+    assert (tmp_path / "a.safetensors").read_bytes() == (tmp_path / "b.safetensors").read_bytes()

@@ -31,6 +31,8 @@ dl { display: grid; grid-template-columns: max-content 1fr; gap: .2em 1em; }
   overflow-wrap: anywhere; user-select: text; }
 .advice { gap: .5em; padding: .7em; }
 .advice td, .advice th { padding-block: .1em; }
+.advice td:not(.number), .advice th { white-space: normal; overflow-wrap: normal; }
+.advice .name { width: auto; }
 .stale { opacity: .6; }
 .choice { cursor: pointer; }
 .choice:hover { background: var(--tile); }
