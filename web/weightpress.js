@@ -17,6 +17,7 @@ const TEXTS = [
   "WeightpressToClip", "WeightpressCheckGpu",
 ];
 const QUANTIZE = "WeightpressQuantize";
+const LEAST_WIDTH = 220; // A narrower node would cut off its title.
 const OPENING_CHECK_MS = 100;
 const LONGEST_OPENING_MS = 5000;
 
@@ -159,6 +160,7 @@ app.registerExtension({
     if (node.constructor.nodeData?.category !== "weightpress") return;
     watchWidgets(node);
     addFolding(node);
+    node.setSize([Math.max(node.size[0], LEAST_WIDTH), node.size[1]]);
     if (PANELS.includes(node.comfyClass)) views.set(node, addView(node, "panel"));
     else if (TEXTS.includes(node.comfyClass)) views.set(node, addView(node, "text"));
     else if (node.comfyClass === QUANTIZE) views.set(node, addView(node, "advice"));
