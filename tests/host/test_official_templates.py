@@ -1,5 +1,6 @@
 """Reading and switching ComfyUI's official templates, with the frontend's own prompt as judge."""
 
+import os
 import re
 
 import pytest
@@ -23,6 +24,7 @@ PROMPT = """async workflow => {
   await app.loadGraphData(workflow, true, false, app.extensionManager.workflow.activeWorkflow);
   return (await app.graphToPrompt()).output;
 }"""
+HAS_GGUF = bool(os.environ.get("COMFYUI_GGUF_ROOT"))
 FILE = re.compile(r"[^\n]*\.(safetensors|sft|gguf|ckpt|pth?|bin)")
 
 
@@ -51,12 +53,12 @@ def files_in(prompt):
 
 
 def replacements_for(workflow):
-    """Every other model becomes GGUF if it can, and every LoRA is baked that can be."""
+    """With that pack every other model becomes GGUF, and every LoRA is baked that can be."""
     graph, found = graph_of(workflow), {}
     for number, use in enumerate(use for use in uses_in(graph) if use.role):
         baked = len(loras_on(use, graph).common) if use.role == "model" else 0
         gguf, stock = (f"new{number}.{suffix}" for suffix in ("gguf", "safetensors"))
-        tries = [Replacement(gguf, True, baked)] * (number % 2 == 0) + [
+        tries = [Replacement(gguf, True, baked)] * (HAS_GGUF and number % 2 == 0) + [
             Replacement(stock, False, baked)
         ]
         for replacement in tries:
@@ -97,11 +99,7 @@ def test_the_same_files_are_found_and_only_loaders_change(prompt_of, name, tmp_p
         if node["inputs"].get("unet_name") in new_names.values():
             old["weight_dtype"] = "default"
         if str(node["inputs"].get("unet_name", node["inputs"].get("clip_name"))).endswith(".gguf"):
-            assert node["class_type"] in ("UnetLoaderGGUF", "CLIPLoaderGGUF", None)
-            if (
-                node["class_type"] is None
-            ):  # The frontend has no names for a missing pack's widgets.
-                continue
+            assert node["class_type"] in ("UnetLoaderGGUF", "CLIPLoaderGGUF")
             old = {key: old[key] for key in old.keys() - {"weight_dtype", "device"}}
         else:
             assert node["class_type"] == before[id]["class_type"]
