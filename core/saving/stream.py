@@ -120,12 +120,11 @@ def _read_ahead(files: Sequence[WeightFile], pool: Pool) -> ReadAhead:
         for weight, extents in layers
         if len(files) > 1 or (isinstance(weight, Encoded) and weight.format.needs_amax)
     )
-    # GPTQ needs the memory itself, and takes far longer than a second read.
-    held = (size for size in twice if size <= _LARGEST_HELD_LAYER)
-    capacity = 0 if any(map(_is_calibrated, weights)) else max(held, default=0)
+    held = max((size for size in twice if size <= _LARGEST_HELD_LAYER), default=0)
     in_use = pool.backend.threads * 2 * pool.backend.chunk_elements
-    stream = [extent for _, extents in layers for extent in extents]
-    return ReadAhead(stream, max(capacity, in_use) + _LEAD)
+    # GPTQ needs the memory itself, and takes far longer than the reading does.
+    capacity = _LEAD // 3 if any(map(_is_calibrated, weights)) else max(held, in_use) + _LEAD
+    return ReadAhead([extent for _, extents in layers for extent in extents], capacity)
 
 
 def _is_small(weight: Encoded) -> bool:
