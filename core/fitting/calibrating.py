@@ -15,7 +15,7 @@ from ..workflows.documents import graph_of
 from ..workflows.graph import Document, Graph, Link
 from ..workflows.loaders import LORAS
 from ..workflows.sampling import needed_for, positive_encoders, rerouted, samplers_of, varied
-from ..workflows.uses import loras_on, uses_in
+from ..workflows.uses import Use, loras_on, uses_in
 from .models import Model
 from .planning import FitPlan
 from .steps import Phase, PromptFailed, Request, step_node, store_key, unfinished_path
@@ -62,10 +62,13 @@ class Calibrating:
                 "No text of this workflow can be varied, so it is calibrated on other seeds only."
             )
             plan.notes.append(Message(cause, is_note=True))
+        uses = {use.key: use for use in uses_in(graph)}
         for model in plan.converted:
-            if model.can_be_calibrated and (tap := _tap(model, plan, graph)):
+            use = uses.get(model.use.key)
+            if model.can_be_calibrated and use and (tap := _tap(model, use, plan, graph)):
                 self._taps[model] = tap
-                model.calibration = store / f"{_key(model, plan, graph, texts)}.safetensors"
+                key = _key(model, use, plan, graph, texts)
+                model.calibration = store / f"{key}.safetensors"
             elif model.can_be_calibrated:
                 cause = (
                     "It is not calibrated, because no sampler runs it as the main model or encoder."
@@ -127,11 +130,10 @@ def duration(seconds: float) -> str:
     )
 
 
-def _tap(model: Model, plan: FitPlan, graph: Graph) -> _Tap | None:
-    use = next((use for use in uses_in(graph) if use.key == model.use.key), None)
+def _tap(model: Model, use: Use, plan: FitPlan, graph: Graph) -> _Tap | None:
     for sampler in reversed(samplers_of(graph)):
         running = {node.id for node in graph.upstream([sampler])}
-        for output in (link for link in (use.outputs if use else ()) if link.node in running):
+        for output in (link for link in use.outputs if link.node in running):
             last = Link(sampler.id, 0)
             if model.use.role == "model":
                 return _Tap(output, None, last)
@@ -150,10 +152,9 @@ def _tap(model: Model, plan: FitPlan, graph: Graph) -> _Tap | None:
     return None
 
 
-def _key(model: Model, plan: FitPlan, graph: Graph, texts: Sequence[str]) -> str:
+def _key(model: Model, use: Use, plan: FitPlan, graph: Graph, texts: Sequence[str]) -> str:
     """It leaves out the rest of the workflow, so that others with the same model share it."""
     assert model.path
-    use = next(use for use in uses_in(graph) if use.key == model.use.key)
     loras = loras_on(use, graph).common if use.role == "model" else []
     files = (plan.setting.folders.find(LORAS, lora.name) for lora in loras if lora.name)
     strengths = [lora.strength and float(lora.strength) for lora in loras]

@@ -169,8 +169,7 @@ class _Planner:
             if not choice.format:
                 recommend_one(variants, setting.machine)  # One model's error must not stop all.
         except WeightpressError as error:
-            model.reason = f"It is left alone: {error.message.cause}"
-            model.notes.append(error.message)
+            _leave_alone(model, error)
             return None
         model.baked = baking.names
         model.formats = [f for f in _OFFERED if variants.loads(f) and f not in variants.failing]
@@ -214,8 +213,7 @@ class _Planner:
             job = prepare(with_recommendation(chosen), SaveOptions(), comfyui)
         except WeightpressError as error:
             model.format, model.baked = None, ()
-            model.reason = f"It is left alone: {error.message.cause}"
-            model.notes.append(error.message)
+            _leave_alone(model, error)
             return
         warnings = (
             note for note in job.plan.notes if not (note.is_note or note in chosen.warnings)
@@ -288,3 +286,8 @@ def _drop_baked_loras(models: Sequence[Model], candidates: Sequence[_Candidate])
         lora.is_dropped = all(holders)
         names = some(dict.fromkeys(holder.use.name for holder in holders if holder))
         lora.reason = f"It is baked into {names}." if lora.is_dropped else "It stays a LoRA."
+
+
+def _leave_alone(model: Model, error: WeightpressError) -> None:
+    model.reason = f"It is left alone: {error.message.cause}"
+    model.notes.append(error.message)
