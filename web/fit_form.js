@@ -57,7 +57,7 @@ export class FitForm {
     const { calibrates, proves } = this.settings;
     const why = plan.why_not_sampled;
     const label = (title, text, time) => [element("b", title), ` ${text} `, element("span.quiet", why ?? `Takes ${time}.`)];
-    const calibrate = label("Calibrate", "for less error at the same size.", plan.calibrating_takes);
+    const calibrate = label("Calibrate", "for less error at nearly the same size.", plan.calibrating_takes);
     const prove = label("Prove", "it with pictures of before and after.", plan.proving_takes);
     return element(
       "div.ticks",
