@@ -16,6 +16,12 @@ from official_templates import ALL_IN_ONE, EXPERTS, FLUX, WAN, shrunk, tiny_comf
 import weightpress as wp
 
 PROMPT = "async () => (await app.graphToPrompt()).output"
+CANCEL_AT = """(frame, phase) => new MutationObserver((_, observer) => {
+  if (!frame.querySelector("[role=status]")?.textContent.includes(phase)) return;
+  observer.disconnect();
+  frame.querySelector("button.cancel").click();
+}).observe(frame, { childList: true, subtree: true })"""
+"""The page itself presses Cancel, because a phase can end before a test has seen it."""
 
 
 @pytest.fixture(scope="module")
@@ -92,8 +98,8 @@ def name_gpu(page, dialog):
 def start(page, dialog, calibrates=True):
     if calibrates and not dialog.get_by_role("checkbox", name="Calibrate").is_checked():
         changing(page, dialog.get_by_role("checkbox", name="Calibrate").check)
-    dialog.get_by_role("button", name="Start").click()
-    dialog.get_by_role("button", name="Cancel").wait_for()
+    with page.expect_request("**/fit/start"):
+        dialog.get_by_role("button", name="Start").click()
 
 
 def outcome(dialog):
@@ -159,9 +165,8 @@ def test_cancel_in_each_phase_loses_nothing(host, page):
     dialog.get_by_role("button", name="Close").last.click()
     dialog, _ = open_fit(page, shrunk(FLUX))
     for phase in ("prompt 3 of", "(2 of 2)", "Sampling the original"):
+        dialog.locator(".window").evaluate(CANCEL_AT, phase)
         start(page, dialog)
-        dialog.get_by_role("status").get_by_text(phase).wait_for()
-        dialog.get_by_role("button", name="Cancel").click()
         assert "It was cancelled" in outcome(dialog)
         assert new_models(host).items() <= whole.items()
         loader = "UNETLoader", {"unet_name": "flux1-dev.safetensors", "weight_dtype": "default"}
