@@ -18,8 +18,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .fused import FusedKernels
 from .groups import CodeRange, GroupKernels
-from .numbers import E4M3, INT8, Array, Block, Element, Integer, Loss, Packing, byte_table
+from .numbers import (
+    CACHE_LINE,
+    E4M3,
+    INT8,
+    Array,
+    Block,
+    Element,
+    Integer,
+    Loss,
+    Packing,
+    byte_table,
+)
 
 _LARGEST_E4M3_CODE = 0x7E
 
@@ -108,14 +120,26 @@ class _Spare(threading.local):
     """A thread's unused scratch memory, by size. It is freed when the job's threads end."""
 
     def __init__(self) -> None:
-        self.memory: dict[int, list[bytearray]] = defaultdict(list)
+        self.memory: dict[int, list[tuple[bytearray, int]]] = defaultdict(list)
 
 
 _SPARE = _Spare()
 
 
+def _aligned_memory(size: int) -> tuple[bytearray, int]:
+    """Return memory, and the offset in it at which a line of the CPU's cache begins.
+
+    If it were a numpy array, a view of a scratch array would not keep that array alive.
+    """
+    memory = bytearray(size + CACHE_LINE)
+    return memory, -np.frombuffer(memory, np.uint8).ctypes.data % CACHE_LINE
+
+
 class Decoder(ABC):
     """The operations that formats are decoded with."""
+
+    fused: FusedKernels | None = None
+    """Faster forms of the commonest sequences of operations, if there are any."""
 
     def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """Return an uninitialized array whose memory is reused after the array is dropped.
@@ -125,8 +149,8 @@ class Decoder(ABC):
         spare = _SPARE.memory
         size = math.prod(shape) * np.dtype(dtype).itemsize
         size = 1 << (size - 1).bit_length()  # Round up, so that a few sizes serve all layers.
-        memory = spare[size].pop() if spare[size] else bytearray(size)
-        array: Array = np.ndarray(shape, dtype, memory)
+        memory = spare[size].pop() if spare[size] else _aligned_memory(size)
+        array: Array = np.ndarray(shape, dtype, *memory)
         weakref.finalize(array, spare[size].append, memory)
         return array
 
@@ -162,7 +186,7 @@ class Backend(Decoder):
 
     Every backend writes the same bytes: it computes in float32 with IEEE division and no fused
     multiply-add, and rounds to nearest, ties to even. Only sums of squares and GPTQ's matrix
-    products may differ, in their last digits.
+    products may differ, in their last digits. ``GroupKernels`` has a rule of its own.
     """
 
     name: str

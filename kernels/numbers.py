@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 Block = tuple[int, int]
@@ -21,6 +21,9 @@ Packing = Literal["byte", "high_first", "low_first"]
 """One code per byte, or two per byte with the even column in the high or the low nibble."""
 
 BF16 = np.dtype(np.uint16)
+CACHE_LINE = 64
+"""A vector that spans two lines of the CPU's cache takes twice as long to load or store."""
+SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +114,12 @@ def byte_table(values: Array, packing: Packing = "byte") -> Array:
 def grid_shape(shape: tuple[int, ...], block: Block) -> tuple[int, int]:
     """How many blocks cover a matrix, down and across."""
     return -(-shape[0] // block[0]), -(-shape[1] // block[1])
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, alignment: int = CACHE_LINE) -> Array:
+    """Like ``np.empty``, at an address that is a multiple of ``alignment``."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + alignment, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % alignment)
 
 
 def widen(values: Array) -> Array:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from functools import reduce
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from .groups import CodeRange, GroupKernels, Multiples, Plane
+from .groups import K_BLOCK, CodeRange, Counting, GroupKernels, Multiples, Pairs, Plane, to_float16
 from .numbers import Array, Loss, widen
 
 
 class TorchGroups(GroupKernels):
-    def fit(self, values: Array, codes: CodeRange, ends: Array) -> Array:
+    def fit(self, values: Array, codes: CodeRange, ends: Pairs) -> Array:
         x = _by_group(values, codes)
         least, greatest = x.amin(0).clamp(max=0), x.amax(0)
         peak = torch.where(greatest > -least, greatest, least)
@@ -23,30 +21,40 @@ class TorchGroups(GroupKernels):
         else:
             best = torch.stack([peak / codes.low, zero])
         most = zero
-        for first, second in torch.from_numpy(ends):
+        for first, second in torch.tensor(ends, dtype=torch.float32):
             if codes.has_offset:
-                slope = (second - first) / (greatest - least)
-                q = nearest_code(x * slope + (first - least * slope), codes)
-                pair = _line_through(x, q)
+                slope = (second + codes.high - first) / (greatest - least)
+                q = _plus_product(first, x - least, slope).clamp(0, codes.high).round()
+                sum_xq = _dot(x - least, q) + least * q.sum(0)
+                pair = _line_through(x, q, sum_xq)
             else:
-                q = nearest_code(x * (first / peak), codes)
-                pair = torch.stack([_total(x * q) / _total(q * q), zero])
-            explained = pair[0] * _total(x * q) - pair[1] * _total(x)
+                q = (x * ((first + codes.low) / peak)).clamp(codes.low, codes.high).round()
+                sum_xq = _dot(x, q)
+                pair = torch.stack([sum_xq / _dot(q, q), zero])
+            explained = pair[0] * sum_xq - pair[1] * _total(x)
             best = torch.where(explained > most, pair, best)
             most = torch.where(explained > most, explained, most)
         return best.numpy()
 
-    def search(self, values: Array, codes: CodeRange, near: Multiples, moves: Array) -> Array:
-        x, best = _by_group(values, codes), torch.from_numpy(near.counts)
-        least = torch.full((x.shape[1],), torch.inf)
-        for move in moves:
-            counts = torch.from_numpy((near.counts + move[:, None]).clip(near.low, near.high))
-            scale, offset = counts * torch.from_numpy(near.units)
+    def search(self, values: Array, codes: CodeRange, ends: Pairs, counting: Counting) -> Multiples:
+        low, high, moves = counting
+        x, pairs = _by_group(values, codes), self.fit(values, codes, ends)
+        by_block = pairs.reshape(2, -1, K_BLOCK // codes.group)
+        least, greatest = by_block.min(2), by_block.max(2)
+        units = to_float16(np.where(greatest > -least, greatest, least) / (low or high))
+        spread = torch.from_numpy(units.repeat(by_block.shape[2], 1))
+        limits = CodeRange(1, low, high)
+        best = nearest = nearest_code((torch.from_numpy(pairs) / spread).nan_to_num(low), limits)
+        least_error = torch.full((x.shape[1],), torch.inf)
+        for move in torch.tensor(moves, dtype=torch.float32):
+            counts = (nearest + move[:, None]).clamp(low, high)
+            scale, offset = counts * spread
             shifted = x + offset
-            error = _total((nearest_code(shifted * (1 / scale), codes) * scale - shifted).square())
-            best = torch.where(error < least, counts, best)
-            least = torch.where(error < least, error, least)
-        return best.numpy()
+            errors = _plus_product(shifted, nearest_code(shifted * (1 / scale), codes), -scale)
+            error = _dot(errors, errors)
+            best = torch.where(error < least_error, counts, best)
+            least_error = torch.where(error < least_error, error, least_error)
+        return Multiples(units, best.to(torch.int8).numpy(), (best * spread).numpy())
 
     def encode(self, values: Array, codes: CodeRange, pairs: Array, bias: int, out: Array) -> Loss:
         x, (scale, offset) = _by_group(values, codes), torch.from_numpy(pairs)
@@ -72,15 +80,28 @@ def _by_group(values: Array, codes: CodeRange) -> Tensor:
     return torch.from_numpy(widen(values).reshape(-1, codes.group).T.copy())
 
 
+def _plus_product(start: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """A fused multiply-add, which does not round the product."""
+    return (start.double() + x.double() * y.double()).float()
+
+
+def _dot(x: Tensor, y: Tensor) -> Tensor:
+    """Each group's sum of products, in the order that ``GroupKernels`` sets."""
+    sums = x[:4] * y[:4]
+    for start in range(4, len(x), 4):
+        sums = _plus_product(sums, x[start : start + 4], y[start : start + 4])
+    return sums[0] + sums[1] + (sums[2] + sums[3])
+
+
 def _total(x: Tensor) -> Tensor:
-    return reduce(torch.add, x)
+    return _dot(x, torch.ones_like(x))
 
 
-def _line_through(x: Tensor, q: Tensor) -> Tensor:
+def _line_through(x: Tensor, q: Tensor, sum_xq: Tensor) -> Tensor:
     """The least-squares pair for x = scale * q - offset, with an offset of at least 0."""
     mean_q, mean_x = _total(q) / len(q), _total(x) / len(x)
-    variance = _total(q * q) - _total(q) * mean_q
-    scale = torch.where(variance > 0, (_total(x * q) - _total(x) * mean_q) / variance, 0)
+    variance = _dot(q, q) - _total(q) * mean_q
+    scale = torch.where(variance > 0, (sum_xq - _total(x) * mean_q) / variance, 0)
     offset = scale * mean_q - mean_x
-    scale = torch.where(offset < 0, _total(x * q) / _total(q * q), scale)
+    scale = torch.where(offset < 0, sum_xq / _dot(q, q), scale)
     return torch.stack([scale, offset.clamp(min=0)])

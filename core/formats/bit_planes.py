@@ -20,7 +20,7 @@ import numpy as np
 from ...kernels.backend import Backend
 from ...kernels.numbers import Array
 
-_PLANE_BITS = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
+PLANE_BITS = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
 
 
 def pack(codes: Array, bits: int, out: Array, backend: Backend) -> None:
@@ -40,7 +40,7 @@ def unpack(packed: Array, bits: int, codes: Array) -> Array:
 def _planes(bits: int, length: int) -> Iterator[tuple[int, int, slice]]:
     """For each plane of a row of this length: its bits per code, their shift, and its bytes."""
     shift = 0
-    for width in _PLANE_BITS[bits]:
+    for width in PLANE_BITS[bits]:
         yield width, shift, slice(length * shift // 8, length * (shift + width) // 8)
         shift += width
 

@@ -8,15 +8,12 @@ values, and its groups' scales and offsets are small whole multiples of two floa
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from ...kernels.groups import CodeRange, GroupKernels, Plane
+from ...kernels.groups import CodeRange, GroupKernels, Pairs, Plane
 from ...kernels.numbers import Array
-
-Pairs = Sequence[tuple[float, float]]
 
 
 class Counts(NamedTuple):
@@ -29,12 +26,18 @@ class Counts(NamedTuple):
 
 
 class Search(NamedTuple):
-    """The trials of a search. At the fast effort, only the first of each kind is used."""
+    """The trials of a search. At the fast effort, only the first of each kind is used.
+
+    They were chosen on Gaussian values and on T5-base. More trials lowered the error by at most
+    0.7% of itself.
+    """
 
     ends: Pairs
     """For ``GroupKernels.fit``, as distances from the lowest and the highest code."""
     moves: Pairs = ((0, 0),)
     """For ``GroupKernels.search``."""
+    gptq_moves: Pairs = ()
+    """The moves that GPTQ tries. It changes the values after the fit, so it gains more by them."""
 
 
 class BlockType(NamedTuple):
@@ -74,14 +77,11 @@ def _q2_k_counts(counts: Array, blocks: Array, kernels: GroupKernels) -> None:
 
 
 def _signed(*distances: float) -> Pairs:
-    return [(distance, 0) for distance in (0, *distances)]
+    return tuple((distance, 0) for distance in (0, *distances))
 
 
-def _unsigned(*distances: float) -> Pairs:
-    return [(low, -high) for low, high in product((0, *distances), repeat=2)]
-
-
-_AROUND = list(product((0, -1, 1), (0, -1, 1)))
+_AROUND = (0, 0), (0, -1), (0, 1), (1, 1), (-1, -1), (1, 0), (-1, 0), (1, -1), (-1, 1)
+_ACROSS = (0, 0), (0, -1), (0, 1), (-1, 0), (1, 0)
 
 BLOCK_TYPES = {
     "Q8_0": BlockType(
@@ -98,7 +98,7 @@ BLOCK_TYPES = {
         [Plane(0, bits=4, run=64), Plane(128, bits=2, run=32, shift=4)],
         units_at=208,
         counts=Counts(-128, 127, _q6_k_counts),
-        search=Search(_signed(-0.5, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4), _signed(-1, 1)),
+        search=Search(_signed(-0.5, 1, 2, 3, 4, 4.75), gptq_moves=_signed(-1, 1)),
         fallback="q8_0",
     ),
     "Q5_K": BlockType(
@@ -107,10 +107,10 @@ BLOCK_TYPES = {
         [Plane(48, bits=4, run=32), Plane(16, bits=1, run=32, shift=4)],
         units_at=0,
         counts=Counts(0, 63, _q4_k_counts),
-        # Nine trials of each kind would lower the error by only 0.8%, and take much longer.
         search=Search(
-            [(0, 0), (-0.4, 0.4), (-0.4, -0.4), (0.4, 0.4), (0.4, -0.4)],
-            [(0, 0), (-1, -1), (1, 1), (-1, 0), (1, 0)],
+            ((0, 0), (0.3, 0.3), (-0.3, -0.15)),
+            ((0, 0), (1, 0), (0, 1), (1, 1), (0, -1)),
+            ((0, 0), (-1, -1), (1, 1), (-1, 0), (1, 0)),
         ),
         fallback="q5_0",
     ),
@@ -120,7 +120,11 @@ BLOCK_TYPES = {
         [Plane(16, bits=4, run=32)],
         units_at=0,
         counts=Counts(0, 63, _q4_k_counts),
-        search=Search(_unsigned(-0.4, 0.4), _AROUND),
+        search=Search(
+            ((0, 0), (-0.45, -0.15), (-0.3, 0.45), (-0.3, 0), (0.15, 0.45), (0.15, 0.15)),
+            _AROUND[:7],
+            _AROUND,
+        ),
         fallback="q5_0",
     ),
     "Q3_K": BlockType(
@@ -129,7 +133,7 @@ BLOCK_TYPES = {
         [Plane(32, bits=2, run=32), Plane(0, bits=1, run=32, shift=2)],
         units_at=108,
         counts=Counts(-32, 31, _q3_k_counts),
-        search=Search(_signed(-0.8, -0.4, 0.4, 0.8), _signed(-1, 1)),
+        search=Search(_signed(-0.8, -0.4, 0.3, 0.8), gptq_moves=_signed(-1, 1)),
         fallback="q4_0",
     ),
     "Q2_K": BlockType(
@@ -138,7 +142,7 @@ BLOCK_TYPES = {
         [Plane(16, bits=2, run=32)],
         units_at=80,
         counts=Counts(0, 15, _q2_k_counts),
-        search=Search(_unsigned(-0.6, -0.3), _AROUND),
+        search=Search(((0, 0), (0, 0.6), (-0.45, 0.3), (-0.3, 0.45), (-0.6, 0)), _ACROSS, _AROUND),
         fallback="q4_0",
     ),
     "Q5_0": BlockType(

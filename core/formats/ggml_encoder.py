@@ -6,21 +6,20 @@ The whole multiples of the units that lie near each group's own pair are then tr
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...kernels.backend import Backend, Candidates
-from ...kernels.groups import Multiples
+from ...kernels.groups import K_BLOCK, Counting, Multiples, Pairs, to_float16
 from ...kernels.numbers import Array, Loss
 from .base import Arrays, LayerSettings
 from .ggml import Ggml
 from .ggml_blocks import BLOCK_TYPES, BlockType
 from .gptq import Gptq
 
-_K_BLOCK = 256
 _LARGEST_FP16 = 65504
-_SMALLEST_FP16 = np.float32(2.0**-24)
 _SCALE_RATIOS = np.array([1, 0.92, 0.96, 0.98, 1.02, 1.04, 1.08], np.float32)
 """With a calibration, a type that has one float16 scale per block tries these multiples of it."""
 
@@ -32,7 +31,7 @@ class WritableGgml(Ggml):
     @classmethod
     def named(cls, type_name: str) -> WritableGgml:
         block = BLOCK_TYPES[type_name]
-        return cls(type_name, _K_BLOCK if block.counts else block.codes.group, block.size)
+        return cls(type_name, K_BLOCK if block.counts else block.codes.group, block.size)
 
     @property
     def _block(self) -> BlockType:
@@ -58,67 +57,61 @@ class WritableGgml(Ggml):
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
         block, kernels, given = self._block, backend.groups, values
-        codes, search = block.codes, block.search
-        tries = slice(None if settings.best or settings.gptq else 1)
-        ends = np.array(search.ends[tries], np.float32) + np.array([codes.low, codes.high], "f4")
-        pairs = kernels.fit(values, codes, ends)
-        blocks = parts["weight"].reshape(-1, self.block_bytes)
+        codes, blocks = block.codes, parts["weight"].reshape(-1, self.block_bytes)
+        ends = block.search.ends if settings.best or settings.gptq else block.search.ends[:1]
         if block.counts:
-            units = self._units(pairs)
-            near = self._multiples(pairs, units)
-            moves = np.array(search.moves[tries], np.float32)
-            if settings.gptq:
-                tried = (near.counts[:, None] + moves.T[:, :, None]).clip(near.low, near.high)
-                values, picks = self._round(values, tried * near.units[:, None], settings, backend)
-                counts = tried.reshape(2, -1).take(picks, 1)
-            else:
-                counts = kernels.search(values, codes, near, moves)
-            block.counts.store(counts.astype(np.int8).reshape(2, len(blocks), -1), blocks, kernels)
-            pairs = counts * near.units
+            values, (units, counts, pairs) = self._multiples(values, ends, settings, backend)
+            block.counts.store(counts.reshape(2, len(blocks), -1), blocks, kernels)
         else:
+            pairs = kernels.fit(values, codes, ends)
             if settings.gptq:
-                tried = _to_float16(pairs[:, None] * _SCALE_RATIOS[:, None])
+                tried = to_float16(pairs[:, None] * _SCALE_RATIOS[:, None])
                 values, picks = self._round(values, tried, settings, backend)
                 pairs = tried.reshape(2, -1).take(picks, 1)
             units = pairs  # These types have no offsets, so the second row stays zero.
-            units[:1] = self._within_float16(_to_float16(pairs[:1]), 1)
-        for row in range(2 if codes.has_offset else 1):
-            blocks.view(np.float16)[:, block.units_at // 2 + row] = units[row]
+            units[0] = to_float16(pairs[0])
+        fits = self._store_units(units, blocks)
         unpacked = backend.scratch((len(blocks), self.block_values), np.uint8)
         # Codes are stored from 0 upwards, except that Q8_0 stores them in two's complement.
         loss = kernels.encode(values, codes, pairs, -codes.low if self.packed else 0, unpacked)
         for plane in block.planes:
             kernels.pack(unpacked, plane, blocks)
+        if not fits:
+            return Loss(math.inf)
         return backend.distance(given, values) if settings.gptq and loss.finite else loss
 
-    def _units(self, pairs: Array) -> Array:
-        """Each block's two units, such that its largest scale and offset get the largest counts."""
-        counts = self._block.counts
+    def _multiples(
+        self, values: Array, ends: Pairs, settings: LayerSettings, backend: Backend
+    ) -> tuple[Array, Multiples]:
+        """Return the values to encode, which GPTQ changes, and the scales of a K-quant."""
+        codes, counts, search = self._block.codes, self._block.counts, self._block.search
         assert counts
-        groups = self.block_values // self._block.codes.group
-        by_group = np.ascontiguousarray(pairs.reshape(2, -1, groups).transpose(2, 0, 1))
-        least, greatest = by_group.min(0), by_group.max(0)
-        peak = np.where(greatest > -least, greatest, least)
-        units = _to_float16(peak / np.float32(counts.low or counts.high))
-        return self._within_float16(units, -counts.low or counts.high)
+        moves = search.moves if settings.best and not settings.gptq else search.moves[:1]
+        found = backend.groups.search(values, codes, ends, Counting(counts.low, counts.high, moves))
+        if not settings.gptq:
+            return values, found
+        gptq_moves = np.array(search.gptq_moves, np.float32).T[:, :, None]
+        tried = (found.counts[:, None] + gptq_moves).clip(counts.low, counts.high)
+        units = found.units.repeat(K_BLOCK // codes.group, 1)
+        values, picks = self._round(values, tried * units[:, None], settings, backend)
+        chosen = tried.reshape(2, -1).take(picks, 1)
+        return values, Multiples(found.units, chosen.astype(np.int8), chosen * units)
 
-    def _multiples(self, pairs: Array, units: Array) -> Multiples:
-        counts = self._block.counts
-        assert counts
-        spread = units.repeat(pairs.shape[1] // units.shape[1], 1)
-        # Where a unit is 0, the quotient is NaN, which fmax replaces.
-        nearest = np.fmin(np.fmax(np.rint(pairs / spread), counts.low), counts.high)
-        return Multiples(spread, nearest, counts.low, counts.high)
+    def _store_units(self, units: Array, blocks: Array) -> bool:
+        """Return False if ComfyUI-GGUF, which decodes in float16, would overflow on a unit.
 
-    def _within_float16(self, units: Array, largest_count: int) -> Array:
-        """Make infinite each unit that ComfyUI-GGUF, which decodes in float16, would overflow on.
-
-        The loss is then not finite either, and the caller reports the tensor.
+        That unit is stored as infinite, so the caller finds it and reports the tensor.
         """
-        codes = self._block.codes
-        reach = np.array([[max(-codes.low, codes.high)], [1]], np.float32)[: len(units)]
-        reach *= largest_count
-        return np.where(np.abs(units) * reach > _LARGEST_FP16, np.float32(np.inf), units)
+        codes, counts = self._block.codes, self._block.counts
+        largest_count = (-counts.low or counts.high) if counts else 1
+        factors = [max(-codes.low, codes.high), 1] if codes.has_offset else [-codes.low]
+        fits = True
+        for row, factor in enumerate(factors):
+            stored = blocks.view(np.float16)[:, self._block.units_at // 2 + row]
+            stored[:] = units[row]
+            if (overflows := np.abs(units[row]) * (factor * largest_count) > _LARGEST_FP16).any():
+                stored[overflows], fits = np.inf, False
+        return fits
 
     def _round(
         self, values: Array, tried: Array, settings: LayerSettings, backend: Backend
@@ -133,12 +126,3 @@ class WritableGgml(Ggml):
         one = np.ones((1, 1), np.float32)
         values, chosen = settings.gptq.round(values, 0, one, candidates, backend)
         return values, chosen.ravel()
-
-
-def _to_float16(numbers: Array) -> Array:
-    """Round float32 to values that float16 holds, by bit arithmetic, which is faster in numpy.
-
-    Below the normal range it rounds away from zero, so that tiny weights are not clipped or lost.
-    """
-    normal = ((numbers.view(np.int32) + 0x1000) & ~0x1FFF).view(np.float32)
-    return np.copysign(np.ceil(np.abs(normal) / _SMALLEST_FP16) * _SMALLEST_FP16, numbers)

@@ -58,20 +58,24 @@ class Nvfp4(Format):
     def encode(
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
-        resident = backend.resident(values)
-        layer_scale = parts["weight_scale_2"]
+        layer_scale, codes = parts["weight_scale_2"], parts["weight"]
         layer_scale[:] = scale_for(settings.amax or 0, _RANGE)
-        block_scales = backend.block_amax(resident, _BLOCK) / np.float32(E2M1.largest)
-        scale_codes = np.empty(block_scales.shape, np.uint8)
-        backend.encode(
-            block_scales, Scales(layer_scale, block_scales.shape), E4M3, "byte", scale_codes
-        )
-        if settings.best or settings.gptq:
-            tried = Neighbours(scale_codes, E2M1.largest, _STEPS, E2M1)
-            resident, scale_codes = settings.choose(resident, 0, layer_scale, tried, backend)
+        scale_codes = np.empty((len(values), values.shape[1] // GROUP), np.uint8)
+        if backend.fused and not settings.gptq:
+            steps = _STEPS if settings.best else ()
+            loss = backend.fused.fp4(values, layer_scale, steps, scale_codes, codes)
+        else:
+            resident = backend.resident(values)
+            block_scales = backend.block_amax(resident, _BLOCK) / np.float32(E2M1.largest)
+            whole = Scales(layer_scale, block_scales.shape)
+            backend.encode(block_scales, whole, E4M3, "byte", scale_codes)
+            if settings.best or settings.gptq:
+                tried = Neighbours(scale_codes, E2M1.largest, _STEPS, E2M1)
+                resident, scale_codes = settings.choose(resident, 0, layer_scale, tried, backend)
+            scales = _scales(scale_codes, layer_scale)
+            loss = backend.encode(resident, scales, E2M1, "high_first", codes)
         parts["weight_scale"][:] = swizzle(scale_codes)
-        scales = _scales(scale_codes, layer_scale)
-        return backend.encode(resident, scales, E2M1, "high_first", parts["weight"])
+        return loss
 
     def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         scale_codes = unswizzle(parts["weight_scale"], out.shape[0], out.shape[1] // GROUP)

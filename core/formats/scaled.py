@@ -12,7 +12,19 @@ from typing import Any
 import numpy as np
 
 from ...kernels.backend import Backend, Decoder, Scales
-from ...kernels.numbers import E4M3, E5M2, INT8, Array, Block, Element, Loss, byte_table, grid_shape
+from ...kernels.fused import RowCoding
+from ...kernels.numbers import (
+    E4M3,
+    E5M2,
+    INT8,
+    SMALLEST_SCALE,
+    Array,
+    Block,
+    Element,
+    Loss,
+    byte_table,
+    grid_shape,
+)
 from ..base.dtypes import CODE_VALUES, Shape
 from .base import (
     Arrays,
@@ -36,7 +48,6 @@ PER_TENSOR, PER_ROW = (WHOLE, WHOLE), (1, WHOLE)
 _ELEMENTS: dict[str, Element] = {"F8_E4M3": E4M3, "F8_E5M2": E5M2, "I8": INT8}
 _NAMES = {"F8_E4M3": "fp8", "F8_E5M2": "fp8-e5m2", "I8": "int8"}
 _CLIPPING = (0.99, 0.98, 0.97, 0.955, 0.94, 0.92, 0.9)
-_SMALLEST_SCALE = np.finfo(np.float32).tiny
 _LABELS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 
@@ -44,9 +55,9 @@ def scale_for(amax: float | Array, largest: float) -> Array:
     """Return amax / largest in float32. The result is never zero, since loaders divide by it."""
     if isinstance(amax, float):  # numpy's array functions are slow for one number.
         one = np.float32(amax)
-        return np.array(max(one / np.float32(largest), _SMALLEST_SCALE) if one else 1, np.float32)
+        return np.array(max(one / np.float32(largest), SMALLEST_SCALE) if one else 1, np.float32)
     amax = np.asarray(amax, np.float32)
-    scale = np.maximum(amax / np.float32(largest), _SMALLEST_SCALE)
+    scale = np.maximum(amax / np.float32(largest), SMALLEST_SCALE)
     return np.where(amax == 0, np.float32(1), scale)
 
 
@@ -132,8 +143,11 @@ class Scaled(Format):
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
         element, block = _ELEMENTS[self.dtype], self._block(values.shape)
+        grid, codes = parts["weight_scale"], parts["weight"].view(np.uint8)
+        if backend.fused and not settings.gptq and (element, self.block) == (INT8, PER_ROW):
+            coding = RowCoding(INT8, "byte", self.rotation, _CLIPPING if settings.best else ())
+            return backend.fused.rows(values, coding, grid, codes)
         resident = rotated(values, self.rotation, backend)
-        grid = parts["weight_scale"]
         amax = backend.block_amax(resident, block) if settings.amax is None else settings.amax
         grid[:] = scale_for(amax, element.largest)
         # With a calibration, rows are not clipped: large weights tend to multiply large inputs.
@@ -145,12 +159,13 @@ class Scaled(Format):
                 )
         elif settings.best and self.dtype == "I8":  # FP8 has the same error at any scale.
             grid[:] = clipped_rows(resident, grid, INT8, _CLIPPING, backend)
-        codes = parts["weight"].view(np.uint8)
         return backend.encode(resident, Scales(grid, block), element, "byte", codes)
 
     def decode(self, parts: Arrays, out: Array, backend: Decoder) -> Loss:
         scales = Scales(parts["weight_scale"], self._block(out.shape))
         codes = parts["weight"].view(np.uint8)
+        if backend.fused and self.rotation and (self.dtype, self.block) == ("I8", PER_ROW):
+            return backend.fused.unrotate(codes, scales.grid, self.rotation, out)
         if self.dtype in _ELEMENTS:
             decode = partial(backend.decode_elements, codes, scales, _ELEMENTS[self.dtype])
         else:

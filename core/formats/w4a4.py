@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels.backend import Backend, Decoder, Scales
+from ...kernels.fused import RowCoding
 from ...kernels.numbers import INT4, Array, Loss, byte_table
 from ..base.dtypes import Shape
 from .base import Arrays, Format, LayerSettings, Matmul, Part, Support
@@ -58,9 +59,12 @@ class W4a4(Format):
     def encode(
         self, values: Array, settings: LayerSettings, parts: Arrays, backend: Backend
     ) -> Loss:
+        grid, codes = parts["weight_scale"], parts["weight"].view(np.uint8)
+        if backend.fused and not settings.gptq:
+            coding = RowCoding(INT4, "low_first", self.rotation, _CLIPPING if settings.best else ())
+            return backend.fused.rows(values, coding, grid, codes)
         resident = backend.rotate(values, self.rotation)
         block = (1, values.shape[1])
-        grid, codes = parts["weight_scale"], parts["weight"].view(np.uint8)
         grid[:] = scale_for(backend.block_amax(resident, block), INT4.largest)
         # The search ignores the Hessian, since rotation makes all columns about equally important.
         if settings.best or settings.gptq:

@@ -12,18 +12,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...kernels.backend import Backend, Decoder, Levels, Neighbours, Scales, Values
+from ...kernels.fused import LevelCoding
 from ...kernels.numbers import E4M3, INT8, Array, Loss, byte_table
 from ..base.dtypes import Shape
 from . import bit_planes
 from .base import Arrays, Format, LayerSettings, Matmul, Part, Support, bank_layout
-from .rotation import USUAL_ROTATION, decode_rotated
-from .scaled import scale_for
+from .rotation import USUAL_ROTATION
+from .scaled import PER_ROW, Scaled, scale_for
 
 
 class _Tuning(NamedTuple):
@@ -138,11 +139,17 @@ class Grouped(Format):
             default = _TUNINGS[self.bits].levels
             codebook = default if settings.codebook is None else settings.codebook
             parts["weight_codebook"][:] = codebook
+        row_scales, picks = parts["weight_s_channel"], parts["weight_s_rel"]
+        packed = parts["weight"].view(np.uint8)
+        if backend.fused and not settings.gptq:
+            tuning, planes = _TUNINGS[self.bits], bit_planes.PLANE_BITS[self.bits]
+            table, steps = _table(codebook.tobytes()), tuning.steps if settings.best else ()
+            coding = LevelCoding(table, tuning.top_level, steps, self.rotation, planes)
+            return backend.fused.levels(values, coding, row_scales, picks, packed)
         rotated = backend.rotate(values, self.rotation)
         levels, codes, loss = self._encode(rotated, codebook, settings, backend)
-        parts["weight_s_rel"][:] = levels.picks
-        parts["weight_s_channel"][:] = levels.row_scales
-        bit_planes.pack(codes, self.bits, parts["weight"].view(np.uint8), backend)
+        row_scales[:], picks[:] = levels.row_scales, levels.picks
+        bit_planes.pack(codes, self.bits, packed, backend)
         return loss
 
     def _encode(
@@ -177,9 +184,8 @@ class Grouped(Format):
             return backend.cast(expanded, out)  # Rounding to integers would hide a NaN.
         backend.round_to_int8(expanded, integers)
         del expanded  # This lets the next step reuse its scratch memory.
-        row_scales = Scales(parts["weight_s_channel"], (1, out.shape[1]))
-        decode = partial(backend.decode_elements, integers, row_scales, INT8)
-        return decode_rotated(decode, self.rotation, out, backend)
+        int8 = {"weight": integers, "weight_scale": parts["weight_s_channel"]}
+        return Scaled("I8", PER_ROW, self.rotation).decode(int8, out, backend)
 
     def int8_codes(self, parts: Arrays) -> Array:
         """Return the INT8 codes of the rotated weight. This uses only numpy, and is slow."""

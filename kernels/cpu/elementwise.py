@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 
+import numpy as np
 from numpy import float32 as f32
 from numpy import float64, int32, uint8, uint16
 
-from ..numbers import Element, Integer, Packing
+from ..numbers import Array, Element, Integer, Loss, Packing
 from .dsl.jit import kernel
 from .dsl.memory import Buffer, Lanes, Variable, lanes_at, span, vectors
 from .dsl.values import LANES, Value, constant, maximum, minimum, where
@@ -21,6 +22,13 @@ from .floats import code_value, level_index, narrow, nearest, widen
 
 _PIECE = 4096
 """A flat array is summed in pieces of this many values, to keep the float32 sums accurate."""
+
+
+def with_loss(kernel: Callable[..., None], *arguments: Array | int, **constants: object) -> Loss:
+    """Call a kernel whose last argument receives the two sums of a ``Loss``."""
+    sums = np.zeros(2)
+    kernel(*arguments, sums, **constants)
+    return Loss(*sums.tolist())
 
 
 @contextmanager
@@ -132,13 +140,15 @@ def _packed(codes: Value, packing: Packing) -> Value:
 
 
 @kernel
-def pack_plane(words: Buffer, start: Value, out: Buffer, *, width: int, shift: int) -> None:
-    """A word holds the codes of one byte of the plane: see ``Backend.pack_plane``."""
-    for row in span(words.shape[0]):
-        for first in span(0, words.shape[1], LANES):
-            word = words.row(row)[lanes_at(first)] >> shift
-            fields = ((word >> (8 * n) & (2**width - 1)) << (width * n) for n in range(8 // width))
-            out.row(row)[lanes_at(start + first)] = reduce(Value.__add__, fields).astype(uint8)
+def pack_plane(codes: Buffer, start: Value, out: Buffer, *, width: int, shift: int) -> None:
+    """See ``Backend.pack_plane``. A word holds the codes of one byte of the plane."""
+    count = 8 // width
+    for row in span(codes.shape[0]):
+        for first in span(0, codes.shape[1], count * LANES):
+            word = codes.row(row)[lanes_at(first, count * LANES)].view(f"u{count}") >> shift
+            fields = ((word >> (8 * n) & (2**width - 1)) << (width * n) for n in range(count))
+            target = lanes_at(start + first // count)
+            out.row(row)[target] = reduce(Value.__add__, fields).astype(uint8)
 
 
 @kernel

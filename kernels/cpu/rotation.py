@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..numbers import Array
 from .dsl.jit import kernel
 from .dsl.memory import Buffer, Lanes, lanes_at, span, vectors
 from .dsl.values import LANES, Value, joined
 from .floats import widen
 
 _PAIR = 2 * LANES
+
+
+def check_runs(values: Array, group: int) -> None:
+    """The kernels check no bounds, so their callers do."""
+    if values.shape[1] % group:
+        raise ValueError(f"{values.shape[1]} columns are not whole runs of {group}")
 
 
 @kernel

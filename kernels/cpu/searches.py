@@ -93,14 +93,14 @@ def search(
         line, chosen = values.row(row), picks.row(row)
         inverse = constant(1, f32) / row_scales[row]
         for group in span(chosen.shape[0]):
-            lanes = lanes_at(group * LANES)
-            x = widen(line[lanes]) * inverse * densities[chosen[group] & (PICKS - 1)]
+            lanes, pick = lanes_at(group * LANES), chosen[group] & (PICKS - 1)
+            with when(is_ready[pick] < 1):
+                prepare(pick)
+            x = widen(line[lanes]) * inverse * densities[pick]
             position = abs(x) + 0.5 if element else maximum(x + (zero_bin + 0.5), 0)
             offsets[lanes] = minimum(position, bins - 1).astype(i32).view(np.uint32) * TRIES
         for group in span(chosen.shape[0]):
             pick = chosen[group] & (PICKS - 1)
-            with when(is_ready[pick] < 1):
-                prepare(pick)
             starts = (offsets[group * LANES + lane] for lane in range(LANES))
             cost = reduce(
                 Value.saturating_add, (costs.row(pick)[lanes_at(n, TRIES)] for n in starts)

@@ -12,7 +12,8 @@ from weightpress import kernels
 from weightpress.core.disk.sink import Sink
 from weightpress.kernels.backend import Backend
 from weightpress.kernels.cpu import NumbaBackend
-from weightpress.kernels.groups import GroupKernels
+from weightpress.kernels.fused import FusedKernels
+from weightpress.kernels.groups import GroupKernels, Multiples
 from weightpress.kernels.reference import TorchBackend
 
 NAME = "blocks.0.a.weight"
@@ -30,10 +31,14 @@ JOBS = {
     "rotate": ["int8-convrot", "w4a8", "from int8-convrot"],
     "cast": ["from int8-convrot", "calibrated fp8"],
     "distance": ["calibrated fp8"],
-    "groups.fit": ["q8_0", "q4_k"],
+    "groups.fit": ["q8_0", "q4_0"],
     "groups.search": ["q4_k"],
     "groups.encode": ["q8_0", "q4_k"],
     "groups.pack": ["q4_0", "q3_k"],
+    "fused.rows": ["int8", "int8-convrot", "w4a4"],
+    "fused.levels": ["w4a8", "w5a8"],
+    "fused.unrotate": ["from int8-convrot", "from w4a8"],
+    "fused.fp4": ["nvfp4"],
 }
 """For each operation of a backend, jobs that use it."""
 FAULTS = {
@@ -45,7 +50,8 @@ FAULTS = {
 
 def test_every_kernel_has_a_job():
     group_kernels = {f"groups.{name}" for name in GroupKernels.__abstractmethods__}
-    assert JOBS.keys() >= Backend.__abstractmethods__ | group_kernels
+    fused_kernels = {f"fused.{name}" for name in FusedKernels.__abstractmethods__}
+    assert JOBS.keys() >= Backend.__abstractmethods__ | group_kernels | fused_kernels
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +93,10 @@ def true_error(path):
 
 def break_kernel(patch, backend, operation, fault):
     """Apply the fault to the array that the operation returns, or else to the one it writes."""
-    owner = type(backend.groups) if operation.startswith("groups.") else type(backend)
-    name = operation.removeprefix("groups.")
+    part, _, name = operation.rpartition(".")
+    owner = type(getattr(backend, part) if part else backend)
+    if not part:  # Otherwise the fused kernels would run in its place.
+        patch.setattr(owner, "fused", None)
     sound, calls = getattr(owner, name), []
 
     def faulty(self, *arguments):
@@ -96,6 +104,8 @@ def break_kernel(patch, backend, operation, fault):
         result = sound(self, *arguments)
         if name == "distance":
             return type(result)(0, result.signal)
+        if isinstance(result, Multiples):
+            return result._replace(counts=np.ascontiguousarray(fault(result.counts)))
         if isinstance(result, torch.Tensor):
             return torch.from_numpy(fault(result.cpu().numpy())).to(result.device)
         if isinstance(result, np.ndarray) and name != "gptq_round":
@@ -111,6 +121,8 @@ def break_kernel(patch, backend, operation, fault):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("operation", "job"), [(o, job) for o in JOBS for job in JOBS[o]])
 def test_a_faulty_kernel_writes_no_wrong_file(files, backend, operation, job, tmp_path):
+    if operation.startswith("fused.") and not backend.fused:
+        pytest.skip("this backend has no fused kernels")
     checkpoint = files(job)
     output = tmp_path / ("out.gguf" if job.split()[-1][0] == "q" else "out.safetensors")
     usual = true_error(wp.save(checkpoint, output, backend="numba").output)
@@ -137,7 +149,7 @@ def gpu(monkeypatch):
     """Stands in for a GPU that auto takes."""
 
     class Gpu(NumbaBackend):
-        name, device = "triton", "cuda:0"
+        name, device, fused = "triton", "cuda:0", None
 
     monkeypatch.setitem(kernels.BACKENDS, "triton", Gpu)
     monkeypatch.setattr(kernels, "gpu_is_started", lambda: True)

@@ -43,10 +43,15 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     constants. Each combination of constants and dtypes is cached under its own name. With a shared
     name, numba would number the cache files, and two processes that compile at the same time could
     give the same number to different code.
+
+    If one kernel calls another, the other's code becomes part of it.
     """
     variants: dict[tuple[object, ...], Any] = {}
 
-    def call(*arguments: Array | int, **constants: object) -> None:
+    def call(*arguments: Any, **constants: object) -> None:
+        if isinstance(arguments[0], Buffer):
+            function(*arguments, **constants)
+            return
         kinds = [(a.dtype, a.ndim) for a in arguments if isinstance(a, np.ndarray)]
         key = (*constants.items(), *kinds)
         if (variant := variants.get(key)) is None:

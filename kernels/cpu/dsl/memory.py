@@ -14,6 +14,7 @@ import numpy as np
 from numba.core import cgutils
 from numpy.typing import DTypeLike
 
+from ...numbers import CACHE_LINE
 from .values import (
     BUILDER,
     LANES,
@@ -72,11 +73,16 @@ class Buffer:
         self._pointer, self.dtype, self.shape = pointer, np.dtype(dtype), shape
 
     @classmethod
-    def zeros(cls, size: int, dtype: DTypeLike) -> Buffer:
-        """Allocate a buffer of zeros on the stack."""
+    def empty(cls, size: int, dtype: DTypeLike) -> Buffer:
+        """Allocate a buffer on the stack."""
         pointer = cgutils.alloca_once(BUILDER.get(), llvm_type(dtype), size)
-        buffer = cls(pointer, dtype, (_index(size),))
-        cgutils.memset(BUILDER.get(), pointer, _index(size * buffer.dtype.itemsize).code, 0)
+        pointer.align = CACHE_LINE
+        return cls(pointer, dtype, (_index(size),))
+
+    @classmethod
+    def zeros(cls, size: int, dtype: DTypeLike) -> Buffer:
+        buffer = cls.empty(size, dtype)
+        cgutils.memset(BUILDER.get(), buffer._pointer, _index(size * buffer.dtype.itemsize).code, 0)
         return buffer
 
     def row(self, number: Index) -> Buffer:
@@ -85,8 +91,12 @@ class Buffer:
             start *= side
         return Buffer(self._address(start), self.dtype, self.shape[1:])
 
+    def as_row(self) -> Buffer:
+        """Return a vector as a matrix of one row."""
+        return Buffer(self._pointer, self.dtype, (_index(1), *self.shape))
+
     def view(self, dtype: DTypeLike) -> Buffer:
-        """Reinterpret the buffer as another dtype of the same size."""
+        """Reinterpret the buffer as one of the same shape, in a dtype that is no larger."""
         pointer = BUILDER.get().bitcast(self._pointer, llvm_type(dtype).as_pointer())
         return Buffer(pointer, dtype, self.shape)
 
