@@ -25,7 +25,8 @@ def copy(source: str, target: str) -> None:
 def floor(source: str, target: str, size: str) -> None:
     """Read a file or a folder while writing and flushing ``size`` bytes, with no arithmetic.
 
-    It frees the page cache behind it as weightpress does, because that can halve its time.
+    It goes through the page cache, as most programs do. It frees that cache behind it, because
+    that can halve its time.
     """
 
     def forget(descriptor: int, end: int = 0) -> None:

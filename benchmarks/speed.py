@@ -3,8 +3,9 @@
     python benchmarks/speed.py --size 23.8 --cold --rows 'fp8|int8-convrot|w4a8'
 
 Every run is a fresh process, and its start-up counts. The input is in the page cache, unless
-``--cold`` is given. For every program, the clock stops when the output is on the disk. Running all
-the other converters takes an hour, so choose among them with ``--rows``.
+``--cold`` is given; weightpress reads past that cache either way. For every program, the clock
+stops when the output is on the disk. Running all the other converters takes an hour, so choose
+among them with ``--rows``.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ FORMATS = ["fp8", "fp8-e5m2", "int8", "int8-convrot", "mxfp8", "nvfp4", "w4a4"]
 FORMATS += ["w3a8", "w4a8", "w5a8", "w6a8"]
 GGUF = ["q8_0", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "q5_0", "q4_0"]
 FAST = ["nvfp4", "w4a4", "w4a8"]
-CALIBRATED = ["fp8", "nvfp4", "w4a8", "q4_k"]
+MIX = "q4_k_m"
 FROM_W4A8 = "dequantize from w4a8"
 BATCH = ["fp8", "int8-convrot", "nvfp4", "w4a8"]
 CTQ = {"fp8": "", "int8": "--int8 --scaling_mode row", "mxfp8": "--mxfp8", "nvfp4": "--nvfp4"}
@@ -137,9 +138,9 @@ def our_cases(model: Path, output: Path, rows: str = ".*") -> dict[str, Case]:
         cases[format] = [*quantize, "-o", output, "--format", format], model
     for format in FAST:
         cases[f"{format} fast"] = [*cases[format][0], "--effort", "fast"], model
-    for format in GGUF:
+    for format in (*GGUF, MIX):
         cases[format] = [*quantize, "-o", output.with_suffix(".gguf"), "--format", format], model
-    for format in CALIBRATED:
+    for format in (*FORMATS, *GGUF):
         calibration = ["--calibration", calibration_of(model)]
         cases[f"{format} calibrated"] = [*cases[format][0], *calibration], model
     cases["batch"] = [*quantize, "-o", output.with_suffix(""), "--format", ",".join(BATCH)], model
@@ -244,8 +245,11 @@ def main() -> None:
         )
         cases["copy"] = [*PEERS, "copy", model, output], model
         chosen = {row: case for row, case in cases.items() if re.fullmatch(options.rows, row)}
+        size = model.stat().st_size
+        if all(source != model for _, source in chosen.values()):
+            model.unlink()  # At real size, the disk may need that room.
         runs = interleave(chosen, output, options.repeat, options.cold, options.errors)
-        show(runs, model.stat().st_size, options.cold)
+        show(runs, size, options.cold)
 
 
 if __name__ == "__main__":

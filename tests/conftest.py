@@ -1,3 +1,5 @@
+import errno
+import io
 import os
 
 import pytest
@@ -8,6 +10,7 @@ from helpers import block_model, write
 from hypothesis import settings
 
 from weightpress.cli import main
+from weightpress.core.disk import page_cache
 from weightpress.kernels import choose_backend
 
 if not torch.cuda.is_available():
@@ -110,3 +113,18 @@ def comfy(tmp_path_factory):
 def old_comfy(tmp_path_factory):
     with serve("COMFYUI_OLD_ROOT", tmp_path_factory.mktemp("old_comfy")) as server:
         yield server
+
+
+@pytest.fixture(params=["uncached", "refused on opening", "refused on use"])
+def drive(request, monkeypatch):
+    """Each way in which a drive can answer a request to bypass the system's cache."""
+
+    class Refusing(io.FileIO):
+        def write(self, data):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+        readinto = write
+
+    if request.param != "uncached":
+        opener = Refusing if request.param == "refused on use" else lambda path, mode: None
+        monkeypatch.setattr(page_cache, "open_uncached", opener)

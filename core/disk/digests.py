@@ -16,8 +16,9 @@ from ...kernels.numbers import Array
 from .reader import Reader
 from .tensors import Tensor
 
-_BLOCK = 1 << 17
-_BLOCKS_PER_READ = 8
+_BLOCK = 1 << 19
+"""The GIL changes hands for each block, so smaller ones cost more than the hashing does."""
+_BLOCKS_PER_READ = 2
 
 
 @dataclass(slots=True)

@@ -1,9 +1,9 @@
 """Reading the input once, ahead of the job, into a ring of memory that its threads share.
 
-The disk and the cores then work at the same time, and a layer that needs two passes is copied out
-of the system's cache only once. One thread that reads in order also causes fewer seeks on a hard
-disk than many threads do. Whatever the ring does not hold is read in the ordinary way, so the
-result never depends on it.
+The disk and the cores then work at the same time. The disk fills the ring directly, past the
+system's cache, so the CPU copies nothing. One thread that reads in order also causes fewer seeks on
+a hard disk than many threads do. Whatever the ring does not hold is read in the ordinary way, so
+the result never depends on it.
 """
 
 from __future__ import annotations
@@ -11,23 +11,21 @@ from __future__ import annotations
 import bisect
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
-
-import numpy as np
 
 from ...kernels.numbers import Array
 from ..base.errors import WeightpressError
 from .background import in_background
-from .reader import Extent, InputFile, Reader
+from .page_cache import SECTOR, aligned_bytes
+from .reader import Extent, InputFile
+from .sectors import SectorReader
 
 LEAST_EXTENT = 1 << 20
 """Smaller tensors are not worth reading ahead."""
-_PIECE = 2 << 20
-_ALIGNMENT = 64
-_FORGOTTEN_BYTES = 16 << 20
-"""The system is told about this many used bytes at a time."""
+_LARGEST_PIECE = 16 << 20
+"""The system splits a large read into several that a fast disk serves at the same time."""
 
 
 @dataclass(eq=False, slots=True)
@@ -37,19 +35,30 @@ class Claim:
     position: int
 
 
-class ReadAhead:
-    """The extents, laid end to end, form one stream. A *position* is a place in that."""
+def _in_sectors(extent: Extent) -> Extent:
+    """Widen an extent to whole sectors. The last of them may reach beyond the file's end."""
+    size = extent.offset % SECTOR + extent.size
+    return Extent(extent.file, extent.offset - extent.offset % SECTOR, size + -size % SECTOR)
 
-    def __init__(self, extents: Sequence[Extent], capacity: int) -> None:
+
+class ReadAhead:
+    """The extents' sectors, laid end to end, form one stream. A *position* is a place in that."""
+
+    def __init__(
+        self, extents: Sequence[Extent], capacity: int, read_twice: Collection[Extent] = ()
+    ) -> None:
+        """Extents that are ``read_twice`` go through the system's cache, for the second read."""
         self._positions: dict[Extent, int] = {}
         self._by_file: dict[InputFile, list[Extent]] = defaultdict(list)
+        self._read_twice = read_twice
         end = 0
         for extent in dict.fromkeys(extents):
-            self._positions[extent] = end
+            self._positions[extent] = end + extent.offset % SECTOR
             bisect.insort(self._by_file[extent.file], extent)
-            end += extent.size + -extent.size % _ALIGNMENT
+            end += _in_sectors(extent).size
         self._end = end
-        self._ring = np.empty(min(capacity - capacity % _ALIGNMENT, end + _PIECE), np.uint8)
+        self._piece = min(max(capacity // 4 // SECTOR, 1) * SECTOR, _LARGEST_PIECE)
+        self._ring = aligned_bytes(min(capacity - capacity % SECTOR, end + self._piece))
         self._claims: set[Claim] = set()
         self._latest = 0
         """The furthest position that has been claimed."""
@@ -96,7 +105,7 @@ class ReadAhead:
                 return []
             claim.position = min(claim.position, start)
             while stop > self._filled:
-                if self._stopped or stop + _PIECE > self._used + len(self._ring):
+                if self._stopped or stop + self._piece > self._used + len(self._ring):
                     return []
                 self._changed.wait()
         views = self._span(start, stop)
@@ -117,30 +126,35 @@ class ReadAhead:
         rest = stop - start - len(first)
         return [first, self._ring[:rest]] if rest else [first]
 
-    def _pieces(self, size: int) -> Iterator[tuple[int, Extent]]:
-        """The stream in pieces of at most this size, each after the position of its end."""
-        for (file, offset, total), position in self._positions.items():
-            for done in range(0, total, size):
-                piece = Extent(file, offset + done, min(size, total - done))
-                yield position + done + piece.size, piece
+    def _pieces(self) -> Iterator[tuple[int, Extent, bool]]:
+        """For each read: the position of its end, its sectors, and whether to cache them."""
+        for extent, position in self._positions.items():
+            file, offset, total = _in_sectors(extent)
+            start = position - position % SECTOR
+            for done in range(0, total, self._piece):
+                piece = Extent(file, offset + done, min(self._piece, total - done))
+                yield start + done + piece.size, piece, extent in self._read_twice
 
     def _read(self) -> None:
-        cached = deque(self._pieces(_FORGOTTEN_BYTES))
+        cached: deque[tuple[int, Extent]] = deque()
         # Errors are ignored here. The thread that needs the bytes gets the same one and reports it.
-        with closing(Reader(in_order=True)) as reader, suppress(WeightpressError):
+        with closing(SectorReader()) as reader, suppress(WeightpressError, OSError):
             try:
-                for stop, piece in self._pieces(_PIECE):
+                for stop, piece, caches in self._pieces():
                     if not self._wait_for_room(stop):
                         break
-                    if stop > self._used:
-                        runs = self._span(stop - piece.size, stop)
-                        offsets = piece.offset, piece.offset + len(runs[0])
-                        reader.read_runs(piece.file, offsets[: len(runs)], runs)
+                    runs = self._span(stop - piece.size, stop)
+                    if stop > self._used and reader.read(piece.file, piece.offset, runs, caches):
+                        cached.append((stop, piece))
                     with self._changed:
                         self._filled = stop
                         self._changed.notify_all()
                     while cached and cached[0][0] <= self._used:
                         reader.forget(cached.popleft()[1])
+                with self._changed:
+                    self._changed.wait_for(lambda: self._stopped)
+                for _, piece in cached:
+                    reader.forget(piece)
             finally:
                 self._stop()
 

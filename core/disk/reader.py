@@ -14,7 +14,6 @@ import numpy as np
 
 from ...kernels.numbers import Array
 from ..base.errors import PathLike, WeightpressError, explained, explanation
-from . import page_cache
 
 _OPEN_FILES = 4
 _LONG_PATH = 180
@@ -97,8 +96,7 @@ class _Loans:
 class Reader:
     """One thread's open files and buffers."""
 
-    def __init__(self, in_order: bool = False) -> None:
-        self._opener = page_cache.open_in_order if in_order else None
+    def __init__(self) -> None:
         self._handles: dict[InputFile, io.FileIO] = {}
         self._buffers: list[Array] = []
         self._loans = _Loans()
@@ -147,11 +145,6 @@ class Reader:
         except OSError as error:
             raise explanation(error, "read", file.path) from error
 
-    def forget(self, extent: Extent) -> None:
-        """Say that these bytes of an open file will not be read again."""
-        if handle := self._handles.get(extent.file):
-            page_cache.forget(handle.fileno(), extent.offset, extent.size)
-
     def _buffer(self, count: int) -> Array:
         return np.empty(count, np.uint8)
 
@@ -160,5 +153,5 @@ class Reader:
         self.opened.add(file)
         if len(self._handles) == _OPEN_FILES:
             self._handles.pop(next(iter(self._handles))).close()
-        self._handles[file] = io.FileIO(os.fspath(file.path), opener=self._opener)
+        self._handles[file] = io.FileIO(os.fspath(file.path))
         return self._handles[file]

@@ -27,7 +27,7 @@ from ..base.errors import WeightpressError, explained
 from ..base.sizes import format_size
 from . import journal
 from .documents import read_json
-from .sink import Sink
+from .sink import Sink, sink_for
 
 LOCK_NAME = "lock"
 _WORK_FOLDERS = ".weightpress-" + "[0-9a-f]" * 8
@@ -82,11 +82,14 @@ class Staging:
             raise WeightpressError(cause, remedy, self._work.parent)
 
     @contextmanager
-    def create(self, final: Path) -> Iterator[Sink]:
-        with explained("written", final), io.FileIO(self._staged[final], "x+") as handle:
-            sink = Sink(handle, final)
-            with sink.flushing():
-                yield sink
+    def create(self, final: Path, divisor: int = 1) -> Iterator[Sink]:
+        """See ``sink_for``."""
+        with (
+            explained("written", final),
+            io.FileIO(self._staged[final], "x+") as handle,
+            sink_for(handle, final, divisor) as sink,
+        ):
+            yield sink
 
     def finish(self, final: Path, key: str, result: object) -> None:
         """Record that a file is complete, so that ``resume`` finds it if this run is killed."""

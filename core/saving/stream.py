@@ -34,11 +34,11 @@ _HELD_BYTES = 4096
 _SMALL_VALUES = 1 << 14
 """Up to this many values or bytes, a tensor takes more time in Python than in the kernels."""
 _LEAD = 24 << 20
-"""How far the input is read ahead, beyond what the threads are working on."""
+"""How far the input is read ahead of a layer that is held whole. Otherwise it is twice as far."""
 _LARGEST_HELD_LAYER = 144 << 20
 """This holds the largest layers of Flux.1 and of Wan 14B, and keeps a job below 400 MB."""
-_MOST_GPTQ_THREADS = 4
-"""Each holds up to 35 MB while it rounds a calibrated layer, so more would exceed 400 MB in all."""
+_MOST_HEAVY_THREADS = 4
+"""Each holds up to 35 MB for GPTQ or for several formats, so more would exceed 400 MB in all."""
 
 
 def stream(
@@ -68,10 +68,15 @@ def stream(
 
     try:
         with ahead.running():
-            pool.run(tasks(), _MOST_GPTQ_THREADS if calibrated else None)
+            pool.run(tasks(), _MOST_HEAVY_THREADS if calibrated or len(files) > 1 else None)
     finally:
         forget_factors()
     return [one.finish() for one in streams]
+
+
+def sink_divisor(files: Sequence[WeightFile]) -> int:
+    """Files that are written side by side share one sink's memory, and GPTQ takes most of that."""
+    return len(files) * (8 if _has_calibrated(files) else 1)
 
 
 def copied_tensors(entry: Entry) -> Iterator[tuple[str, str | None, Tensor]]:
@@ -94,6 +99,10 @@ def _is_calibrated(weight: Weight) -> TypeGuard[Encoded]:
     return isinstance(weight, Encoded) and weight.gptq is not None
 
 
+def _has_calibrated(files: Sequence[WeightFile]) -> bool:
+    return any(_is_calibrated(entry.weight) for file in files for entry in file.entries)
+
+
 def _entries_in_order(file: WeightFile) -> list[Entry]:
     offsets = file.header.offsets
     return sorted(file.entries, key=lambda entry: offsets[next(iter(entry.names.values()))])
@@ -112,19 +121,24 @@ def _main_extents(entry: Entry) -> list[Extent]:
 
 
 def _read_ahead(files: Sequence[WeightFile], pool: Pool) -> ReadAhead:
-    """Its ring holds a whole layer if that is read twice: for its amax, or for several files."""
+    """Its ring holds a whole layer if that is read twice: for its amax, or for several files.
+
+    The second read of a layer that is too large for that comes from the system's cache.
+    """
     layers = [(entry.weight, _main_extents(entry)) for entry in _entries_in_order(files[0])]
-    weights = [entry.weight for file in files for entry in file.entries]
-    twice = (
-        sum(extent.size for extent in extents)
-        for weight, extents in layers
-        if len(files) > 1 or (isinstance(weight, Encoded) and weight.format.needs_amax)
-    )
-    held = max((size for size in twice if size <= _LARGEST_HELD_LAYER), default=0)
-    in_use = pool.backend.threads * 2 * pool.backend.chunk_elements
     # GPTQ needs the memory itself, and takes far longer than the reading does.
-    capacity = _LEAD // 3 if any(map(_is_calibrated, weights)) else max(held, in_use) + _LEAD
-    return ReadAhead([extent for _, extents in layers for extent in extents], capacity)
+    is_calibrated = _has_calibrated(files)
+    held, too_large = 0, set()
+    for weight, extents in layers:
+        if len(files) > 1 or (isinstance(weight, Encoded) and weight.format.needs_amax):
+            size = sum(extent.size for extent in extents)
+            if is_calibrated or size > _LARGEST_HELD_LAYER:
+                too_large.update(extents)
+            else:
+                held = max(held, size)
+    in_use = pool.backend.threads * 2 * pool.backend.chunk_elements
+    capacity = _LEAD // 3 if is_calibrated else max(held + _LEAD, in_use + 2 * _LEAD)
+    return ReadAhead([extent for _, extents in layers for extent in extents], capacity, too_large)
 
 
 def _is_small(weight: Encoded) -> bool:

@@ -16,7 +16,7 @@ from ..output.replacing import check_output
 from ..weights.workers import Pool
 from . import resume
 from .stats import EncodingStats
-from .stream import stream
+from .stream import sink_divisor, stream
 
 
 def staging_for(output: Output) -> AbstractContextManager[Staging]:
@@ -79,8 +79,9 @@ def _write(
     for output, _, file in targets:
         pool.digests.track(content_of(file, output.layout.plan))
     with ExitStack() as stack:
-        sinks = [stack.enter_context(area.create(file.path)) for _, area, file in targets]
-        stats = stream([file for _, _, file in targets], sinks, pool)
+        divisor = sink_divisor(files := [file for _, _, file in targets])
+        sinks = [stack.enter_context(area.create(file.path, divisor)) for _, area, file in targets]
+        stats = stream(files, sinks, pool)
         for (output, _, file), sink in zip(targets, sinks, strict=True):
             plan = output.layout.plan
             origin = f"{options_digest(file, plan)}:{pool.digest_of(content_of(file, plan))}"

@@ -138,7 +138,7 @@ def test_planning_ahead_makes_each_plan_once_and_changes_no_byte(
     made, steps = [], gptq._steps
     monkeypatch.setattr(Encoded, "_rehearse", lambda *arguments: None)
     monkeypatch.setattr(gptq, "_steps", lambda *key: made.append(key[0]) or steps(*key))
-    monkeypatch.setattr(stream, "_MOST_GPTQ_THREADS", 1)
+    monkeypatch.setattr(stream, "_MOST_HEAVY_THREADS", 1)
     wp.save(planned, path)
     assert len(made) == len(set(made)) == 4  # Two blocks run, and q and k share their input.
     assert gptq._factors.cache_info().currsize == 0

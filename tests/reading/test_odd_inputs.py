@@ -14,7 +14,6 @@ from helpers import block_model, converted, noise, raw, relative_error, write, w
 import weightpress as wp
 from weightpress.core.base import limits
 from weightpress.core.disk.reader import absolute
-from weightpress.core.disk.sink import Sink
 from weightpress.core.weights.workers import Pool, Worker
 
 RECIPE = 'format: int8\nlayers:\n  "blocks.1.mlp": nvfp4\n'
@@ -236,7 +235,8 @@ def test_rows_beyond_4_gib_and_2_to_the_31_elements(tmp_path):
     entry = {"dtype": "BF16", "shape": [rows, width], "data_offsets": [0, 2 * rows * width]}
     fuzz.write(path, {}, dump=lambda _: json.dumps({"blocks.0.a.weight": entry}).encode())
     with io.FileIO(path, "r+") as handle:
-        Sink(handle, path).write(path.stat().st_size + 2 * (rows - 4) * width, raw(last)[2])
+        handle.seek(path.stat().st_size + 2 * (rows - 4) * width)
+        handle.write(raw(last)[2])
     (layer,) = wp.quantize(wp.load(path), "int8").plan().weights.values()
     with closing(Worker(Pool("numba"))) as worker:
         result = torch.from_numpy(layer.float32(range(rows - 4, rows), worker))

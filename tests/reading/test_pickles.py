@@ -131,6 +131,7 @@ def test_a_transposed_matrix_is_read_once_and_never_held_whole(tmp_path, monkeyp
     monkeypatch.setattr(Reader, "read_runs", counting_read)
     monkeypatch.setattr("weightpress.kernels.cpu._MOST_THREADS", 2)
     monkeypatch.setattr("weightpress.core.containers.strided._BAND_BYTES", 4 << 20)
+    monkeypatch.setattr("weightpress.core.disk.sink._BLOCK_BYTES", 1 << 18)
     tracemalloc.start()
     wp.save(checkpoint, overwrite=True)
     peak = tracemalloc.get_traced_memory()[1]

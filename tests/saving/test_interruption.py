@@ -46,8 +46,7 @@ def before_each_step(action):
         patch.setattr(
             io, "FileIO", type("W", (io.FileIO,), {"write": watched("write", io.FileIO.write)})
         )
-        # Which writes are gathered depends on the threads' order, and the steps must not vary.
-        patch.setattr(sink, "_SMALL_BYTES", 0)
+        patch.setattr(sink, "_BLOCK_BYTES", 1 << 15)
         patch.setattr(os, "fsync", watched("flush", os.fsync))
         patch.setattr(os, "replace", watched("rename", os.replace))
         yield

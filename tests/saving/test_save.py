@@ -82,7 +82,8 @@ def test_memory_does_not_grow_with_a_layer(tmp_path, model, monkeypatch):
     """The limits are lowered, so that a layer of 67 MB is too large to be held whole."""
     monkeypatch.setattr("weightpress.kernels.cpu._MOST_THREADS", 2)
     monkeypatch.setattr("weightpress.core.saving.stream._LARGEST_HELD_LAYER", 32 << 20)
-    monkeypatch.setattr("weightpress.core.saving.stream._LEAD", 2 << 20)
+    monkeypatch.setattr("weightpress.core.saving.stream._LEAD", 1 << 20)
+    monkeypatch.setattr(sink, "_BLOCK_BYTES", 1 << 18)
     wp.save(wp.quantize(wp.load(model)), backend="numba")
     large = noise(8192, 4096)
     source = write(tmp_path / "l.safetensors", {"blocks.0.fc.weight": large, "kept": large})

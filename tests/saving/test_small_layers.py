@@ -12,7 +12,6 @@ from helpers import noise, write
 
 import weightpress as wp
 from weightpress.core.containers.safetensors import make_header
-from weightpress.core.disk import sink
 from weightpress.core.formats.scaled import scale_for
 from weightpress.core.saving import stream
 from weightpress.core.weights import workers
@@ -58,7 +57,6 @@ def test_the_result_is_the_same_without_the_shortcuts(tmp_path, layers, monkeypa
     calls = []
     quick = wp.save(checkpoint, tmp_path / "a.safetensors", progress=lambda *c: calls.append(c))
     monkeypatch.setattr(stream, "_SMALL_VALUES", 0)
-    monkeypatch.setattr(sink, "_SMALL_BYTES", 0)
     plain = wp.save(checkpoint, tmp_path / "b.safetensors")
     assert quick.output.read_bytes() == plain.output.read_bytes()
     assert quick.tensors == plain.tensors
@@ -74,27 +72,7 @@ def test_a_damaged_layer_in_a_run_of_small_ones_is_named(tmp_path, layers):
     assert list(tmp_path.iterdir()) == [source]
 
 
-def test_small_writes_that_continue_each_other_become_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(sink, "_SMALL_BYTES", 2)
-    monkeypatch.setattr(sink, "_GATHERED_BYTES", 6)
-    path, written = tmp_path / "file", []
-
-    class Watched(io.FileIO):
-        def write(self, data):
-            written.append(bytes(data))
-            return super().write(data)
-
-    pieces = {0: b"ab", 2: b"cd", 4: b"ef", 6: b"gh", 13: b"n", 8: b"ijklm", 14: b"o", 15: b"p"}
-    with Watched(path, "x") as handle, (file := sink.Sink(handle, path)).flushing():
-        for offset, data in pieces.items():
-            reused = np.frombuffer(data, np.uint8).copy()
-            file.write(offset, reused)
-            reused[:] = 0
-    assert written == [b"abcdef", b"gh", b"n", b"ijklm", b"op"]
-    assert path.read_bytes() == b"abcdefghijklmnop"
-
-
-def test_a_full_disk_is_reported_when_the_gathered_bytes_are_written(tmp_path, monkeypatch):
+def test_a_full_disk_is_reported_when_the_last_block_is_written(tmp_path, monkeypatch):
     class Full(io.FileIO):
         def write(self, data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
