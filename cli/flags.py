@@ -229,7 +229,7 @@ def _add_option(parser: Parser, name: str, declared: Option) -> None:
         Kind.FILE: {"metavar": "FILE"},
         Kind.FOLDER: {"metavar": "DIR"},
     }
-    text = declared.help
+    text = declared.help.replace("%", "%%")  # argparse takes a help text as a template.
     if declared.kind is Kind.PATTERNS:
         text += " May be repeated."
     elif declared.default:

@@ -81,6 +81,11 @@ def test_help_opens_with_examples_and_the_common_flags(run):
     assert sorted(order, key=text.index) == list(order) and text.index("examples:") < 200
 
 
+def test_a_percent_sign_in_a_help_text_stays_one(run):
+    text = " ".join(run("convert", "--help")[1].split())
+    assert "39% smaller" in text and "option_strings" not in text
+
+
 def test_a_dry_run_groups_its_layers_and_ends_with_the_summary(run, tmp_path):
     source = sparse_model(tmp_path / "qwen.safetensors", "Qwen-Image")
     lines = run("quantize", source, "--dry-run")[1].splitlines()
