@@ -115,16 +115,14 @@ def old_comfy(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["uncached", "refused on opening", "refused on use"])
+@pytest.fixture(params=["uncached", "refuses to open", "refuses to readinto", "refuses to write"])
 def drive(request, monkeypatch):
     """Each way in which a drive can answer a request to bypass the system's cache."""
 
-    class Refusing(io.FileIO):
-        def write(self, data):
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+    def refuse(handle, data):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
 
-        readinto = write
-
-    if request.param != "uncached":
-        opener = Refusing if request.param == "refused on use" else lambda path, mode: None
-        monkeypatch.setattr(page_cache, "open_uncached", opener)
+    if (refused := request.param.split()[-1]) == "open":
+        monkeypatch.setattr(page_cache, "open_uncached", lambda path, mode: None)
+    elif refused != "uncached":
+        monkeypatch.setattr(page_cache, "open_uncached", type("F", (io.FileIO,), {refused: refuse}))

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from ..base.errors import explained
 from . import page_cache
 
 _BLOCK_BYTES = 8 << 20
-_MOST_QUEUED = 3
+_MOST_QUEUED = 2
 _MOST_UNFINISHED = 8
 """With more blocks than this, the one that has waited longest is written with its gaps."""
 _FLUSH_BYTES = 64 << 20
@@ -59,21 +59,10 @@ class _File:
         self._unflushed = 0
 
     def read(self, offset: int, out: Array) -> None:
-        self._handle.seek(offset)
-        rest = out.data
-        while rest:
-            if not (count := self._handle.readinto(rest)):
-                raise OSError(errno.EIO, os.strerror(errno.EIO))
-            rest = rest[count:]
+        self._transfer("readinto", offset, out)
 
     def write(self, offset: int, data: Array) -> None:
-        try:
-            self._write(offset, data)
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-            self._handle = self._cached  # Some drives refuse uncached access only now.
-            self._write(offset, data)
+        self._transfer("write", offset, data)
         if self._handle is self._cached:
             self._unflushed += len(data)
             if self._unflushed >= _FLUSH_BYTES:
@@ -81,11 +70,19 @@ class _File:
                 os.fsync(self._handle.fileno())
                 page_cache.forget(self._handle.fileno())
 
-    def _write(self, offset: int, data: Array) -> None:
-        self._handle.seek(offset)
-        rest = data.data
-        while rest:
-            rest = rest[self._handle.write(rest) :]
+    def _transfer(self, method: Literal["readinto", "write"], offset: int, sectors: Array) -> None:
+        try:
+            self._handle.seek(offset)
+            rest = sectors.data
+            while rest:
+                if not (count := getattr(self._handle, method)(rest)):
+                    raise OSError(errno.EIO, os.strerror(errno.EIO))
+                rest = rest[count:]
+        except OSError as error:
+            if error.errno != errno.EINVAL or self._handle is self._cached:
+                raise
+            self._handle = self._cached  # Some drives refuse uncached access only now.
+            self._transfer(method, offset, sectors)
 
 
 class _Block:
@@ -120,8 +117,9 @@ class _Block:
 class Sink:
     """A file that several threads write, each at its own offsets.
 
-    The bytes are gathered in blocks, and another thread writes each block when it is full. If more
-    bytes come for a block that has been written, it is read back first.
+    The bytes are gathered in blocks, and another thread writes the full ones. It writes them in
+    order, because Windows would first fill a gap with zeros. If more bytes come for a block that
+    has been written, it is read back first.
     """
 
     def __init__(
@@ -142,11 +140,10 @@ class Sink:
         with self._lock, explained("written", self._final):
             self.size = max(self.size, offset + len(rest))
             for number, start, count in self._pieces(offset, len(rest)):
-                block = self._open(number)
-                block.put(start, rest[:count])
+                self._open(number).put(start, rest[:count])
                 rest = rest[count:]
-                if block.missing <= 0:
-                    self._queue(number)
+                while self._unfinished and self._unfinished[min(self._unfinished)].missing <= 0:
+                    self._queue(min(self._unfinished))
 
     def read(self, offset: int, size: int) -> bytes:
         with self._lock, explained("written", self._final):

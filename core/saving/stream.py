@@ -34,8 +34,8 @@ _HELD_BYTES = 4096
 _SMALL_VALUES = 1 << 14
 """Up to this many values or bytes, a tensor takes more time in Python than in the kernels."""
 _LEAD = 24 << 20
-"""How far the input is read ahead of a layer that is held whole. Otherwise it is twice as far."""
-_LARGEST_HELD_LAYER = 144 << 20
+"""The unit of the ring's room for reading ahead. A job gets more where it has the memory."""
+_LARGEST_HELD_LAYER = 136 << 20
 """This holds the largest layers of Flux.1 and of Wan 14B, and keeps a job below 400 MB."""
 _MOST_HEAVY_THREADS = 4
 """Each holds up to 35 MB for GPTQ or for several formats, so more would exceed 400 MB in all."""

@@ -22,6 +22,7 @@ _GROUP = 16
 class NumbaFused(FusedKernels):
     def rows(self, values: Array, coding: RowCoding, row_scales: Array, out: Array) -> Loss:
         check_runs(values, coding.rotation or 1)
+        _check_sizes(values, row_scales, out, coding.element.bits)
         rotated = aligned_empty((1, values.shape[1]), f32)
         return with_loss(_rows, values, rotated, row_scales, out, coding=coding)
 
@@ -30,6 +31,8 @@ class NumbaFused(FusedKernels):
     ) -> Loss:
         width, (table, top_level, steps, rotation, planes) = values.shape[1], coding
         check_runs(values, max(rotation, 128))
+        _check_sizes(values, row_scales, out, sum(planes))
+        _check_picks(values, picks)
         search = tables_for(top_level, steps, table)
         scratch = aligned_empty((3, width), f32), aligned_empty((1, width // _GROUP), f32)
         return with_loss(
@@ -50,15 +53,31 @@ class NumbaFused(FusedKernels):
         self, values: Array, layer_scale: Array, steps: tuple[int, ...], picks: Array, out: Array
     ) -> Loss:
         width, search = values.shape[1], tables_for(E2M1.largest, steps, None)
-        check_runs(values, _GROUP)
+        _check_sizes(values, None, out, E2M1.bits)
+        _check_picks(values, picks)
         scratch = aligned_empty((width,), np.uint32), aligned_empty((1, width // _GROUP), f32)
         arguments = values, *scratch, *search.arrays, layer_scale, picks, out
         return with_loss(_fp4, *arguments, bins=search.bins if steps else 0)
 
     def unrotate(self, codes: Array, row_scales: Array, rotation: int, out: Array) -> Loss:
         check_runs(codes, rotation)
+        _check_sizes(out, row_scales, codes, INT8.bits)
         scratch = aligned_empty((2, codes.shape[1]), f32)
         return with_loss(_unrotate, codes, row_scales, scratch, out, rotation=rotation)
+
+
+def _check_sizes(values: Array, row_scales: Array | None, codes: Array, bits: int) -> None:
+    """The kernels check no bounds, so their callers do."""
+    height, width = values.shape
+    if (len(codes), codes.shape[1] * 8) != (height, width * bits):
+        raise ValueError(f"{codes.shape} bytes are not the codes of {values.shape}")
+    if row_scales is not None and row_scales.shape != (height, 1):
+        raise ValueError(f"{row_scales.shape} scales are not one for each row of {values.shape}")
+
+
+def _check_picks(values: Array, picks: Array) -> None:
+    if picks.dtype != np.uint8 or values.shape != (len(picks), _GROUP * picks.shape[1]):
+        raise ValueError(f"{picks.shape} picks are not one byte for each 16 of {values.shape}")
 
 
 def _one() -> Value:

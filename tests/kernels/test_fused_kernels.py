@@ -57,3 +57,13 @@ def test_a_value_that_is_not_finite_shows_in_the_loss(name, value):
     parts = format.encoded(values, settings, SINGLE)
     values[9, 700] = value
     assert not format.encode(values, settings, parts, FUSED).finite
+
+
+@pytest.mark.parametrize("name", WIDTHS)
+def test_parts_of_another_size_are_refused(name):
+    format, values = FORMATS[name], odd_rows(768, "f4")
+    settings = LayerSettings(True, 4000.0 if format.needs_amax else None)
+    parts = format.encoded(values, settings, SINGLE)
+    for role in (role for role, part in format.layout(values.shape).items() if part.stripe == 1):
+        with pytest.raises(ValueError, match="are not"):
+            format.encode(values, settings, parts | {role: parts[role][1:]}, FUSED)

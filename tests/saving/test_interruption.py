@@ -47,6 +47,8 @@ def before_each_step(action):
             io, "FileIO", type("W", (io.FileIO,), {"write": watched("write", io.FileIO.write)})
         )
         patch.setattr(sink, "_BLOCK_BYTES", 1 << 15)
+        # Which blocks are written twice depends on the threads' order, and the steps must not vary.
+        patch.setattr(sink, "_MOST_UNFINISHED", 1000)
         patch.setattr(os, "fsync", watched("flush", os.fsync))
         patch.setattr(os, "replace", watched("rename", os.replace))
         yield

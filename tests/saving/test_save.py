@@ -91,7 +91,7 @@ def test_memory_does_not_grow_with_a_layer(tmp_path, model, monkeypatch):
     wp.save(wp.quantize(wp.load(source)), backend="numba")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < large.nbytes / 4
+    assert peak < large.nbytes / 2
 
 
 def test_shards_have_an_index_and_keep_layers_together(model, tmp_path):

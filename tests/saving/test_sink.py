@@ -48,7 +48,7 @@ def test_any_order_of_writes_with_gaps_gives_the_file(tmp_path, drive, order, se
     assert path.read_bytes() == expected
 
 
-def test_small_writes_reach_the_disk_as_whole_blocks_once(tmp_path, monkeypatch):
+def test_small_writes_reach_the_disk_once_as_whole_blocks_in_order(tmp_path, monkeypatch):
     path, written, write = tmp_path / "file", [], sink._File.write
 
     def watched(self, offset, data):
@@ -57,7 +57,7 @@ def test_small_writes_reach_the_disk_as_whole_blocks_once(tmp_path, monkeypatch)
 
     monkeypatch.setattr(sink._File, "write", watched)
     with io.FileIO(path, "x+") as handle, sink.sink_for(handle, path) as file:
-        for offset in range(0, 2 * BLOCK + 3, 3):
+        for offset in [*range(3, 2 * BLOCK + 3, 3), 0]:
             file.write(offset, b"abc")
     assert written == [(0, BLOCK), (BLOCK, BLOCK), (2 * BLOCK, page_cache.SECTOR)]
     assert path.read_bytes() == b"abc" * (2 * BLOCK // 3 + 2)
