@@ -1,6 +1,5 @@
 """Plans for the headers of real-size models, with the table as the only source of knowledge."""
 
-import os
 import re
 
 import pytest
@@ -10,7 +9,6 @@ from helpers import read, write
 import weightpress as wp
 from weightpress.cli.demo import write_demo_model
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs sparse files")
 FORMATS = ["fp8", "int8-convrot", "nvfp4", "w4a8"]
 
 

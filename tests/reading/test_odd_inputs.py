@@ -9,6 +9,7 @@ from contextlib import closing
 import fuzz
 import pytest
 import torch
+from headers import extend_sparsely
 from helpers import block_model, converted, noise, raw, relative_error, write, write_json
 
 import weightpress as wp
@@ -235,7 +236,7 @@ def test_rows_beyond_4_gib_and_2_to_the_31_elements(tmp_path):
     entry = {"dtype": "BF16", "shape": [rows, width], "data_offsets": [0, 2 * rows * width]}
     fuzz.write(path, {}, dump=lambda _: json.dumps({"blocks.0.a.weight": entry}).encode())
     with io.FileIO(path, "r+") as handle:
-        handle.seek(path.stat().st_size + 2 * (rows - 4) * width)
+        extend_sparsely(handle, path.stat().st_size + 2 * (rows - 4) * width)
         handle.write(raw(last)[2])
     (layer,) = wp.quantize(wp.load(path), "int8").plan().weights.values()
     with closing(Worker(Pool("numba"))) as worker:

@@ -1,7 +1,7 @@
 """Sparse files that stand for the models of official templates, in 16 bits and as downloaded."""
 
 import numpy as np
-from headers import headers, write_header
+from headers import extend_sparsely, headers, write_header
 
 import weightpress as wp
 from weightpress.core.job import prepare
@@ -22,7 +22,7 @@ def sparse_model(path, name, format=None, **options):
     (file,) = prepare(plan, SaveOptions(), ComfyUI()).layout.files
     with path.open("wb") as output:
         output.write(file.header.data)
-        output.truncate(file.header.file_size)
+        extend_sparsely(output, file.header.file_size)
         for entry in file.entries:
             for role, tensor_name in entry.names.items():
                 if entry.weight.format.quantized and not entry.weight.layout[role].shape:

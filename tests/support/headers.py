@@ -3,10 +3,12 @@
 Each has ``tensors`` and ``metadata``. One whose loader ignores all scales also has ``refused``.
 """
 
+import ctypes
 import functools
 import json
 import lzma
 import math
+import os
 import struct
 from pathlib import Path
 
@@ -17,6 +19,19 @@ SIZES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2}
 @functools.cache
 def headers():
     return json.loads(lzma.decompress(FILE.read_bytes()))
+
+
+def extend_sparsely(file, size):
+    """Lengthen an open file with zeros that take no room. On Windows, ``truncate`` writes them."""
+    if os.name == "nt":
+        import msvcrt
+
+        handle, set_sparse = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), 0x900C4
+        returned = ctypes.byref(ctypes.c_ulong())
+        ctypes.windll.kernel32.DeviceIoControl(handle, set_sparse, None, 0, None, 0, returned, None)
+    if size > file.seek(0, os.SEEK_END):
+        file.seek(size - 1)
+        file.write(b"\0")
 
 
 def write_header(path, header):
@@ -30,5 +45,5 @@ def write_header(path, header):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + offset)
+        extend_sparsely(file, file.tell() + offset)
     return path
