@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
@@ -72,9 +73,9 @@ def test_one_other_byte_is_no_copy_and_only_likely_copies_are_read(run, models, 
 
 def test_links_neither_trap_it_nor_count_as_copies(run, models):
     expected = listed(run, models)[1]
-    try:
+    with suppress(OSError):
         (models / "loras/style/up").symlink_to(models, target_is_directory=True)
-    except OSError:
+    if not (models / "loras/style/up").is_symlink():  # Wine makes none, and raises no error.
         pytest.skip("this account may not make links")
     (models / "a_link").symlink_to(models / "loras", target_is_directory=True)
     (models / "loras/self").symlink_to(models / "loras/self")
