@@ -21,6 +21,7 @@ def small_gpu(monkeypatch):
 
     class SmallGpu(NumbaBackend):
         name, device, room, calls = "triton", "cuda:0", 10**9, itertools.count()
+        fused = None
 
         def block_amax(self, values, block):
             if next(self.calls) >= self.room:
@@ -32,6 +33,7 @@ def small_gpu(monkeypatch):
 
     monkeypatch.setitem(kernels.BACKENDS, "triton", SmallGpu)
     monkeypatch.setattr(kernels, "gpu_is_started", lambda: True)
+    monkeypatch.setattr(kernels, "find_spec", lambda name: True)
     return SmallGpu
 
 
