@@ -100,7 +100,7 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self._url, self._log = f"http://127.0.0.1:{port}", work / "log.txt"
-        command = [os.path.abspath(python), "-c", _MAIN, str(os.getpid()), str(work)]
+        command = [os.path.abspath(python), "-u", "-c", _MAIN, str(os.getpid()), str(work)]
         command += ["--listen", "127.0.0.1", "--port", str(port), "--disable-auto-launch"]
         command += ["--disable-api-nodes", "--database-url", "sqlite:///:memory:"]
         command += [

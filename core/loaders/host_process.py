@@ -99,7 +99,8 @@ def _started(folder: Path, python: str) -> Iterator[_Process]:
     remedy = "Give {comfyui_python} the Python that this ComfyUI runs with."
     if (program := shutil.which(python)) is None:
         raise WeightpressError("there is no such program.", remedy, python)
-    command = [program, "-c", _START, str(folder), str(Path(__file__).parents[1])]
+    # Without -u, what ComfyUI has printed would follow an error in the log, and be taken for it.
+    command = [program, "-u", "-c", _START, str(folder), str(Path(__file__).parents[1])]
     with tempfile.TemporaryFile() as log:
         try:
             process = subprocess.Popen(

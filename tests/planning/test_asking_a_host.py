@@ -27,7 +27,8 @@ def test_a_folder_that_is_no_comfyui(model, tmp_path, refused, command):
     assert "not a release" in refused(command, model, "--comfyui-release", "newest")
 
 
-def test_a_comfyui_that_does_not_import(model, tmp_path_factory, refused):
+def test_a_comfyui_that_does_not_import(model, tmp_path_factory, refused, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     folder = fake_comfyui(tmp_path_factory.mktemp("host"), "print('hello'); import lacking_thing")
     error = refused("quantize", model, "--comfyui", folder)
     assert "No module named 'lacking_thing'" in error and "--comfyui-python" in error
