@@ -57,7 +57,7 @@ class ReadAhead:
             bisect.insort(self._by_file[extent.file], extent)
             end += _in_sectors(extent).size
         self._end = end
-        self._piece = min(max(capacity // 4 // SECTOR, 1) * SECTOR, _LARGEST_PIECE)
+        self._piece = min(max(capacity // 4 // SECTOR, 1) * SECTOR, _LARGEST_PIECE, end)
         self._ring = aligned_bytes(min(capacity - capacity % SECTOR, end + self._piece))
         self._claims: set[Claim] = set()
         self._latest = 0
