@@ -8,7 +8,6 @@ operations, which GPTQ and the other backends use. All scales are amax / the lar
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from .numbers import Array, Integer, Loss, Packing
@@ -32,7 +31,7 @@ class LevelCoding(NamedTuple):
     steps: tuple[int, ...]
     """As in ``Neighbours``. With none, there is no search."""
     rotation: int
-    planes: Sequence[int]
+    planes: tuple[int, ...]
     """The number of bits in each plane, from the lowest bits on."""
 
 

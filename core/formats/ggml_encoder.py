@@ -104,7 +104,7 @@ class WritableGgml(Ggml):
         """
         codes, counts = self._block.codes, self._block.counts
         largest_count = (-counts.low or counts.high) if counts else 1
-        factors = [max(-codes.low, codes.high), 1] if codes.has_offset else [-codes.low]
+        factors = [codes.high, 1] if codes.has_offset else [-codes.low]
         fits = True
         for row, factor in enumerate(factors):
             stored = blocks.view(np.float16)[:, self._block.units_at // 2 + row]

@@ -74,8 +74,7 @@ class NumbaBackend(Backend):
 
     def search(self, values: Values, row_scales: Array, neighbours: Neighbours) -> Array:
         picks, table = neighbours.picks.copy(), neighbours.table
-        if values.shape != (len(picks), 16 * picks.shape[1]):  # The kernel checks no bounds.
-            raise ValueError(f"{picks.shape} picks are not one for each 16 of {values.shape}")
+        searches.check_picks(values, picks)
         tables = tables_for(neighbours.top_level, neighbours.steps, table)
         searches.search(
             values,

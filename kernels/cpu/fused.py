@@ -32,7 +32,7 @@ class NumbaFused(FusedKernels):
         width, (table, top_level, steps, rotation, planes) = values.shape[1], coding
         check_runs(values, max(rotation, 128))
         _check_sizes(values, row_scales, out, sum(planes))
-        _check_picks(values, picks)
+        searches.check_picks(values, picks)
         search = tables_for(top_level, steps, table)
         scratch = aligned_empty((3, width), f32), aligned_empty((1, width // _GROUP), f32)
         return with_loss(
@@ -46,7 +46,7 @@ class NumbaFused(FusedKernels):
             top_level=top_level,
             bins=search.bins if steps else 0,
             rotation=rotation,
-            planes=tuple(planes),
+            planes=planes,
         )
 
     def fp4(
@@ -54,7 +54,7 @@ class NumbaFused(FusedKernels):
     ) -> Loss:
         width, search = values.shape[1], tables_for(E2M1.largest, steps, None)
         _check_sizes(values, None, out, E2M1.bits)
-        _check_picks(values, picks)
+        searches.check_picks(values, picks)
         scratch = aligned_empty((width,), np.uint32), aligned_empty((1, width // _GROUP), f32)
         arguments = values, *scratch, *search.arrays, layer_scale, picks, out
         return with_loss(_fp4, *arguments, bins=search.bins if steps else 0)
@@ -73,11 +73,6 @@ def _check_sizes(values: Array, row_scales: Array | None, codes: Array, bits: in
         raise ValueError(f"{codes.shape} bytes are not the codes of {values.shape}")
     if row_scales is not None and row_scales.shape != (height, 1):
         raise ValueError(f"{row_scales.shape} scales are not one for each row of {values.shape}")
-
-
-def _check_picks(values: Array, picks: Array) -> None:
-    if picks.dtype != np.uint8 or values.shape != (len(picks), _GROUP * picks.shape[1]):
-        raise ValueError(f"{picks.shape} picks are not one byte for each 16 of {values.shape}")
 
 
 def _one() -> Value:

@@ -9,7 +9,7 @@ from numpy import float32 as f32
 from numpy import int32 as i32
 from numpy import uint16 as u16
 
-from ..numbers import Element, Integer
+from ..numbers import Array, Element, Integer
 from .dsl.jit import kernel
 from .dsl.memory import Buffer, Variable, lanes_at, span, vectors, when
 from .dsl.values import LANES, Value, constant, maximum, minimum
@@ -19,6 +19,13 @@ PICKS = 128
 TRIES = 8
 _GREATEST_DEFAULT_COST = 4095
 """Sixteen such costs fit in 16 bits, so the default scale's sum never saturates."""
+
+
+def check_picks(values: Array, picks: Array) -> None:
+    """The kernels check no bounds, so their callers do."""
+    if picks.dtype != np.uint8 or values.shape != (len(picks), LANES * picks.shape[1]):
+        given = f"{picks.shape} picks of {picks.dtype}"
+        raise ValueError(f"{given} are not one for each 16 of {values.shape}, in uint8")
 
 
 @kernel
